@@ -1,0 +1,1 @@
+"""The experiment behind `stablegd analyse`: two runs, baselines and bounds on one table."""

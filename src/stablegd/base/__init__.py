@@ -1,0 +1,1 @@
+"""Errors, input checks and resource limits that every layer shares."""

@@ -1,0 +1,1 @@
+"""Step rules, neighbours, the engine and its result."""

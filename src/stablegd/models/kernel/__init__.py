@@ -1,0 +1,1 @@
+"""The compiled training kernel of the two-layer network. See docs/architecture.md."""

@@ -1,0 +1,122 @@
+"""The forward and backward pass over one tile of rows, a panel of neurons at a time.
+
+These functions emit vector code (see `vectors`). Their loops over `count()` run in the kernel, and
+their loops over `range()` are unrolled.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from stablegd.models.kernel.functions import VECTOR_ACTIVATIONS
+from stablegd.models.kernel.vectors import Array, Index, Sum, Vector, emitted
+from stablegd.models.kernel.workspace import BLOCK_ROWS
+
+# An activation is one long chain of dependent operations; several rows at once fill its gaps.
+_ACTIVATED_TOGETHER = 3
+
+
+def _block_product(
+    left: Callable[[int, Index], Vector], right: Array, panel: Index, depth: Index, height: int
+) -> list[Vector]:
+    """Return Σ_t left(i, t)·right[panel, t] for each i < height, summed in registers."""
+    totals = [Sum(right.zero()) for _ in range(height)]
+    for term in depth.count():
+        shared = right.load(panel, term)
+        for offset, total in enumerate(totals):
+            total.add(left(offset, term) * shared)
+    return [total.vector for total in totals]
+
+
+def _sum_inputs(work: SimpleNamespace, panel: Index, first: Index) -> None:
+    """values[row] = Σ_a tile[row, a]·hidden[a], for one block of rows."""
+    sums = _block_product(
+        lambda offset, column: work.tile.broadcast(first + offset, column),
+        work.hidden,
+        panel,
+        depth=work.tile.shape[1],
+        height=BLOCK_ROWS,
+    )
+    for offset, vector in enumerate(sums):
+        work.values.store(vector, panel, first + offset)
+
+
+def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
+    for code, activation in enumerate(VECTOR_ACTIVATIONS.values()):
+        with work.activation.equals(code):
+            for row in rows.count(_ACTIVATED_TOGETHER):
+                value, slope = activation(work.values.load(panel, row, count=_ACTIVATED_TOGETHER))
+                work.values.store(value, panel, row)
+                work.slopes.store(slope, panel, row)
+
+
+@emitted
+def forward(work: SimpleNamespace, rows: Index) -> None:
+    """Fill `values`, `slopes` and `sums` for the first `rows` rows of the tile.
+
+    The last block may run on into stale rows of the tile, whose results nothing reads.
+    """
+    panels, outputs, _ = work.output.shape
+    for output in outputs.count():
+        for row in rows.count():
+            work.lane_sums.store(work.lane_sums.zero(), output, row)
+    for panel in panels.count():
+        for first in rows.count(BLOCK_ROWS):
+            _sum_inputs(work, panel, first)
+        _activate(work, panel, rows)
+        for output in outputs.count():
+            weights = work.output.load(panel, output)
+            for row in rows.count():
+                work.lane_sums.add(work.values.load(panel, row) * weights, output, row)
+    for output in outputs.count():
+        for row in rows.count():
+            work.sums.store_total(work.lane_sums.load(output, row), row, output)
+
+
+def _add_output_gradient(work: SimpleNamespace, panel: Index, rows: Index) -> None:
+    """output_gradient[c] += Σ_row pulls[row, c]·values[row]."""
+    for output in work.output.shape[1].count():
+        total = Sum(work.values.zero())
+        for row in rows.count():
+            total.add(work.pulls.broadcast(row, output) * work.values.load(panel, row))
+        work.output_gradient.add(total.vector, panel, output)
+
+
+def _pull_through_output(work: SimpleNamespace, panel: Index, rows: Index) -> None:
+    """slopes[row] *= Σ_c pulls[row, c]·output[c]."""
+    outputs = work.output.shape[1]
+    for row in rows.count():
+        total = Sum(work.output.zero())
+        for output in outputs.count():
+            total.add(work.pulls.broadcast(row, output) * work.output.load(panel, output))
+        work.slopes.store(work.slopes.load(panel, row) * total.vector, panel, row)
+
+
+def _add_hidden_gradient(
+    work: SimpleNamespace, panel: Index, rows: Index, first: Index, height: int
+) -> None:
+    """hidden_gradient[a] += Σ_row tile[row, a]·slopes[row], for one block of inputs."""
+    sums = _block_product(
+        lambda offset, row: work.tile.broadcast(row, first + offset),
+        work.slopes,
+        panel,
+        depth=rows,
+        height=height,
+    )
+    for offset, vector in enumerate(sums):
+        work.hidden_gradient.add(vector, panel, first + offset)
+
+
+@emitted
+def backward(work: SimpleNamespace, rows: Index) -> None:
+    """Add the tile's share to the gradient, given `pulls` and what `forward` left."""
+    panels, inputs, _ = work.hidden.shape
+    leftover = inputs % BLOCK_ROWS
+    for panel in panels.count():
+        with work.both.equals(1):
+            _add_output_gradient(work, panel, rows)
+        _pull_through_output(work, panel, rows)
+        for first in (inputs - leftover).count(BLOCK_ROWS):
+            _add_hidden_gradient(work, panel, rows, first, BLOCK_ROWS)
+        for height in range(1, BLOCK_ROWS):
+            with leftover.equals(height):
+                _add_hidden_gradient(work, panel, rows, inputs - leftover, height)

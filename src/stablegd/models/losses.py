@@ -1,0 +1,164 @@
+"""Convex losses g(f, y), their derivatives in f, and the suprema that the theory needs.
+
+Predictions and targets are shaped (..., n, k), and a row's loss is the sum over its k outputs.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from stablegd.base.arrays import Floats, as_columns, as_positive, choose
+from stablegd.base.errors import InputError
+
+
+class Loss(ABC):
+    """A non-negative loss that is convex in the prediction."""
+
+    name: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def suprema(self) -> tuple[float, float, float]:
+        """The suprema of |g′|, |g″| and |g‴| (G1 to G3 in Richards & Rabbat)."""
+
+    @abstractmethod
+    def value(self, f: Floats, y: Floats) -> Floats:
+        """Each row's loss, shaped (..., n)."""
+
+    @abstractmethod
+    def first(self, f: Floats, y: Floats) -> Floats:
+        """g′, shaped like f."""
+
+    @abstractmethod
+    def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        """Each row's k × k matrix g″ times that row of `change`, shaped like f."""
+
+    def targets(self, y: ArrayLike, n_rows: int, n_outputs: int, name: str = "y") -> Floats:
+        """Check the targets and put them in the form that the other methods take."""
+        return as_columns(y, n_rows, n_outputs, name)
+
+
+@dataclass(frozen=True)
+class Squared(Loss):
+    """½(f − y)²."""
+
+    name = "squared"
+
+    @property
+    def suprema(self) -> tuple[float, float, float]:
+        return math.inf, 1.0, 0.0
+
+    def value(self, f: Floats, y: Floats) -> Floats:
+        return _per_row((f - y) ** 2 / 2)
+
+    def first(self, f: Floats, y: Floats) -> Floats:
+        return f - y
+
+    def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        return change
+
+
+@dataclass(frozen=True)
+class Logistic(Loss):
+    """ln(1 + exp(−y·f)) for y = ±1. Labels 0 and 1 are read as −1 and 1."""
+
+    name = "logistic"
+
+    @property
+    def suprema(self) -> tuple[float, float, float]:
+        return 1.0, 1 / 4, 1 / (6 * math.sqrt(3))
+
+    def value(self, f: Floats, y: Floats) -> Floats:
+        return _per_row(np.logaddexp(0.0, -y * f))
+
+    def first(self, f: Floats, y: Floats) -> Floats:
+        return np.asarray(-y * special.expit(-y * f))
+
+    def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        return np.asarray(special.expit(f) * special.expit(-f) * change)
+
+    def targets(self, y: ArrayLike, n_rows: int, n_outputs: int, name: str = "y") -> Floats:
+        labels = as_columns(y, n_rows, n_outputs, name)
+        negative = -1 if (labels == -1).any() else 0
+        wrong = np.argwhere((labels != 1) & (labels != negative))
+        if len(wrong):
+            raise InputError(
+                f"The logistic loss takes labels in {{0, 1}} or in {{-1, 1}}, but {name} has "
+                f"{labels[tuple(wrong[0])]:g} in row {wrong[0, 0]}. Recode the labels, or use "
+                "the squared loss for a numeric target."
+            )
+        return np.where(labels == 1, 1.0, -1.0)
+
+
+@dataclass(frozen=True)
+class RobustLoss(Loss, ABC):
+    """A loss that is ½(f − y)² for errors well below `scale`, and linear well above it."""
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scale", as_positive(self.scale, "The loss's scale"))
+
+
+class PseudoHuber(RobustLoss):
+    """k²(√(1 + e²/k²) − 1), with e = f − y and k = scale."""
+
+    name = "pseudo_huber"
+
+    @property
+    def suprema(self) -> tuple[float, float, float]:
+        return self.scale, 1.0, 48 / (25 * math.sqrt(5) * self.scale)
+
+    def _root(self, f: Floats, y: Floats) -> Floats:
+        return np.hypot(1.0, (f - y) / self.scale)
+
+    def value(self, f: Floats, y: Floats) -> Floats:
+        # Multiplied through by the conjugate, so that small errors do not cancel.
+        return _per_row((f - y) * ((f - y) / (self._root(f, y) + 1)))
+
+    def first(self, f: Floats, y: Floats) -> Floats:
+        return (f - y) / self._root(f, y)
+
+    def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        return change / self._root(f, y) ** 3
+
+
+class LogCosh(RobustLoss):
+    """k²·ln cosh(e/k), with e = f − y and k = scale."""
+
+    name = "log_cosh"
+
+    @property
+    def suprema(self) -> tuple[float, float, float]:
+        return self.scale, 1.0, 4 / (3 * math.sqrt(3) * self.scale)
+
+    def value(self, f: Floats, y: Floats) -> Floats:
+        # cosh a = 1 + 2sinh²(a/2) keeps small errors exact; past 40, ln cosh has slope 1.
+        size = np.abs(f - y) / self.scale
+        curved = np.minimum(size, 40.0)
+        return _per_row(self.scale**2 * (np.log1p(2 * np.sinh(curved / 2) ** 2) + (size - curved)))
+
+    def first(self, f: Floats, y: Floats) -> Floats:
+        return self.scale * np.tanh((f - y) / self.scale)
+
+    def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        return change * (1 - np.tanh((f - y) / self.scale) ** 2)
+
+
+def _per_row(losses: Floats) -> Floats:
+    return np.asarray(losses.sum(axis=-1))
+
+
+LOSSES: dict[str, Loss] = {
+    loss.name: loss for loss in (Squared(), Logistic(), PseudoHuber(), LogCosh())
+}
+
+
+def as_loss(loss: str | Loss) -> Loss:
+    """Return the loss of that name, or the loss itself."""
+    return loss if isinstance(loss, Loss) else choose(loss, LOSSES, "loss")

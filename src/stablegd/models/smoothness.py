@@ -1,0 +1,103 @@
+"""Smoothness constants of a loss composed with a model, on a region that no run leaves.
+
+Richards & Rabbat (2021) assume such constants; docs/bounds.md derives them. Every function accepts
+an array of horizons and then gives an array of constants.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from stablegd.base.arrays import Floats
+from stablegd.models.losses import Loss
+from stablegd.models.protocol import Model
+
+
+class DerivativeBounds(NamedTuple):
+    """Bounds on the operator norms of ∇f, ∇²f and ∇³f in the parameters (F1, F2 and F3)."""
+
+    first: Floats
+    second: Floats
+    third: Floats
+
+
+@runtime_checkable
+class HasDerivativeBounds(Protocol):
+    """A model that the theory has constants for."""
+
+    def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
+        """Bound f's derivatives for ‖x‖ ≤ input_norm, on runs with Σ_s η_s·mean|g′| ≤ push."""
+
+    def prediction_bound(self, input_norm: float) -> float:
+        """Bound |f(x)| for ‖x‖ ≤ input_norm, at the present parameters."""
+
+
+@dataclass(frozen=True)
+class Support:
+    """Bounds that hold for every row of the population: ‖x‖, |y| and |f(x; w₀) − y|."""
+
+    input_norm: float
+    target: float
+    start_error: float
+
+    @classmethod
+    def of_sample(cls, model: Model, inputs: Floats, targets: Floats) -> "Support":
+        """Take the maxima over a sample of inputs (n, d) and targets (n, k)."""
+        errors = model.predict(inputs).reshape(targets.shape) - targets
+        return cls(*(float(np.linalg.norm(a, axis=1).max()) for a in (inputs, targets, errors)))
+
+
+@dataclass(frozen=True)
+class Smoothness:
+    """Constants of one row's loss ℓ(w), each shaped like the horizons.
+
+    Attributes:
+        lipschitz: L ≥ ‖∇ℓ‖.
+        smoothness: β ≥ ‖∇²ℓ‖.
+        hessian_lipschitz: ρ ≥ ‖∇³ℓ‖.
+        weak_convexity: ε, with ∇²ℓ ⪰ −εI.
+        model_curvature: F2 ≥ ‖∇²f‖.
+    """
+
+    lipschitz: Floats
+    smoothness: Floats
+    hessian_lipschitz: Floats
+    weak_convexity: Floats
+    model_curvature: Floats
+
+
+def smoothness(
+    model: HasDerivativeBounds, loss: Loss, support: Support, horizons: Floats
+) -> Smoothness:
+    """Return the constants for runs whose step sizes sum to at most `horizons`.
+
+    By the chain rule L = G1·F1, β = G2·F1² + G1·F2, ρ = G3·F1³ + 3·G2·F1·F2 + G1·F3 and ε = G1·F2.
+    The squared loss has no global G1. If ηβ ≤ 1, though, a run stays within B·√horizon of its
+    start, where B bounds the starting error, and there G1 = B + F1·B·√horizon.
+    """
+    max_slope, g2, g3 = loss.suprema
+    lipschitz_loss = math.isfinite(max_slope)
+    mean_slope = max_slope if lipschitz_loss else support.start_error
+    f1, f2, f3 = model.derivative_bounds(support.input_norm, mean_slope * horizons)
+    g1 = max_slope if lipschitz_loss else support.start_error * (1 + f1 * np.sqrt(horizons))
+    return Smoothness(
+        lipschitz=g1 * f1,
+        smoothness=g2 * f1**2 + g1 * f2,
+        hessian_lipschitz=g3 * f1**3 + 3 * g2 * f1 * f2 + g1 * f3,
+        weak_convexity=g1 * f2,
+        model_curvature=f2,
+    )
+
+
+def coupled_norm(diagonal: Floats, coupling: Floats | float) -> Floats:
+    """Return the top eigenvalue of [[a, b], [b, 0]], which is (a + √(a² + 4b²))/2."""
+    return (diagonal + np.hypot(diagonal, 2 * coupling)) / 2
+
+
+def top_second_moment(inputs: Floats) -> float:
+    """Return λmax of (1/n)·Σ_i x_i x_iᵀ, by a dense solver on the smaller Gram matrix."""
+    n, d = inputs.shape
+    gram = inputs.T @ inputs if d <= n else inputs @ inputs.T
+    return float(np.linalg.eigvalsh(gram)[-1]) / n

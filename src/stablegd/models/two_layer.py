@@ -1,0 +1,240 @@
+"""The two-layer network of both papers."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stablegd.base.arrays import (
+    Floats,
+    as_columns,
+    as_count,
+    as_floats,
+    as_inputs,
+    as_vector,
+    choose,
+    chunks,
+    frozen,
+)
+from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
+from stablegd.models.activations import ACTIVATIONS
+from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_floor
+from stablegd.models.leg import Leg, LegResult, Rows, advance_plainly
+from stablegd.models.losses import Loss
+from stablegd.models.protocol import Model, Operator, Residuals
+from stablegd.models.smoothness import DerivativeBounds, coupled_norm
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class TwoLayerNet(Model):
+    """f(x) = width^−scaling · Σ_j output[j]·activation(hidden[j] @ x). Immutable.
+
+    There are no biases; append a constant column to the inputs for them.
+
+    Args:
+        hidden: (width, d).
+        output: (width,) or, for k outputs, (width, k).
+        activation: "tanh", "sigmoid", "erf", "softplus" or "gelu".
+        scaling: The exponent c. The papers take it from ½ to 1.
+        trained: "first" for the hidden weights alone, or "both". The parameter vector is
+            `hidden.ravel()`, followed for "both" by `output.ravel()`.
+    """
+
+    hidden: Floats
+    output: Floats
+    activation: str
+    scaling: float
+    trained: str
+
+    def __init__(
+        self,
+        hidden: ArrayLike,
+        output: ArrayLike,
+        activation: str = "tanh",
+        scaling: float = 0.5,
+        trained: str = "first",
+    ) -> None:
+        first, second = as_floats(hidden, "hidden"), as_floats(output, "output")
+        shaped = first.ndim == 2 and second.ndim in (1, 2) and len(first) == len(second)
+        if not (shaped and first.size and second.size):
+            raise InputError(
+                f"hidden has shape {first.shape} and output {second.shape}. Pass hidden as "
+                "(width, inputs), and output as (width,) or (width, outputs)."
+            )
+        if not isinstance(scaling, numbers.Real) or not 0 <= scaling <= 2:
+            raise InputError(f"scaling is {scaling!r}. Use 0 to 2; the papers use 0.5 to 1.")
+        fields = {
+            "hidden": frozen(first),
+            "output": frozen(second),
+            "activation": choose(activation, {name: name for name in ACTIVATIONS}, "activation"),
+            "scaling": float(scaling),
+            "trained": choose(trained, {"first": "first", "both": "both"}, "trained layers"),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def random(
+        cls,
+        n_features: int,
+        width: int = 1024,
+        seed: int = 0,
+        *,
+        activation: str = "tanh",
+        scaling: float = 0.5,
+        trained: str = "first",
+        n_outputs: int = 1,
+    ) -> Self:
+        """Draw standard normal hidden weights and output weights of ±1, in cancelling pairs.
+
+        Neuron j + width/2 repeats neuron j with the opposite output, so f = 0 at the start.
+        """
+        n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
+        n_outputs = as_count(n_outputs, "n_outputs")
+        if width % 2:
+            raise InputError(
+                f"The width is {width}, but neurons start in cancelling pairs. "
+                f"Use an even width, such as {width + 1}."
+            )
+        require_memory(
+            3 * 8 * width * (n_features + n_outputs),
+            f"A network of width {width:,}",
+            "Use a smaller width.",
+        )
+        generator = np.random.default_rng(as_count(seed, "The seed", 0))
+        hidden = generator.standard_normal((width // 2, n_features))
+        shape = (width // 2,) if n_outputs == 1 else (width // 2, n_outputs)
+        signs = generator.choice([-1.0, 1.0], shape)
+        pairs = np.concatenate([hidden, hidden]), np.concatenate([signs, -signs])
+        return cls(*pairs, activation, scaling, trained)
+
+    def __repr__(self) -> str:
+        return (
+            f"TwoLayerNet(width={self.width}, n_features={self.n_features}, "
+            f"n_outputs={self.n_outputs}, activation={self.activation!r}, "
+            f"scaling={self.scaling}, trained={self.trained!r})"
+        )
+
+    @property
+    def width(self) -> int:
+        """The number of hidden neurons."""
+        return len(self.hidden)
+
+    @property
+    def n_features(self) -> int:
+        return int(self.hidden.shape[1])
+
+    @property
+    def n_outputs(self) -> int:
+        return self.output.size // self.width
+
+    @property
+    def layers(self) -> Layers:
+        """The network in the form that the package's own routines take. Not public."""
+        return Layers(
+            self.hidden,
+            self.output.reshape(self.width, -1),
+            self.width**-self.scaling,
+            ACTIVATIONS[self.activation],
+            self.trained == "both",
+        )
+
+    @property
+    def parameters(self) -> Floats:
+        return self.layers.join(self.hidden, self.output)
+
+    def with_parameters(self, parameters: ArrayLike) -> Self:
+        vector = as_vector(parameters, self.parameters.size, "parameters")
+        hidden, output = self.layers.split(vector)
+        output = output.reshape(self.output.shape) if output.size else self.output
+        return type(self)(hidden, output, self.activation, self.scaling, self.trained)
+
+    def predict(self, X: ArrayLike) -> Floats:
+        return self._shaped(self.layers.predict(as_inputs(X, self.n_features)))
+
+    def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
+        inputs = as_inputs(X, self.n_features)
+        vector = as_vector(direction, self.parameters.size, "direction")
+        parts = [
+            Jacobian(self.layers, inputs[rows]).push(vector)
+            for rows in chunks(len(inputs), self.width)
+        ]
+        return self._shaped(np.concatenate(parts))
+
+    def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
+        inputs = as_inputs(X, self.n_features)
+        columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
+        total = np.zeros(self.parameters.size)
+        for rows in chunks(len(inputs), self.width):
+            total += Jacobian(self.layers, inputs[rows]).pull(columns[rows])
+        return total
+
+    def hessian_operator(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        loss: str | Loss = "squared",
+        weights: ArrayLike | None = None,
+    ) -> Operator:
+        return hessian_operator(self.layers, Residuals(self, X, y, loss, weights))
+
+    def curvature_floor(self, X: ArrayLike, y: ArrayLike, loss: str | Loss = "squared") -> float:
+        residuals = Residuals(self, X, y, loss, None)
+        return residual_floor(self.layers, residuals.inputs, residuals.slopes)
+
+    def as_matrices(self, vectors: Floats) -> Floats:
+        """Give each neuron a row: its hidden weights, then its output weights if trained."""
+        parts = np.split(vectors, [self.hidden.size], axis=1)
+        return np.concatenate([p.reshape(len(vectors), self.width, -1) for p in parts], axis=2)
+
+    def advance(self, rows: Rows, leg: Leg) -> LegResult:
+        # Importing Numba takes a third of a second, which only training should pay.
+        from stablegd.models.kernel import launch
+
+        if not launch.supports(rows.loss):
+            return advance_plainly(self, rows, leg)
+        return launch.advance(self.layers, self.activation, rows, leg)
+
+    def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
+        """Bound f's derivatives where no output weight is larger than a run can make it.
+
+        A step moves an output weight by at most η·scale·sup|φ|·mean|g′|. With both layers and an
+        unbounded activation there is therefore no bound, and the constants are infinite.
+        """
+        layers, x = self.layers, input_norm
+        phi, scale, root_width = layers.activation, layers.scale, math.sqrt(self.width)
+        v = np.full_like(push, np.linalg.norm(layers.output, axis=1).max())
+        if not layers.both:
+            return DerivativeBounds(
+                scale * root_width * v * phi.max_first * x,
+                scale * v * phi.max_second * x**2,
+                scale * v * phi.max_third * x**3,
+            )
+        if math.isinf(phi.max_value):
+            return DerivativeBounds(v + np.inf, v + np.inf, v + np.inf)
+        v = v + scale * phi.max_value * push
+        return DerivativeBounds(
+            scale * root_width * np.hypot(v * phi.max_first * x, phi.max_value),
+            scale * coupled_norm(v * phi.max_second * x**2, phi.max_first * x),
+            scale * (v * phi.max_third * x**3 + 2 / math.sqrt(3) * phi.max_second * x**2),
+        )
+
+    def prediction_bound(self, input_norm: float) -> float:
+        """Merge equal neurons, so that pairs cancel, and use φ's supremum or its slope."""
+        layers, phi = self.layers, self.layers.activation
+        hidden, owner = np.unique(self.hidden, axis=0, return_inverse=True)
+        output = np.zeros((len(hidden), self.n_outputs))
+        np.add.at(output, owner.ravel(), layers.output)
+        sizes = np.linalg.norm(output, axis=1)
+        if not sizes.any():
+            return 0.0
+        at_origin = np.linalg.norm(output.sum(axis=0) * phi.value(np.zeros(1)))
+        rise = phi.max_first * input_norm * np.linalg.norm(sizes) * np.linalg.norm(hidden, 2)
+        return layers.scale * min(float(sizes.sum()) * phi.max_value, float(at_origin + rise))
+
+    def _shaped(self, columns: Floats) -> Floats:
+        return columns[:, 0] if self.output.ndim == 1 else columns

@@ -1,0 +1,1 @@
+"""Measurements taken along a finished run."""

@@ -1,0 +1,1 @@
+"""The papers' results as functions of constants, and their hypotheses on a run."""
