@@ -68,7 +68,7 @@ class Jacobian:
         change = np.stack(columns, axis=1)
         if self._values is not None:
             change += self._values @ output
-        return self._layers.scale * change
+        return np.asarray(self._layers.scale * change)
 
     def pull(self, coefficients: Floats) -> Floats:
         """Return Jᵀ·coefficients (p,), for coefficients (n, k)."""
@@ -105,7 +105,7 @@ def residual_floor(layers: Layers, inputs: Floats, slopes: Floats) -> float:
     coordinates, floor = inputs, np.inf
     if d > n:
         # The blocks vanish outside the span of the rows, so n coordinates are enough.
-        coordinates, floor = np.linalg.qr(inputs.T, mode="r").T, 0.0
+        coordinates, floor = inputs @ np.linalg.qr(inputs.T).Q, 0.0
     for neurons in chunks(len(layers.hidden), coordinates.shape[1] ** 2):
         blocks = _residual_blocks(layers, inputs, slopes, coordinates, neurons)
         floor = min(floor, float(np.linalg.eigvalsh(blocks)[:, 0].min()))

@@ -144,7 +144,7 @@ class LogCosh(RobustLoss):
         return _per_row(self.scale**2 * (np.log1p(2 * np.sinh(curved / 2) ** 2) + (size - curved)))
 
     def first(self, f: Floats, y: Floats) -> Floats:
-        return self.scale * np.tanh((f - y) / self.scale)
+        return np.asarray(self.scale * np.tanh((f - y) / self.scale))
 
     def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
         return change * (1 - np.tanh((f - y) / self.scale) ** 2)

@@ -27,6 +27,10 @@ class DerivativeBounds(NamedTuple):
 class HasDerivativeBounds(Protocol):
     """A model that the theory has constants for."""
 
+    @property
+    def n_outputs(self) -> int:
+        """The number of outputs."""
+
     def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
         """Bound f's derivatives for ‖x‖ ≤ input_norm, on runs with Σ_s η_s·mean|g′| ≤ push."""
 
@@ -78,6 +82,7 @@ def smoothness(
     start, where B bounds the starting error, and there G1 = B + F1·B·√horizon.
     """
     max_slope, g2, g3 = loss.suprema
+    max_slope *= math.sqrt(model.n_outputs)
     lipschitz_loss = math.isfinite(max_slope)
     mean_slope = max_slope if lipschitz_loss else support.start_error
     f1, f2, f3 = model.derivative_bounds(support.input_norm, mean_slope * horizons)
@@ -98,6 +103,6 @@ def coupled_norm(diagonal: Floats, coupling: Floats | float) -> Floats:
 
 def top_second_moment(inputs: Floats) -> float:
     """Return λmax of (1/n)·Σ_i x_i x_iᵀ, by a dense solver on the smaller Gram matrix."""
-    n, d = inputs.shape
+    n, d = len(inputs), inputs.shape[1]
     gram = inputs.T @ inputs if d <= n else inputs @ inputs.T
     return float(np.linalg.eigvalsh(gram)[-1]) / n

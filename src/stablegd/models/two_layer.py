@@ -200,10 +200,10 @@ class TwoLayerNet(Model):
         return launch.advance(self.layers, self.activation, rows, leg)
 
     def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
-        """Bound f's derivatives where no output weight is larger than a run can make it.
+        """Bound f's derivatives where no weight is larger than a run can make it.
 
-        A step moves an output weight by at most η·scale·sup|φ|·mean|g′|. With both layers and an
-        unbounded activation there is therefore no bound, and the constants are infinite.
+        A step moves an output weight by at most η·scale·max|φ|·mean|g′|. An unbounded φ grows with
+        the hidden weights, which grow with the output weights, so the two solve a linear system.
         """
         layers, x = self.layers, input_norm
         phi, scale, root_width = layers.activation, layers.scale, math.sqrt(self.width)
@@ -215,10 +215,18 @@ class TwoLayerNet(Model):
                 scale * v * phi.max_third * x**3,
             )
         if math.isinf(phi.max_value):
-            return DerivativeBounds(v + np.inf, v + np.inf, v + np.inf)
-        v = v + scale * phi.max_value * push
+            rise = phi.max_first * x
+            longest = np.linalg.norm(self.hidden, axis=1).max()
+            start = abs(phi.value(np.zeros(1))[0]) + rise * longest
+            time = scale * rise * push
+            cosh, sinh = np.cosh(time), np.sinh(time)
+            max_value = start * cosh + rise * v * sinh
+            v = v * cosh + (start / rise * sinh if rise else scale * start * push)
+        else:
+            max_value = phi.max_value
+            v = v + scale * max_value * push
         return DerivativeBounds(
-            scale * root_width * np.hypot(v * phi.max_first * x, phi.max_value),
+            scale * root_width * np.hypot(v * phi.max_first * x, max_value),
             scale * coupled_norm(v * phi.max_second * x**2, phi.max_first * x),
             scale * (v * phi.max_third * x**3 + 2 / math.sqrt(3) * phi.max_second * x**2),
         )

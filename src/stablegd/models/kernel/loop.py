@@ -14,7 +14,7 @@ import numba
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.models.kernel.tiles import backward, forward
-from stablegd.models.kernel.workspace import TILE_ROWS, Workspace
+from stablegd.models.kernel.workspace import BLOCK_ROWS, TILE_ROWS, Workspace
 
 SQUARED, LOGISTIC, PSEUDO_HUBER, LOG_COSH = range(4)
 
@@ -64,7 +64,13 @@ def _forward_tile(work: Workspace, inputs: Floats, rows: Indices, first: int) ->
         row = numba.uintp(rows[first + offset])
         for column in range(inputs.shape[1]):
             work.tile[offset, column] = inputs[row, column]
-    forward(work, count)
+    padded = -(-count // BLOCK_ROWS) * BLOCK_ROWS
+    for offset in range(count, padded):
+        for column in range(work.tile.shape[1]):
+            work.tile[offset, column] = 0
+        for output in range(work.pulls.shape[1]):
+            work.pulls[offset, output] = 0
+    forward(work, padded)
     return count
 
 

@@ -1,10 +1,12 @@
 """The forward and backward pass over one tile of rows, a panel of neurons at a time.
 
 These functions emit vector code (see `vectors`). Their loops over `count()` run in the kernel, and
-their loops over `range()` are unrolled.
+their loops over `range()` are unrolled. A tile is padded to whole blocks with rows whose inputs and
+pulls are zero.
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 
 from stablegd.models.kernel.functions import VECTOR_ACTIVATIONS
@@ -12,7 +14,11 @@ from stablegd.models.kernel.vectors import Array, Index, Sum, Vector, emitted
 from stablegd.models.kernel.workspace import BLOCK_ROWS
 
 # An activation is one long chain of dependent operations; several rows at once fill its gaps.
-_ACTIVATED_TOGETHER = 3
+_ACTIVATED_TOGETHER = 2
+
+
+def _block(first: Index) -> list[Index]:
+    return [first + offset for offset in range(BLOCK_ROWS)]
 
 
 def _block_product(
@@ -27,17 +33,22 @@ def _block_product(
     return [total.vector for total in totals]
 
 
+def _by_row(matrix: Array, first: Index, offset: int, term: Index) -> Vector:
+    return matrix.broadcast(first + offset, term)
+
+
+def _by_column(matrix: Array, first: Index, offset: int, term: Index) -> Vector:
+    return matrix.broadcast(term, first + offset)
+
+
 def _sum_inputs(work: SimpleNamespace, panel: Index, first: Index) -> None:
     """values[row] = Σ_a tile[row, a]·hidden[a], for one block of rows."""
+    inputs = work.tile.shape[1]
     sums = _block_product(
-        lambda offset, column: work.tile.broadcast(first + offset, column),
-        work.hidden,
-        panel,
-        depth=work.tile.shape[1],
-        height=BLOCK_ROWS,
+        partial(_by_row, work.tile, first), work.hidden, panel, inputs, BLOCK_ROWS
     )
-    for offset, vector in enumerate(sums):
-        work.values.store(vector, panel, first + offset)
+    for row, vector in zip(_block(first), sums, strict=True):
+        work.values.store(vector, panel, row)
 
 
 def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
@@ -51,10 +62,7 @@ def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
 
 @emitted
 def forward(work: SimpleNamespace, rows: Index) -> None:
-    """Fill `values`, `slopes` and `sums` for the first `rows` rows of the tile.
-
-    The last block may run on into stale rows of the tile, whose results nothing reads.
-    """
+    """Fill `values`, `slopes` and `sums` for the first `rows` rows of the tile."""
     panels, outputs, _ = work.output.shape
     for output in outputs.count():
         for row in rows.count():
@@ -65,8 +73,9 @@ def forward(work: SimpleNamespace, rows: Index) -> None:
         _activate(work, panel, rows)
         for output in outputs.count():
             weights = work.output.load(panel, output)
-            for row in rows.count():
-                work.lane_sums.add(work.values.load(panel, row) * weights, output, row)
+            for first in rows.count(BLOCK_ROWS):
+                for row in _block(first):
+                    work.lane_sums.add(work.values.load(panel, row) * weights, output, row)
     for output in outputs.count():
         for row in rows.count():
             work.sums.store_total(work.lane_sums.load(output, row), row, output)
@@ -76,32 +85,31 @@ def _add_output_gradient(work: SimpleNamespace, panel: Index, rows: Index) -> No
     """output_gradient[c] += Σ_row pulls[row, c]·values[row]."""
     for output in work.output.shape[1].count():
         total = Sum(work.values.zero())
-        for row in rows.count():
-            total.add(work.pulls.broadcast(row, output) * work.values.load(panel, row))
+        for first in rows.count(BLOCK_ROWS):
+            head, *rest = (
+                work.pulls.broadcast(row, output) * work.values.load(panel, row)
+                for row in _block(first)
+            )
+            total.add(sum(rest, head))
         work.output_gradient.add(total.vector, panel, output)
 
 
 def _pull_through_output(work: SimpleNamespace, panel: Index, rows: Index) -> None:
     """slopes[row] *= Σ_c pulls[row, c]·output[c]."""
     outputs = work.output.shape[1]
-    for row in rows.count():
-        total = Sum(work.output.zero())
-        for output in outputs.count():
-            total.add(work.pulls.broadcast(row, output) * work.output.load(panel, output))
-        work.slopes.store(work.slopes.load(panel, row) * total.vector, panel, row)
+    for first in rows.count(BLOCK_ROWS):
+        factors = _block_product(
+            partial(_by_row, work.pulls, first), work.output, panel, outputs, BLOCK_ROWS
+        )
+        for row, factor in zip(_block(first), factors, strict=True):
+            work.slopes.store(work.slopes.load(panel, row) * factor, panel, row)
 
 
 def _add_hidden_gradient(
     work: SimpleNamespace, panel: Index, rows: Index, first: Index, height: int
 ) -> None:
     """hidden_gradient[a] += Σ_row tile[row, a]·slopes[row], for one block of inputs."""
-    sums = _block_product(
-        lambda offset, row: work.tile.broadcast(row, first + offset),
-        work.slopes,
-        panel,
-        depth=rows,
-        height=height,
-    )
+    sums = _block_product(partial(_by_column, work.tile, first), work.slopes, panel, rows, height)
     for offset, vector in enumerate(sums):
         work.hidden_gradient.add(vector, panel, first + offset)
 

@@ -52,7 +52,9 @@ class Index:
 
     def equals(self, number: int) -> Any:
         """Emit `if self == number` around the body of the caller's `with` block."""
-        return self.builder.if_then(self.builder.icmp_signed("==", self.value, self._operand(number)))
+        return self.builder.if_then(
+            self.builder.icmp_signed("==", self.value, self._operand(number))
+        )
 
 
 class Vector:

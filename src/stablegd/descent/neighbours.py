@@ -1,0 +1,174 @@
+"""Neighbours: the training set with some rows left out or replaced."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from stablegd.base.arrays import Floats, Indices, as_count, as_floats, frozen
+from stablegd.base.errors import InputError
+
+
+class Neighbours(ABC):
+    """A scheme that says which rows each neighbouring run goes without."""
+
+    @abstractmethod
+    def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
+        """Return the rows that each neighbour leaves out, for inputs (n, d) and targets (n, k)."""
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class LeaveOneOut(Neighbours):
+    """One neighbour for each of `rows` (all rows by default), which drops exactly that row.
+
+    A repeated row leaves its twin in, which flatters the held-out risk; use `KFold` then.
+    """
+
+    rows: Indices | None
+
+    def __init__(self, rows: ArrayLike | None = None) -> None:
+        numbers = None if rows is None else _row_numbers(rows)
+        if numbers is not None and len(np.unique(numbers)) < len(numbers):
+            raise InputError("rows names a row twice. List each row to leave out once.")
+        object.__setattr__(self, "rows", numbers)
+
+    def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
+        if len(inputs) < 2:
+            raise InputError("Leave-one-out needs at least 2 rows, and there is 1. Add rows.")
+        return _one_each(np.arange(len(inputs)) if self.rows is None else self.rows, len(inputs))
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class KFold(Neighbours):
+    """Shuffled folds of nearly equal size. Each neighbour leaves one fold out.
+
+    Identical rows share a fold, and so do rows with the same label in `groups`.
+    """
+
+    folds: int
+    seed: int
+    groups: Indices | None
+
+    def __init__(self, folds: int = 10, seed: int = 0, *, groups: ArrayLike | None = None) -> None:
+        object.__setattr__(self, "folds", as_count(folds, "The number of folds", 2))
+        object.__setattr__(self, "seed", as_count(seed, "The seed", 0))
+        object.__setattr__(self, "groups", None if groups is None else _group_numbers(groups))
+
+    def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
+        units = twin_numbers(inputs, targets)
+        if self.groups is not None:
+            units = _linked(units, _one_per_row(self.groups, len(inputs)))
+        sizes = np.bincount(units)
+        if len(sizes) < self.folds:
+            kind = "distinct rows" if self.groups is None else "separate groups"
+            raise InputError(
+                f"{self.folds} folds need at least {self.folds} {kind}, and there are only "
+                f"{len(sizes)}. Use fewer folds or more rows."
+            )
+        # The largest units go first, each to the emptiest fold; equal ones come in shuffled order.
+        shuffled = np.random.default_rng(self.seed).permutation(len(sizes))
+        fold_of, loads = np.empty(len(sizes), np.intp), [(0, fold) for fold in range(self.folds)]
+        for unit in shuffled[np.argsort(-sizes[shuffled], kind="stable")]:
+            load, fold_of[unit] = loads[0]
+            heapq.heapreplace(loads, (load + int(sizes[unit]), int(fold_of[unit])))
+        return _members(fold_of[units])
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class LeaveGroupOut(Neighbours):
+    """One neighbour for each distinct label in `groups`, which drops all rows with that label."""
+
+    groups: Indices
+
+    def __init__(self, groups: ArrayLike) -> None:
+        object.__setattr__(self, "groups", _group_numbers(groups))
+
+    def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
+        members = _members(_one_per_row(self.groups, len(inputs)))
+        if len(members) < 2:
+            raise InputError("All rows are in one group. Give at least 2 groups.")
+        return members
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class ReplaceOne(Neighbours):
+    """The papers' neighbours: neighbour j has the fresh example (X[j], y[j]) in place of rows[j].
+
+    By default the examples replace rows 0, 1, 2 and so on.
+    """
+
+    X: Floats
+    y: Floats
+    rows: Indices
+
+    def __init__(self, X: ArrayLike, y: ArrayLike, rows: ArrayLike | None = None) -> None:
+        inputs = np.atleast_1d(as_floats(X, "ReplaceOne's X"))
+        numbers = _row_numbers(np.arange(len(inputs)) if rows is None else rows)
+        if len(numbers) != len(inputs):
+            raise InputError(
+                f"ReplaceOne has {len(inputs)} example(s) for {len(numbers)} row(s). "
+                "Give one example for each row to replace."
+            )
+        object.__setattr__(self, "X", frozen(inputs))
+        object.__setattr__(self, "y", frozen(as_floats(y, "ReplaceOne's y")))
+        object.__setattr__(self, "rows", numbers)
+
+    def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
+        return _one_each(self.rows, len(inputs))
+
+
+def twin_numbers(inputs: Floats, targets: Floats) -> Indices:
+    """Number the distinct rows, so that rows with equal inputs and targets share a number."""
+    _, numbers = np.unique(np.hstack([inputs, targets]), axis=0, return_inverse=True)
+    return numbers.ravel()
+
+
+def _row_numbers(rows: ArrayLike) -> Indices:
+    numbers = np.asarray(rows)
+    if numbers.ndim != 1 or numbers.size == 0 or numbers.dtype.kind not in "iu":
+        raise InputError(
+            "rows must list at least one row by its whole number, such as [0, 5, 9]. "
+            "For a mask, pass numpy.flatnonzero(mask)."
+        )
+    return frozen(numbers.astype(np.intp))
+
+
+def _one_each(rows: Indices, n: int) -> list[Indices]:
+    outside = rows[(rows < 0) | (rows >= n)]
+    if len(outside):
+        raise InputError(f"There is no row {outside[0]} among {n} rows. Use rows 0 to {n - 1}.")
+    return list(rows[:, None])
+
+
+def _group_numbers(groups: ArrayLike) -> Indices:
+    labels = np.asarray(groups, dtype=object)
+    if labels.ndim != 1:
+        raise InputError(f"groups has shape {labels.shape}. Pass one label for each row.")
+    numbers: dict[Hashable, int] = {}
+    for row, label in enumerate(labels):
+        if not isinstance(label, str) and str(label) in ("None", "nan", "NaT", "<NA>"):
+            raise InputError(f"groups has no label in row {row}. Give every row a group.")
+        numbers.setdefault(label, len(numbers))
+    return frozen(np.array([numbers[label] for label in labels], np.intp))
+
+
+def _one_per_row(groups: Indices, n: int) -> Indices:
+    if len(groups) != n:
+        raise InputError(f"groups has {len(groups)} labels for {n} rows. Give one for each row.")
+    return groups
+
+
+def _linked(first: Indices, second: Indices) -> Indices:
+    """Number the sets of rows that are joined by sharing either of two labels."""
+    n = len(first)
+    links = sparse.coo_array((np.ones(n), (first, n + second)), shape=(2 * n, 2 * n))
+    _, component = sparse.csgraph.connected_components(links, directed=False)
+    return np.unique(component[first], return_inverse=True)[1]
+
+
+def _members(numbers: Indices) -> list[Indices]:
+    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])

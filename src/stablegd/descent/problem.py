@@ -1,0 +1,126 @@
+"""A checked training problem: the rows, and which of them each run trains on and watches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from stablegd.base.arrays import Floats, Indices, as_inputs, frozen
+from stablegd.base.errors import InputError
+from stablegd.descent.neighbours import Neighbours, ReplaceOne
+from stablegd.models.leg import Rows
+from stablegd.models.losses import Loss
+from stablegd.models.protocol import Model
+
+_NO_ROWS = np.zeros(0, np.intp)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One run's rows: the first n less `left_out` plus `added`, with `watched` only predicted."""
+
+    n: int
+    left_out: Indices
+    added: Indices
+    watched: Indices
+
+    def trained(self) -> Indices:
+        """List the rows, on demand: lists for all of leave-one-out would be n × n."""
+        return np.concatenate([np.delete(np.arange(self.n), self.left_out), self.added])
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sample's n rows, then any replacements, then any test rows, and each run's share.
+
+    Attributes:
+        inputs, targets: All rows, in float64.
+        shares: The full run's, then each neighbour's.
+        held_rows: The neighbours' left-out rows, end to end.
+        compared_rows: The held rows if they are not the whole sample, else none. The full run
+            watches them, after the test rows, so that the gap compares like with like.
+    """
+
+    start: Model
+    loss: Loss
+    dtype: np.dtype[Any]
+    inputs: Floats
+    targets: Floats
+    n: int
+    shares: list[Share]
+    held_rows: Indices
+    test_rows: Indices
+    compared_rows: Indices
+
+    @property
+    def trained_rows(self) -> slice:
+        """The rows that some run trains on."""
+        return slice(len(self.inputs) - len(self.test_rows))
+
+    def rows(self) -> Rows:
+        """Return the rows as a leg takes them. Every run divides by n, as the papers do."""
+        weights = np.full(len(self.inputs), 1 / self.n)
+        return Rows(self.inputs.astype(self.dtype, copy=False), self.targets, weights, self.loss)
+
+
+def pose(
+    model: Model,
+    X: ArrayLike,
+    y: ArrayLike,
+    loss: Loss,
+    neighbours: Neighbours | None,
+    test: tuple[ArrayLike, ArrayLike] | None,
+    dtype: DTypeLike,
+) -> Problem:
+    """Check the caller's arguments and lay the rows out."""
+    if not isinstance(neighbours, Neighbours | None):
+        raise InputError(
+            f"neighbours is {neighbours!r}. Pass LeaveOneOut(), KFold(10), LeaveGroupOut(groups), "
+            "ReplaceOne(X, y) or None."
+        )
+    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
+        raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
+
+    def examples(inputs: ArrayLike, targets: ArrayLike, owner: str) -> tuple[Floats, Floats]:
+        checked = as_inputs(inputs, model.n_features, f"{owner}X")
+        return checked, loss.targets(targets, len(checked), model.n_outputs, f"{owner}y")
+
+    parts = [examples(X, y, "")]
+    n = len(parts[0][0])
+    left_out = [] if neighbours is None else neighbours.left_out(*parts[0])
+    added = [_NO_ROWS] * len(left_out)
+    if isinstance(neighbours, ReplaceOne):
+        parts.append(examples(neighbours.X, neighbours.y, "ReplaceOne's "))
+        added = list(n + np.arange(len(left_out))[:, None])
+    first_test_row = sum(len(part[0]) for part in parts)
+    if test is not None:
+        parts.append(examples(*test, "The test "))
+    inputs, targets = (frozen(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
+
+    held_rows = np.concatenate([_NO_ROWS, *left_out])
+    compared_rows = _NO_ROWS if np.array_equal(np.sort(held_rows), np.arange(n)) else held_rows
+    test_rows = np.arange(first_test_row, len(inputs))
+    shares = [Share(n, _NO_ROWS, _NO_ROWS, np.concatenate([test_rows, compared_rows]))]
+    shares += [Share(n, rows, new, rows) for rows, new in zip(left_out, added, strict=True)]
+    precision = _precision(dtype, inputs, targets, model.parameters)
+    return Problem(
+        model, loss, precision, inputs, targets, n, shares, held_rows, test_rows, compared_rows
+    )
+
+
+def _precision(dtype: DTypeLike, *arrays: Floats) -> np.dtype[Any]:
+    precision: np.dtype[Any] | None
+    try:
+        precision = np.dtype(dtype)
+    except TypeError:
+        precision = None
+    if precision is None or precision not in (np.float32, np.float64):
+        raise InputError(f"dtype is {dtype!r}. Use 'float32' or 'float64'.")
+    largest = max(float(np.abs(array).max()) for array in arrays)
+    if largest > float(np.finfo(precision).max) ** 0.45:
+        raise InputError(
+            f"The data or the weights reach {largest:.3g}, whose square is too large for "
+            f"{precision}. Scale them down."
+        )
+    return precision

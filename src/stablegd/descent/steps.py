@@ -1,0 +1,82 @@
+"""Step sizes: the caller's, the theory's safe one, and one large enough to learn with."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stablegd.base.arrays import Floats, as_floats, as_positive
+from stablegd.base.errors import InputError
+from stablegd.models.losses import Loss, Squared
+from stablegd.models.protocol import Model
+from stablegd.models.shallow import ShallowConstants
+from stablegd.models.smoothness import HasDerivativeBounds, Support, smoothness, top_second_moment
+from stablegd.models.two_layer import TwoLayerNet
+
+StepSize = float | ArrayLike | Callable[[int], float]
+
+
+def schedule(step_size: StepSize, steps: int) -> Floats:
+    """Return η for each step, from a constant, a sequence, or a function of the step number."""
+    if callable(step_size):
+        step_size = [step_size(step) for step in range(steps)]
+    if np.ndim(step_size) == 0:
+        return np.full(steps, as_positive(np.asarray(step_size).item(), "The step size"))
+    sizes = as_floats(step_size, "The step-size schedule")
+    if sizes.ndim != 1 or len(sizes) < steps:
+        raise InputError(
+            f"The step-size schedule has shape {sizes.shape}, but there are {steps} steps. "
+            "Give one step size for each."
+        )
+    if (sizes < 0).any():
+        raise InputError(
+            f"The step size at step {np.argmax(sizes < 0)} is negative. Use sizes of 0 or more."
+        )
+    return sizes[:steps].copy()
+
+
+def safe_step_size(model: Model, loss: Loss, support: Support, steps: int) -> float | None:
+    """Return the step 1/(2·smoothness) that the theorems ask for, or None without constants.
+
+    With the squared loss and the first layer trained, the smoothness is Richards & Kuzborskij's ρ.
+    Otherwise it is Richards & Rabbat's β. With both layers trained, β grows with the distance that
+    `steps` steps can cover, and the step is found by bisection.
+    """
+    if not isinstance(model, HasDerivativeBounds):
+        return None
+
+    def allowed(step_size: float) -> float:
+        if isinstance(model, TwoLayerNet) and model.trained == "first" and type(loss) is Squared:
+            return ShallowConstants.of(model, support).largest_step
+        with np.errstate(all="ignore"):
+            constants = smoothness(model, loss, support, np.array([step_size * steps]))
+            return float(np.nan_to_num(0.5 / constants.smoothness[0], nan=0.0, posinf=math.inf))
+
+    high = allowed(0.0)
+    if math.isinf(high):
+        return 1.0  # the risk is flat, so every step is safe
+    if allowed(high) >= high:
+        return high
+    low = high / 2
+    while allowed(low) < low:
+        low, high = low / 2, low
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (middle, high) if middle <= allowed(middle) else (low, middle)
+    return low
+
+
+def learning_step_size(net: TwoLayerNet, loss: Loss, inputs: Floats) -> float:
+    """Return 1/(G2·λmax(XᵀX/n)), the step that suits the first layer's Gauss-Newton curvature.
+
+    It uses the average row where the safe step uses the worst, and no theorem covers it. Trained
+    output weights add the second moment of the neurons' values to the curvature.
+    """
+    curvature = top_second_moment(inputs)
+    if net.trained == "both":
+        layers = net.layers
+        # Evenly spaced rows are enough for a heuristic, and keep the table small.
+        values = layers.tabulate(layers.activation.value, inputs[:: -(-len(inputs) // 500)])
+        curvature += top_second_moment(layers.scale * values)
+    return 1 / (loss.suprema[1] * curvature)

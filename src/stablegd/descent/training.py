@@ -1,0 +1,248 @@
+"""`train`: check the request, drive the engine through its rounds, and assemble the Run."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import cast
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from stablegd.base.arrays import Floats, as_count
+from stablegd.base.errors import DivergenceError, InputError
+from stablegd.base.memory import require_memory
+from stablegd.descent.distances import Distances, measure_distances
+from stablegd.descent.engine import Diverged, Engine
+from stablegd.descent.neighbours import Neighbours
+from stablegd.descent.problem import Problem, pose
+from stablegd.descent.run import ModelT, Run
+from stablegd.descent.steps import StepSize, safe_step_size, schedule
+from stablegd.descent.workers import Workers
+from stablegd.models.losses import Loss, as_loss
+from stablegd.models.protocol import Model, require_model
+from stablegd.models.smoothness import Support
+from stablegd.spectrum.hessian import curvature
+
+Progress = Callable[[int, int], None]
+
+# A round or a leg should last about this long, so that progress shows and Ctrl-C is prompt.
+_ROUND_SECONDS = 0.5
+# Each leg ends with an extra forward pass, which is under 2% of a leg of this many steps.
+_EFFICIENT_STEPS = 32
+_ROUND_PREDICTIONS = 1 << 21
+
+
+def train(
+    model: ModelT,
+    X: ArrayLike,
+    y: ArrayLike,
+    loss: str | Loss = "squared",
+    step_size: StepSize | None = None,
+    steps: int = 100,
+    neighbours: Neighbours | None = None,
+    *,
+    patience: int | None = None,
+    test: tuple[ArrayLike, ArrayLike] | None = None,
+    checkpoints: Iterable[int] | None = None,
+    dtype: DTypeLike = "float64",
+    n_jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Run[ModelT]:
+    """Run full-batch gradient descent, w ← w − η·∇R(w), on the data and on its neighbours.
+
+    R is the summed loss over a run's rows, divided by the full sample's n. All runs share the
+    start and the step sizes. The data are used as given, without rescaling.
+
+    Args:
+        model: The start. It is not changed.
+        X: Inputs (n, d).
+        y: Targets (n,) or (n, k).
+        loss: "squared", "logistic", "pseudo_huber" or "log_cosh", or a loss object.
+        step_size: A constant, one value per step, or a function of the step number. The default
+            is the safe step of the theorems, which is usually much too small to learn quickly.
+        steps: The number of steps, or with `patience` the most.
+        neighbours: The other runs to train, which give the held-out risk and the stability.
+        patience: Stop once the held-out risk has not improved for this many steps.
+        test: (X_test, y_test), scored by the full run at every step.
+        checkpoints: The steps at which to keep the model and measure stability, besides the first
+            and the last. The default is 1, 2, 4, 8 and so on.
+        dtype: The working precision, "float32" or "float64".
+        n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
+        progress: Called with the steps taken and the most steps, after each round.
+
+    Raises:
+        InputError: The data or a setting cannot be used.
+        DivergenceError: A run blew up.
+        TooLargeError: The job would not fit in memory.
+    """
+    require_model(model)
+    steps = as_count(steps, "The number of steps", 0)
+    problem = pose(model, X, y, as_loss(loss), neighbours, test, dtype)
+    if patience is not None:
+        patience = as_count(patience, "patience")
+        if neighbours is None:
+            raise InputError(
+                "patience stops on the held-out risk, which needs neighbours. "
+                "Pass neighbours=KFold(10), for example."
+            )
+    marks = _checkpoint_steps(checkpoints, steps)
+    workers = Workers(n_jobs, at_most=len(problem.shares))
+    _require_room(problem, steps, len(marks), workers.count)
+    step_sizes = schedule(_default_step(problem, steps) if step_size is None else step_size, steps)
+
+    with workers:
+        engine = Engine(problem, step_sizes, workers)
+        try:
+            kept, distances = _run_rounds(engine, workers, marks, patience, progress)
+        except Diverged as failure:
+            raise DivergenceError(failure.step, _step_to_suggest(problem, steps)) from None
+        run = cast(Run[ModelT], _assemble(engine, neighbours, kept, distances))
+
+    if run.train_risk[-1] > 1.001 * run.train_risk[0] + np.finfo(problem.dtype).eps ** 2:
+        warnings.warn(
+            f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}, so "
+            f"the step size is too large. A safe one is {_step_to_suggest(problem, steps):.3g}.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return run
+
+
+def _checkpoint_steps(requested: Iterable[int] | None, steps: int) -> set[int]:
+    if requested is None:
+        requested = (1 << power for power in range(steps.bit_length()))
+    elif not isinstance(requested, Iterable):
+        raise InputError(f"checkpoints is {requested!r}. List step numbers, such as [10, 100].")
+    marks = {as_count(step, "A checkpoint", 0) for step in requested}
+    return {0, steps} | {step for step in marks if step < steps}
+
+
+def _require_room(problem: Problem, steps: int, checkpoints: int, workers: int) -> None:
+    size, runs = problem.start.parameters.size, len(problem.shares)
+    weights = runs * size * problem.dtype.itemsize
+    models = 8 * size * (checkpoints + 8)
+    # A worker holds a few copies of the weights, and a tile of activations for each neuron.
+    scratch = 8 * workers * size * (8 + 100 / problem.start.n_features)
+    records = 8 * (12 * steps + 4 * _ROUND_PREDICTIONS * (runs > 1))
+    require_memory(
+        weights + models + scratch + records + problem.inputs.nbytes,
+        f"Training {runs:,} run(s) of {size:,} parameters for {steps:,} steps",
+        "Use fewer neighbours (folds in place of leave-one-out), a smaller width or fewer steps.",
+    )
+
+
+def _safe_step(problem: Problem, steps: int) -> float | None:
+    rows = problem.trained_rows
+    support = Support.of_sample(problem.start, problem.inputs[rows], problem.targets[rows])
+    return safe_step_size(problem.start, problem.loss, support, steps)
+
+
+def _default_step(problem: Problem, steps: int) -> float:
+    if (step_size := _safe_step(problem, steps)) is None:
+        raise InputError(
+            f"The theory has no constants for a {type(problem.start).__name__}, so there is no "
+            "default step. Pass step_size, such as 1 / curvature(model, X, y).largest."
+        )
+    return step_size
+
+
+def _step_to_suggest(problem: Problem, steps: int) -> float:
+    if (step_size := _safe_step(problem, steps)) is not None:
+        return step_size
+    inputs, targets = problem.inputs[: problem.n], problem.targets[: problem.n]
+    start = curvature(problem.start, inputs, targets, problem.loss, tolerance=1e-3)
+    return 0.5 / (max(start.largest, -start.smallest) or 1.0)
+
+
+def _run_rounds(
+    engine: Engine,
+    workers: Workers,
+    marks: set[int],
+    patience: int | None,
+    progress: Progress | None,
+) -> tuple[dict[int, Model], list[Distances]]:
+    """Advance to the end, and return the full run's model and the distances at each checkpoint."""
+    start, steps = engine.problem.start, len(engine.step_sizes)
+    kept: dict[int, Model] = {}
+    distances: list[Distances] = []
+
+    def last_step() -> int:
+        # No round passes the earliest step at which patience could run out.
+        if patience is None:
+            return steps
+        return min(steps, patience + (engine.best.step if engine.best else 0))
+
+    def keep() -> None:
+        kept[engine.step] = start.with_parameters(engine.weights[0])
+        if len(engine.weights) > 1:
+            distances.append(measure_distances(start, engine.weights, workers))
+
+    keep()
+    if steps == 0:
+        engine.advance(0)
+    upcoming, length = sorted(marks - {0}, reverse=True), 1
+    while engine.step < last_step():
+        taken = min(length, upcoming[-1] - engine.step, last_step() - engine.step)
+        began = time.perf_counter()
+        engine.advance(taken)
+        length = _round_length(engine.problem, workers, (time.perf_counter() - began) / taken)
+        if engine.step == upcoming[-1] or engine.step == last_step():
+            upcoming.pop()
+            keep()
+        if progress is not None:
+            progress(engine.step, steps)
+    return kept, distances
+
+
+def _round_length(problem: Problem, workers: Workers, seconds_per_step: float) -> int:
+    in_a_round = _ROUND_SECONDS / max(seconds_per_step, 1e-9)
+    in_a_leg = in_a_round * len(problem.shares) / workers.count
+    watched = (len(problem.held_rows) + len(problem.shares[0].watched)) * problem.start.n_outputs
+    length = max(in_a_round, min(in_a_leg, _EFFICIENT_STEPS))
+    return max(1, int(min(length, _ROUND_PREDICTIONS / (watched + len(problem.shares)))))
+
+
+def _assemble(
+    engine: Engine,
+    neighbours: Neighbours | None,
+    kept: dict[int, Model],
+    distances: list[Distances],
+) -> Run[Model]:
+    problem, best, steps = engine.problem, engine.best, engine.step
+    start, entries = problem.start, slice(steps + 1)
+
+    def like_predictions(columns: Floats) -> Floats:
+        return columns.reshape(-1, *start.predict(problem.inputs[:1]).shape[1:])
+
+    def by_checkpoint(name: str) -> Floats | None:
+        values = np.array([getattr(entry, name) for entry in distances])
+        return None if np.isnan(values).all() else values
+
+    order = np.argsort(problem.held_rows, kind="stable")
+    return Run(
+        start=start,
+        X=problem.inputs[: problem.n],
+        y=like_predictions(problem.targets[: problem.n]),
+        loss=problem.loss,
+        step_sizes=engine.step_sizes[:steps],
+        neighbours=neighbours,
+        dtype=problem.dtype.name,
+        model=kept[steps],
+        stop_reason="completed" if steps == len(engine.step_sizes) else "no improvement",
+        best_step=best.step if best else None,
+        best_model=start.with_parameters(engine.weights_at_best_step(best)) if best else None,
+        held_out_rows=problem.held_rows[order] if best else None,
+        held_out_predictions=like_predictions(best.predictions[order]) if best else None,
+        train_risk=engine.train_risk[entries],
+        held_out_risk=engine.held_out_risk[entries] if best else None,
+        gap=engine.gap[entries] if best else None,
+        test_risk=engine.test_risk[entries] if len(problem.test_rows) else None,
+        largest_slope=engine.largest_slope[entries],
+        step_lengths=engine.step_lengths[:steps],
+        checkpoints=np.array(list(kept)),
+        checkpoint_models=tuple(kept.values()),
+        mean_squared_distance=by_checkpoint("to_full"),
+        mean_squared_spectral_distance=by_checkpoint("spectral_to_full"),
+        pairwise_squared_distance=by_checkpoint("between"),
+        pairwise_squared_spectral_distance=by_checkpoint("spectral_between"),
+    )

@@ -1,0 +1,103 @@
+"""Both ends of a symmetric operator's spectrum, by Lanczos with full reorthogonalisation.
+
+A network's smallest eigenvalue sits beside a dense cluster near zero, far below a few large ones.
+A long basis captures the large ones once and then resolves the cluster as if they were absent.
+ARPACK's short restarted basis discards them at each restart, needs one solve for each end, and
+judges convergence relative to the eigenvalue, which fails at 0.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
+from stablegd.models.protocol import Operator
+
+_BASIS_BYTES = 256 << 20
+_SHORTEST_BASIS, _LONGEST_BASIS = 24, 600
+
+
+@dataclass(frozen=True)
+class Eigenvalue:
+    """A Ritz value λ, and the residual ‖Av − λv‖ within which of λ a true eigenvalue lies."""
+
+    value: float
+    residual: float
+    converged: bool
+
+
+def extreme_eigenvalues(
+    operator: Operator, size: int, *, tolerance: float, max_products: int, seed: int
+) -> tuple[Eigenvalue, Eigenvalue, int]:
+    """Return the smallest and largest eigenvalue, and the number of products used.
+
+    A value has converged when its residual is at most `tolerance` times the operator's norm. Ritz
+    values lie inside the spectrum, so neither is a bound on it. Two products beyond
+    `max_products` measure the final residuals.
+    """
+    capacity = min(size, int(np.clip(_BASIS_BYTES // (8 * size), _SHORTEST_BASIS, _LONGEST_BASIS)))
+    require_memory(
+        1.5 * 8 * capacity * size, f"The curvature of {size:,} parameters", "Use a smaller model."
+    )
+    basis, projected = np.empty((capacity, size)), np.zeros((capacity, capacity))
+    remainder: Floats = np.random.default_rng(seed).standard_normal(size)
+    length, used, next_check, norm = float(np.linalg.norm(remainder)), 0, 1, 0.0
+
+    for products in range(1, max_products + 1):
+        basis[used] = remainder / length
+        used += 1
+        remainder, overlaps = _orthogonalise(_checked(operator(basis[used - 1])), basis[:used])
+        projected[used - 1, :used] = overlaps
+        length = float(np.linalg.norm(remainder))
+        norm = max(norm, float(np.abs(overlaps).max()))
+        # The basis of a random start closes only when it holds every distinct eigenvalue.
+        closed = used == size or length <= 1e-14 * norm
+        if not (closed or used == capacity or products in (next_check, max_products)):
+            continue
+
+        next_check = products + max(2, used // 12)
+        values, rotation = np.linalg.eigh(projected[:used, :used])
+        norm = float(np.abs(values).max())
+        worst = length * np.abs(rotation[-1, [0, -1]]).max()
+        if closed or products == max_products or worst <= tolerance * norm / 2:
+            break
+        if used == capacity:
+            # A thick restart (Wu & Simon 2000) keeps the Ritz vectors at both ends.
+            kept = np.r_[: used // 6, used - used // 3 : used]
+            basis[: len(kept)] = rotation[:, kept].T @ basis
+            used = len(kept)
+            projected[:used, :used] = np.diag(values[kept])
+
+    def measured(index: int) -> Eigenvalue:
+        vector = rotation[:, index] @ basis[:used]
+        residual = float(np.linalg.norm(operator(vector) - values[index] * vector))
+        return Eigenvalue(float(values[index]), residual, residual <= tolerance * norm)
+
+    return measured(0), measured(-1), products + 2
+
+
+def _orthogonalise(vector: Floats, basis: Floats) -> tuple[Floats, Floats]:
+    """Return the part of a vector outside the basis, and its overlaps with the basis.
+
+    Almost all of it lies along the last two vectors. With those gone, one pass over the rest loses
+    no accuracy unless it too cancels most of what is left, and then it is repeated.
+    """
+    overlaps = np.zeros(len(basis))
+    overlaps[-2:] = basis[-2:] @ vector
+    vector = vector - overlaps[-2:] @ basis[-2:]
+    for _ in range(3):
+        before, more = np.linalg.norm(vector), basis @ vector
+        vector, overlaps = vector - more @ basis, overlaps + more
+        if np.linalg.norm(vector) >= 0.7 * before:
+            break
+    return vector, overlaps
+
+
+def _checked(product: Floats) -> Floats:
+    if not np.isfinite(np.linalg.norm(product)):
+        raise InputError(
+            "The Hessian overflows at these parameters. Scale the inputs and the target down."
+        )
+    return product

@@ -1,0 +1,25 @@
+"""The curvature at each checkpoint of a run."""
+
+from functools import partial
+
+from stablegd.descent.run import ModelT, Run
+from stablegd.descent.workers import Workers
+from stablegd.spectrum.hessian import Curvature, curvature
+
+# Each solve holds a rows × width table, so memory grows with the workers.
+_MOST_WORKERS = 4
+
+
+def curvature_along(
+    run: Run[ModelT],
+    *,
+    tolerance: float = 1e-9,
+    max_products: int = 3000,
+    n_jobs: int | None = None,
+) -> list[Curvature]:
+    """Measure the full run's `curvature` on its training data, at each of `run.checkpoints`."""
+    measure = partial(
+        curvature, X=run.X, y=run.y, loss=run.loss, tolerance=tolerance, max_products=max_products
+    )
+    with Workers(n_jobs, at_most=_MOST_WORKERS) as workers:
+        return list(workers.map(measure, run.checkpoint_models))

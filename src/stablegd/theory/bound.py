@@ -1,0 +1,104 @@
+"""A theorem evaluated on a run, with the hypotheses that it rests on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stablegd.base.arrays import Floats
+
+Status = Literal["holds", "failed", "assumed"]
+Quantity = Literal[
+    "gap", "stability", "smallest eigenvalue", "largest eigenvalue", "sufficient width"
+]
+
+# Lets a step or a width that sits exactly on a condition's boundary pass despite rounding.
+ROUNDING = 1 + 1e-12
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """One condition of a theorem.
+
+    Attributes:
+        status: "holds", "failed" (by the run's last step), or "assumed" (it concerns the
+            population, which a sample cannot confirm).
+        detail: The values behind the status and, for a failure, what would mend it.
+        holds_through: The last step through which it has not failed, or −1 if there is none.
+    """
+
+    statement: str
+    status: Status
+    detail: str
+    holds_through: int
+
+
+def checked(statement: str, passes: NDArray[np.bool_], detail: str, remedy: str) -> Hypothesis:
+    """Judge a condition from whether it is met at each step, (steps + 1,)."""
+    if passes.all():
+        return Hypothesis(statement, "holds", detail, len(passes) - 1)
+    return Hypothesis(statement, "failed", f"{detail} {remedy}".strip(), int(np.argmin(passes)) - 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bound:
+    """A theorem's bound on one quantity, at every step of a run.
+
+    Attributes:
+        name: Unique among a run's bounds.
+        source: The paper and the result.
+        quantity: What is bounded. "gap" is the expected true risk minus the training risk.
+        side: "upper" or "lower".
+        formula: The right side, in the notation of docs/bounds.md.
+        curve: (steps + 1,). Past `applies_through` it is a formula's value and no guarantee. It is
+            infinite where the formula has no value.
+        trivial: (steps + 1,), the level at which the bound tells nothing new.
+        constants: The constants behind the value at the last step.
+    """
+
+    name: str
+    source: str
+    quantity: Quantity
+    side: Literal["upper", "lower"]
+    formula: str
+    curve: Floats
+    trivial: Floats
+    hypotheses: Sequence[Hypothesis]
+    constants: Mapping[str, float]
+
+    @property
+    def value(self) -> float:
+        """The bound at the last step."""
+        return float(self.curve[-1])
+
+    @property
+    def applies_through(self) -> int:
+        """The last step through which no hypothesis has failed, or −1 if there is none."""
+        return min(hypothesis.holds_through for hypothesis in self.hypotheses)
+
+    @property
+    def applies(self) -> bool:
+        """Whether no hypothesis has failed by the last step. Assumed ones may remain."""
+        return self.applies_through == len(self.curve) - 1
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether the value at the last step is worse than the trivial bound."""
+        return self.vacuous_at(-1)
+
+    def vacuous_at(self, step: int) -> bool:
+        """Whether the value at a step is worse than the trivial bound."""
+        value, sign = self.curve[step], 1 if self.side == "upper" else -1
+        return bool(np.isinf(value) or sign * value > sign * self.trivial[step])
+
+    def __repr__(self) -> str:
+        relation = "≤" if self.side == "upper" else "≥"
+        if self.applies:
+            verdict = "applies, but is vacuous" if self.vacuous else "applies"
+        elif self.applies_through > 0:
+            verdict = f"applies only through step {self.applies_through}"
+        else:
+            verdict = "does not apply"
+        return f"<{self.name}: {self.quantity} {relation} {self.value:.3g} ({verdict})>"

@@ -1,0 +1,126 @@
+"""A run as the theorems see it: its population's constants, and the hypotheses they all share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stablegd.base.arrays import Floats, as_positive
+from stablegd.descent.neighbours import ReplaceOne
+from stablegd.descent.run import Run
+from stablegd.models.losses import Logistic
+from stablegd.models.smoothness import HasDerivativeBounds, Support
+from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a result of a paper is, apart from any run."""
+
+    name: str
+    source: str
+    quantity: Quantity
+    formula: str
+
+
+class Setting:
+    """A run, with the bounds on its sample and on the population that the sample came from."""
+
+    def __init__(
+        self, run: Run[Any], max_input_norm: float | None, max_target: float | None
+    ) -> None:
+        self.run, self.n = run, len(run.X)
+        self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
+        inputs, targets = run.X, run.y.reshape(self.n, -1)
+        self.sample = Support.of_sample(run.start, inputs, targets)
+        if isinstance(run.neighbours, ReplaceOne):
+            fresh = run.neighbours.X.reshape(-1, inputs.shape[1])
+            labels = run.loss.targets(run.neighbours.y, len(fresh), targets.shape[1])
+            inputs, targets = np.vstack([inputs, fresh]), np.vstack([targets, labels])
+        seen = Support.of_sample(run.start, inputs, targets)
+        if max_target is None and isinstance(run.loss, Logistic):
+            max_target = seen.target
+
+        input_norm, self.bounded_inputs = self._limit(
+            "‖x‖ ≤ Cx for the whole population", "max_input_norm", max_input_norm, seen.input_norm
+        )
+        target, self.bounded_targets = self._limit(
+            "|y| ≤ Cy for the whole population", "max_target", max_target, seen.target
+        )
+        start_error = seen.start_error
+        declared = max_input_norm is not None or max_target is not None
+        if declared and isinstance(run.start, HasDerivativeBounds):
+            start_error = target + run.start.prediction_bound(input_norm)
+        self.population = Support(input_norm, target, start_error)
+
+    def _limit(
+        self, statement: str, argument: str, declared: float | None, seen: float
+    ) -> tuple[float, Hypothesis]:
+        if declared is None:
+            detail = f"The sample's maximum, {seen:.4g}, stands in. Declare one with {argument}."
+            return seen, self.assumed(statement, detail)
+        declared = as_positive(declared, argument)
+        return max(declared, seen), self.fact(
+            statement,
+            seen <= declared * ROUNDING,
+            f"Declared as {declared:.4g}.",
+            f"The sample reaches {seen:.4g}; declare at least that.",
+        )
+
+    def fact(self, statement: str, true: bool, detail: str = "", remedy: str = "") -> Hypothesis:
+        """Judge a condition that does not depend on the step."""
+        return checked(statement, np.full(self.run.steps + 1, true), detail, remedy)
+
+    def assumed(self, statement: str, detail: str) -> Hypothesis:
+        """State a condition that the sample cannot confirm."""
+        return Hypothesis(statement, "assumed", detail, self.run.steps)
+
+    def one_output(self) -> Hypothesis:
+        return self.fact("The model has one output", self.run.start.n_outputs == 1)
+
+    def in_expectation(self) -> Hypothesis:
+        return self.assumed(
+            "The rows are i.i.d., and the start, the step sizes and the step are fixed in advance",
+            "The bound is on an average over samples. It does not cover a step or a scaling that "
+            "was chosen from the data.",
+        )
+
+    def one_run_estimates(self, what: str) -> Hypothesis:
+        return self.assumed(
+            f"This run's {what} stands in for its expectation",
+            "One run only estimates the right side.",
+        )
+
+    def largest_steps(self) -> Floats:
+        """Return the largest step size used before each step, (steps + 1,)."""
+        return np.maximum.accumulate(np.concatenate([[0.0], self.run.step_sizes]))
+
+    def bound(
+        self,
+        result: Result,
+        curve: Floats | None,
+        hypotheses: Sequence[Hypothesis],
+        constants: Mapping[str, float] | None = None,
+    ) -> Bound:
+        """Attach a result's curve, or None if its formula has no meaning for this run."""
+        lower = result.quantity == "smallest eigenvalue"
+        nothing = np.full(self.run.steps + 1, -np.inf if lower else np.inf)
+        trivial = nothing
+        if result.quantity == "gap":
+            # A gap that large cannot show the trained model to be better than the start.
+            trivial = np.full_like(nothing, self.run.train_risk[0])
+        elif result.quantity == "stability":
+            # Two runs that leave one point in opposite directions are twice a path apart.
+            trivial = (2 * np.concatenate([[0.0], np.cumsum(self.run.step_lengths)])) ** 2
+        return Bound(
+            result.name,
+            result.source,
+            result.quantity,
+            "lower" if lower else "upper",
+            result.formula,
+            nothing if curve is None else np.where(np.isnan(curve), nothing, curve),
+            trivial,
+            tuple(hypotheses),
+            dict(constants or {}),
+        )
