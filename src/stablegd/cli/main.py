@@ -1,0 +1,48 @@
+"""The `stablegd` command: its subcommands, and the one place where errors become messages."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from stablegd import __version__
+from stablegd.base.errors import InputError
+from stablegd.cli.analyse import analyse
+from stablegd.cli.terminal import say
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(analyse)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"stablegd {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Train neural networks by gradient descent, and see how well they generalise."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input exits with status 1, and a bad command line with 2."""
+    try:
+        app(arguments, prog_name="stablegd")
+    except InputError as error:
+        say(f"Error: {error}", sys.stderr)
+        sys.exit(1)
+    except MemoryError:
+        say("Error: out of memory. Use a smaller --width, fewer rows or fewer --jobs.", sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,105 @@
+"""The figures of an analysis."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from stablegd.analysis.experiment import Analysis, Trial, measured
+from stablegd.report import drawing
+from stablegd.report.drawing import BLUE, GREY, SKY
+from stablegd.report.words import neighbours_phrase, number
+from stablegd.theory.bound import Bound, Quantity
+
+
+def risks(analysis: Analysis) -> Figure:
+    """Training and held-out risk by step, with the baselines and the best step."""
+    run, best = analysis.main.run, analysis.best_step
+    held_out = measured(run.held_out_risk)
+    figure, (panel,) = drawing.panels(_title("Main run", analysis.main))
+    label = f"held-out rows (measured, {neighbours_phrase(analysis)})"
+    panel.plot(held_out, color=BLUE, lw=2, label=label)
+    panel.plot(run.train_risk, color=SKY, lw=2, label="training rows (measured)")
+    panel.plot(best, held_out[best], "o", color=BLUE, ms=8, label=f"best step: {best:,}")
+    panel.axhline(
+        analysis.linear.risk, color="black", lw=1, label="linear model, held out (measured)"
+    )
+    panel.axhline(
+        analysis.constant.risk, color=GREY, lw=1, alpha=0.5, label="constant, held out (measured)"
+    )
+    panel.set_ylim(bottom=0)
+    panel.set_ylabel("risk (mean loss)")
+    drawing.step_axis(panel, run.steps, first=0)
+    drawing.legend_below(panel, columns=2)
+    return figure
+
+
+def stability(analysis: Analysis) -> Figure:
+    """How far the neighbours move apart in each run, against the bounds on it."""
+    figure, axes = drawing.panels(*_both_titles(analysis))
+    for panel, trial in zip(axes, (analysis.main, analysis.safe), strict=True):
+        run = trial.run
+        if run.stability is None:
+            # No theorem speaks of a whole fold.
+            label, values = "squared distance, fold to full run", run.mean_squared_distance
+            drawing.against_bounds(panel, label, run.checkpoints, measured(values), [])
+        else:
+            label = "squared distance, one row changed"
+            drawing.against_bounds(
+                panel, label, run.checkpoints, run.stability, _on(trial, "stability")
+            )
+        drawing.legend_below(panel)
+    return figure
+
+
+def eigenvalues(analysis: Analysis) -> Figure:
+    """Both ends of the main run's Hessian spectrum, against their bounds."""
+    main, found = analysis.main, analysis.curvatures
+    steps = main.run.checkpoints
+    figure, (left, right) = drawing.panels(
+        "Main run, most negative curvature", "Main run, most positive curvature", height=4.7
+    )
+    smallest, largest = np.array([(c.smallest, c.largest) for c in found]).T
+    drawing.against_bounds(
+        left, "−(smallest eigenvalue)", steps, smallest, _on(main, "smallest eigenvalue"), sign=-1
+    )
+    floors = np.array([-c.lower_bound if c.lower_bound < 0 else np.nan for c in found])
+    left.plot(steps[1:], floors[1:], "_", color="black", ms=12, label="bound: neuron by neuron")
+    drawing.against_bounds(
+        right, "largest eigenvalue", steps, largest, _on(main, "largest eigenvalue")
+    )
+    unconverged = np.array([not c.converged for c in found]) & (steps > 0)
+    for panel, values in ((left, -smallest), (right, largest)):
+        if unconverged.any():
+            panel.plot(steps[unconverged], values[unconverged], "rx", ms=10, label="not converged")
+        drawing.legend_below(panel)
+    return figure
+
+
+def gaps(analysis: Analysis) -> Figure:
+    """The measured gap of each run, against the bounds on it."""
+    figure, axes = drawing.panels(*_both_titles(analysis), height=5.2)
+    for panel, trial in zip(axes, (analysis.main, analysis.safe), strict=True):
+        steps, gap = np.arange(trial.run.steps + 1), measured(trial.run.gap)
+        drawing.against_bounds(
+            panel, "held-out risk − training risk", steps, gap, _on(trial, "gap")
+        )
+        panel.axhspan(
+            trial.run.train_risk[0],
+            max(panel.get_ylim()[1], trial.run.train_risk[0]),
+            color="#f1f1f1",
+            zorder=0,
+            label="vacuous: above the untrained risk",
+        )
+        drawing.legend_below(panel)
+    return figure
+
+
+def _on(trial: Trial, quantity: Quantity) -> list[Bound]:
+    return [bound for bound in trial.bounds if bound.quantity == quantity]
+
+
+def _title(name: str, trial: Trial) -> str:
+    return f"{name}, step size {number(trial.run.step_sizes[0])}"
+
+
+def _both_titles(analysis: Analysis) -> tuple[str, str]:
+    return _title("Main run", analysis.main), _title("Safe run", analysis.safe)

@@ -1,0 +1,35 @@
+"""report.html: one page that needs no other file, no script and no network."""
+
+from base64 import b64encode
+
+import jinja2
+from matplotlib.figure import Figure
+
+from stablegd.analysis.experiment import Analysis, measured
+from stablegd.report import figures, words
+from stablegd.report.drawing import as_svg
+
+
+def report_html(analysis: Analysis) -> str:
+    """Render the page. All of the user's text is escaped, and none of it enters a figure."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("stablegd.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        number=words.number, verdict=words.verdict, count="{:,}".format, image=_data_address
+    )
+    return environment.get_template("report.html").render(
+        analysis=analysis,
+        findings=words.findings(analysis),
+        neighbours=words.neighbours_phrase(analysis),
+        safe_neighbours=len(measured(analysis.safe.run.held_out_predictions)),
+        figures=figures,
+    )
+
+
+def _data_address(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + b64encode(as_svg(figure)).decode()

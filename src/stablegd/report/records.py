@@ -1,0 +1,136 @@
+"""summary.json and curves.csv. docs/analyse.md describes both formats."""
+
+import csv
+import io
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stablegd.analysis.experiment import Analysis, Trial, measured
+from stablegd.report.words import findings, neighbours_phrase
+
+FORMAT_VERSION = 1
+
+
+def summary_json(analysis: Analysis) -> str:
+    """Return the findings, the settings and every bound, as strict JSON."""
+    run, target, best = analysis.main.run, analysis.data.target, analysis.best_step
+    error = "error_rate" if target.classes else "rmse"
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "source": analysis.data.source,
+        "rows": len(run.X),
+        "features": analysis.data.features,
+        "target": target.name,
+        "task": target.task,
+        **({"classes": target.classes} if target.classes else {}),
+        "best_step": best,
+        "steps": run.steps,
+        "stop_reason": run.stop_reason,
+        "still_falling": analysis.still_falling,
+        "train_risk": run.train_risk[best],
+        "held_out_risk": measured(run.held_out_risk)[best],
+        "held_out_kind": "measured",
+        f"held_out_{error}": analysis.network.error,
+        "baselines": {
+            name: {
+                "kind": "measured",
+                "held_out_risk": score.risk,
+                f"held_out_{error}": score.error,
+            }
+            for name, score in (("linear", analysis.linear), ("constant", analysis.constant))
+        },
+        "findings": findings(analysis),
+        "notices": analysis.notices,
+        "settings": {
+            "width": run.start.width,
+            "scaling": run.start.scaling,
+            "activation": run.start.activation,
+            "loss": run.loss.name,
+            "trained": run.start.trained,
+            "step_size": run.step_sizes[0],
+            "steps": analysis.settings.steps,
+            "neighbours": neighbours_phrase(analysis),
+            "seed": analysis.settings.seed,
+        },
+        "curvature": [
+            {"kind": "measured", "step": step, **asdict(curvature)}
+            for step, curvature in zip(run.checkpoints, analysis.curvatures, strict=True)
+        ],
+        "bounds": _bounds(analysis.main),
+        "safe_run": {
+            "step_size": analysis.safe.run.step_sizes[0],
+            "steps": analysis.safe.run.steps,
+            "neighbours": len(measured(analysis.safe.run.held_out_predictions)),
+            "bounds": _bounds(analysis.safe),
+        },
+    }
+    return json.dumps(_plain(summary), indent=2, allow_nan=False) + "\n"
+
+
+def _bounds(trial: Trial) -> list[dict[str, Any]]:
+    return [
+        {
+            "kind": "bound",
+            "name": bound.name,
+            "source": bound.source,
+            "quantity": bound.quantity,
+            "side": bound.side,
+            "value": bound.value,
+            "applies": bound.applies,
+            "applies_through": bound.applies_through,
+            "vacuous": bound.vacuous,
+            "constants": dict(bound.constants),
+            "hypotheses": [asdict(hypothesis) for hypothesis in bound.hypotheses],
+        }
+        for bound in trial.bounds
+    ]
+
+
+def _plain(value: Any) -> Any:
+    """Replace NumPy's scalars by Python's, and infinities by null."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def curves_csv(analysis: Analysis) -> str:
+    """Return one line per step. A cell is empty where nothing was measured or no bound applies."""
+    main, entries = analysis.main.run, analysis.main.run.steps + 1
+    columns: dict[str, list[str]] = {"step": [str(step) for step in range(entries)]}
+
+    def add(name: str, values: ArrayLike | None, steps: ArrayLike | None = None) -> None:
+        numbers = np.asarray([] if values is None else values, dtype=float)
+        filled = np.full(entries, np.nan)
+        filled[
+            np.arange(len(numbers)) if steps is None or values is None else np.asarray(steps)
+        ] = numbers
+        if np.isfinite(filled).any():
+            columns[name] = [repr(cell) if math.isfinite(cell) else "" for cell in filled.tolist()]
+
+    def add_trial(prefix: str, trial: Trial) -> None:
+        for name in ("train_risk", "held_out_risk", "gap"):
+            add(prefix + name, getattr(trial.run, name))
+        for name in ("mean_squared_distance", "stability", "spectral_stability", "path_length"):
+            add(prefix + name, getattr(trial.run, name), trial.run.checkpoints)
+        for bound in trial.bounds:
+            if bound.applies_through > 0:
+                add(f"{prefix}bound_{bound.name}", bound.curve[: bound.applies_through + 1])
+
+    add_trial("", analysis.main)
+    add("smallest_eigenvalue", [c.smallest for c in analysis.curvatures], main.checkpoints)
+    add("largest_eigenvalue", [c.largest for c in analysis.curvatures], main.checkpoints)
+    add("bound_residual_blocks", [c.lower_bound for c in analysis.curvatures], main.checkpoints)
+    add_trial("safe_", analysis.safe)
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
+    return text.getvalue()
