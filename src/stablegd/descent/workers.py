@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Self, TypeVar
 
 import joblib
@@ -59,9 +60,9 @@ class Workers:
             yield from self.map_locally(work, tasks)
             return
         # Lists work on every backend, and short ones bound the results held at once.
-        size = 64 * self.count
+        size, delayed = 64 * self.count, joblib.delayed(partial(_on_one_blas_thread, work))
         for start in range(0, len(tasks), size):
-            yield from self._parallel(map(joblib.delayed(work), tasks[start : start + size]))
+            yield from self._parallel(map(delayed, tasks[start : start + size]))
 
     def map_locally(
         self, work: Callable[[_Task], _Result], tasks: Sequence[_Task]
@@ -69,6 +70,12 @@ class Workers:
         """Like `map`, but in this process, for work that is cheaper than sending its data."""
         threaded = self._threads and self.count > 1 and len(tasks) > 1
         return self._pool.map(work, tasks) if threaded else map(work, tasks)
+
+
+def _on_one_blas_thread(work: Callable[[_Task], _Result], task: _Task) -> _Result:
+    """A worker process has its own BLAS, which the caller's limit does not reach."""
+    with single_threaded_blas():
+        return work(task)
 
 
 def _default_threads() -> int:
