@@ -26,7 +26,7 @@ def as_floats(values: ArrayLike, name: str) -> Floats:
         if np.iscomplexobj(values):
             raise TypeError("complex values")
         array = np.asarray(values, dtype=np.float64, order="C")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
             f"{name} must be a dense, rectangular array of real numbers ({error}). "
             "Encode text as numbers first."

@@ -20,7 +20,7 @@ def available_bytes() -> int:
         except (OSError, ValueError):
             continue
         available = min(available, limit - psutil.Process().memory_info().rss)
-    return available
+    return max(available, 0)
 
 
 def require_memory(n_bytes: float, job: str, remedy: str) -> None:

@@ -128,7 +128,10 @@ def twin_numbers(inputs: Floats, targets: Floats) -> Indices:
 
 
 def _row_numbers(rows: ArrayLike) -> Indices:
-    numbers = np.asarray(rows)
+    try:
+        numbers = np.asarray(rows)
+    except ValueError:  # ragged
+        numbers = np.empty(0)
     if numbers.ndim != 1 or numbers.size == 0 or numbers.dtype.kind not in "iu":
         raise InputError(
             "rows must list at least one row by its whole number, such as [0, 5, 9]. "
@@ -150,7 +153,8 @@ def _group_numbers(groups: ArrayLike) -> Indices:
         raise InputError(f"groups has shape {labels.shape}. Pass one label for each row.")
     numbers: dict[Hashable, int] = {}
     for row, label in enumerate(labels):
-        if not isinstance(label, str) and str(label) in ("None", "nan", "NaT", "<NA>"):
+        missing = not isinstance(label, str) and str(label) in ("None", "nan", "NaT", "<NA>")
+        if missing or not isinstance(label, Hashable):
             raise InputError(f"groups has no label in row {row}. Give every row a group.")
         numbers.setdefault(label, len(numbers))
     return frozen(np.array([numbers[label] for label in labels], np.intp))

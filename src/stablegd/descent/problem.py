@@ -118,7 +118,7 @@ def _precision(dtype: DTypeLike, *arrays: Floats) -> np.dtype[Any]:
     if precision is None or precision not in (np.float32, np.float64):
         raise InputError(f"dtype is {dtype!r}. Use 'float32' or 'float64'.")
     largest = max(float(np.abs(array).max()) for array in arrays)
-    if largest > float(np.finfo(precision).max) ** 0.45:
+    if largest > float(np.finfo(precision.name).max) ** 0.45:
         raise InputError(
             f"The data or the weights reach {largest:.3g}, whose square is too large for "
             f"{precision}. Scale them down."

@@ -6,6 +6,7 @@ from typing import Generic, Literal, TypeVar
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
+from stablegd.base.errors import InputError
 from stablegd.descent.neighbours import LeaveOneOut, Neighbours, ReplaceOne
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
@@ -98,3 +99,9 @@ class Run(Generic[ModelT]):
             text += f", best_step={self.best_step}"
             text += f", best held_out_risk={self.held_out_risk[self.best_step]:.4g}"
         return text + ")"
+
+
+def require_run(run: object) -> None:
+    """Say what is wrong when the first argument is not a Run."""
+    if not isinstance(run, Run):
+        raise InputError(f"Expected a Run, but got {type(run).__name__}. Pass the result of train.")

@@ -21,7 +21,7 @@ def schedule(step_size: StepSize, steps: int) -> Floats:
     """Return η for each step, from a constant, a sequence, or a function of the step number."""
     if callable(step_size):
         step_size = [step_size(step) for step in range(steps)]
-    if np.ndim(step_size) == 0:
+    if not isinstance(step_size, list | tuple) and np.ndim(step_size) == 0:
         return np.full(steps, as_positive(np.asarray(step_size).item(), "The step size"))
     sizes = as_floats(step_size, "The step-size schedule")
     if sizes.ndim != 1 or len(sizes) < steps:
@@ -46,12 +46,12 @@ def safe_step_size(model: Model, loss: Loss, support: Support, steps: int) -> fl
     if not isinstance(model, HasDerivativeBounds):
         return None
 
+    @np.errstate(all="ignore")
     def allowed(step_size: float) -> float:
         if isinstance(model, TwoLayerNet) and model.trained == "first" and type(loss) is Squared:
             return ShallowConstants.of(model, support).largest_step
-        with np.errstate(all="ignore"):
-            constants = smoothness(model, loss, support, np.array([step_size * steps]))
-            return float(np.nan_to_num(0.5 / constants.smoothness[0], nan=0.0, posinf=math.inf))
+        constants = smoothness(model, loss, support, np.array([step_size * steps]))
+        return float(0.5 / constants.smoothness[0])
 
     high = allowed(0.0)
     if math.isinf(high):
@@ -79,4 +79,4 @@ def learning_step_size(net: TwoLayerNet, loss: Loss, inputs: Floats) -> float:
         # Evenly spaced rows are enough for a heuristic, and keep the table small.
         values = layers.tabulate(layers.activation.value, inputs[:: -(-len(inputs) // 500)])
         curvature += top_second_moment(layers.scale * values)
-    return 1 / (loss.suprema[1] * curvature)
+    return 1 / (loss.suprema[1] * curvature) if curvature else 1.0

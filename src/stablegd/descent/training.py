@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from stablegd.base.arrays import Floats, as_count
+from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import DivergenceError, InputError
 from stablegd.base.memory import require_memory
 from stablegd.descent.distances import Distances, measure_distances
@@ -85,6 +86,8 @@ def train(
                 "patience stops on the held-out risk, which needs neighbours. "
                 "Pass neighbours=KFold(10), for example."
             )
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress is {progress!r}. Pass a function of (steps taken, most steps).")
     marks = _checkpoint_steps(checkpoints, steps)
     workers = Workers(n_jobs, at_most=len(problem.shares))
     _require_room(problem, steps, len(marks), workers.count)
@@ -133,7 +136,8 @@ def _require_room(problem: Problem, steps: int, checkpoints: int, workers: int) 
 
 def _safe_step(problem: Problem, steps: int) -> float | None:
     rows = problem.trained_rows
-    support = Support.of_sample(problem.start, problem.inputs[rows], problem.targets[rows])
+    with single_threaded_blas():
+        support = Support.of_sample(problem.start, problem.inputs[rows], problem.targets[rows])
     return safe_step_size(problem.start, problem.loss, support, steps)
 
 

@@ -147,7 +147,7 @@ class LogCosh(RobustLoss):
         return np.asarray(self.scale * np.tanh((f - y) / self.scale))
 
     def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
-        return change * (1 - np.tanh((f - y) / self.scale) ** 2)
+        return np.asarray(change * (1 - np.tanh((f - y) / self.scale) ** 2))
 
 
 def _per_row(losses: Floats) -> Floats:

@@ -35,9 +35,14 @@ class ShallowConstants:
         return cls(
             model_slope=float(slope[0]),
             model_curvature=float(curvature[0]),
-            start_loss=support.start_error**2 / 2,
+            start_loss=float(np.square(support.start_error)) / 2,
             max_error=max_prediction + support.target,
         )
+
+    @property
+    def squared_slope(self) -> float:
+        """G², as a product, since a float's power raises where it should overflow to infinity."""
+        return self.model_slope * self.model_slope
 
     @property
     def negative_curvature(self) -> float:
@@ -48,12 +53,12 @@ class ShallowConstants:
     def global_smoothness(self) -> float:
         """The paper's ρ = G² + H·(√m·B0 + Cy), which bounds λmax at any weights."""
         bending = self.model_curvature * self.max_error if self.model_curvature else 0.0
-        return self.model_slope**2 + bending
+        return self.squared_slope + bending
 
     @property
     def smoothness(self) -> float:
         """The lesser of ρ and G² + 2κ; the second bounds λmax on every segment the proofs use."""
-        return min(self.global_smoothness, self.model_slope**2 + 2 * self.negative_curvature)
+        return min(self.global_smoothness, self.squared_slope + 2 * self.negative_curvature)
 
     @property
     def largest_step(self) -> float:

@@ -87,13 +87,15 @@ def smoothness(
     mean_slope = max_slope if lipschitz_loss else support.start_error
     f1, f2, f3 = model.derivative_bounds(support.input_norm, mean_slope * horizons)
     g1 = max_slope if lipschitz_loss else support.start_error * (1 + f1 * np.sqrt(horizons))
-    return Smoothness(
-        lipschitz=g1 * f1,
-        smoothness=g2 * f1**2 + g1 * f2,
-        hessian_lipschitz=g3 * f1**3 + 3 * g2 * f1 * f2 + g1 * f3,
-        weak_convexity=g1 * f2,
-        model_curvature=f2,
-    )
+    constants = {
+        "lipschitz": g1 * f1,
+        "smoothness": g2 * f1**2 + g1 * f2,
+        "hessian_lipschitz": g3 * f1**3 + 3 * g2 * f1 * f2 + g1 * f3,
+        "weak_convexity": g1 * f2,
+        "model_curvature": f2,
+    }
+    # An overflow times zero is NaN, and infinity is the safe reading of it.
+    return Smoothness(**{name: np.fmin(value, np.inf) for name, value in constants.items()})
 
 
 def coupled_norm(diagonal: Floats, coupling: Floats | float) -> Floats:

@@ -205,7 +205,8 @@ class TwoLayerNet(Model):
         A step moves an output weight by at most η·scale·max|φ|·mean|g′|. An unbounded φ grows with
         the hidden weights, which grow with the output weights, so the two solve a linear system.
         """
-        layers, x = self.layers, input_norm
+        # A NumPy number overflows to infinity, where a Python float's power would raise.
+        layers, x = self.layers, np.float64(input_norm)
         phi, scale, root_width = layers.activation, layers.scale, math.sqrt(self.width)
         v = np.full_like(push, np.linalg.norm(layers.output, axis=1).max())
         if not layers.both:

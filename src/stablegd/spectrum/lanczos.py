@@ -48,7 +48,7 @@ def extreme_eigenvalues(
     for products in range(1, max_products + 1):
         basis[used] = remainder / length
         used += 1
-        remainder, overlaps = _orthogonalise(_checked(operator(basis[used - 1])), basis[:used])
+        remainder, overlaps = _orthogonalise(_product(operator, basis[used - 1]), basis[:used])
         projected[used - 1, :used] = overlaps
         length = float(np.linalg.norm(remainder))
         norm = max(norm, float(np.abs(overlaps).max()))
@@ -95,7 +95,9 @@ def _orthogonalise(vector: Floats, basis: Floats) -> tuple[Floats, Floats]:
     return vector, overlaps
 
 
-def _checked(product: Floats) -> Floats:
+@np.errstate(over="ignore", invalid="ignore")
+def _product(operator: Operator, vector: Floats) -> Floats:
+    product = operator(vector)
     if not np.isfinite(np.linalg.norm(product)):
         raise InputError(
             "The Hessian overflows at these parameters. Scale the inputs and the target down."

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from stablegd.descent.run import ModelT, Run
+from stablegd.descent.run import ModelT, Run, require_run
 from stablegd.descent.workers import Workers
 from stablegd.spectrum.hessian import Curvature, curvature
 
@@ -18,6 +18,7 @@ def curvature_along(
     n_jobs: int | None = None,
 ) -> list[Curvature]:
     """Measure the full run's `curvature` on its training data, at each of `run.checkpoints`."""
+    require_run(run)
     measure = partial(
         curvature, X=run.X, y=run.y, loss=run.loss, tolerance=tolerance, max_products=max_products
     )

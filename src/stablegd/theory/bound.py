@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,16 @@ Quantity = Literal[
 
 # Lets a step or a width that sits exactly on a condition's boundary pass despite rounding.
 ROUNDING = 1 + 1e-12
+
+
+def shown_below(limit: float) -> str:
+    """Write an upper limit to three digits, rounded down, so that the number shown meets it."""
+    return f"{float(Context(3, ROUND_FLOOR).create_decimal(str(limit))):.3g}"
+
+
+def shown_above(limit: float) -> str:
+    """Write a lower limit to four digits, rounded up, so that the number shown meets it."""
+    return f"{float(Context(4, ROUND_CEILING).create_decimal(str(limit))):.4g}"
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stablegd.base.errors import InputError
-from stablegd.descent.run import Run
+from stablegd.descent.run import Run, require_run
 from stablegd.theory.bound import Bound
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow_bounds import shallow_bounds
@@ -25,9 +24,8 @@ def bounds(
         max_input_norm: Cx, a bound on ‖x‖ for every possible row.
         max_target: Cy, a bound on |y| for every possible row.
     """
-    if not isinstance(run, Run):
-        raise InputError(f"Expected a Run, but got {type(run).__name__}. Pass the result of train.")
-    setting = Setting(run, max_input_norm, max_target)
+    require_run(run)
     # Outside its hypotheses a formula may overflow. That is reported as an infinite bound.
     with np.errstate(over="ignore", invalid="ignore"):
+        setting = Setting(run, max_input_norm, max_target)
         return [*shallow_bounds(setting), *weak_convexity_bounds(setting)]

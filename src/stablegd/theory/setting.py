@@ -1,7 +1,7 @@
 """A run as the theorems see it: its population's constants, and the hypotheses they all share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from stablegd.descent.neighbours import ReplaceOne
 from stablegd.descent.run import Run
 from stablegd.models.losses import Logistic
 from stablegd.models.smoothness import HasDerivativeBounds, Support
-from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked
+from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked, shown_above
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,15 @@ class Setting:
         )
         start_error = seen.start_error
         declared = max_input_norm is not None or max_target is not None
-        if declared and isinstance(run.start, HasDerivativeBounds):
-            start_error = target + run.start.prediction_bound(input_norm)
+        known = isinstance(run.start, HasDerivativeBounds)
+        start_prediction = run.start.prediction_bound(input_norm) if known else 0.0
+        if declared and known:
+            start_error = target + start_prediction
+        elif start_prediction:
+            # Unless the model starts at f = 0, Cx and Cy alone do not give the sample's value.
+            note = f"The sample's largest starting error, {start_error:.4g}, stands in too."
+            detail = f"{self.bounded_targets.detail} {note}"
+            self.bounded_targets = replace(self.bounded_targets, detail=detail)
         self.population = Support(input_norm, target, start_error)
 
     def _limit(
@@ -65,7 +72,7 @@ class Setting:
             statement,
             seen <= declared * ROUNDING,
             f"Declared as {declared:.4g}.",
-            f"The sample reaches {seen:.4g}; declare at least that.",
+            f"The sample reaches {shown_above(seen)}; declare at least that.",
         )
 
     def fact(self, statement: str, true: bool, detail: str = "", remedy: str = "") -> Hypothesis:

@@ -9,7 +9,7 @@ from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory import shallow_formulas as formulas
-from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, checked
+from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, checked, shown_below
 from stablegd.theory.setting import Result, Setting
 
 _PAPER = "Richards & Kuzborskij 2021"
@@ -122,13 +122,14 @@ def _step_conditions(setting: Setting, constants: ShallowConstants) -> list[Hypo
             "The step is small: η ≤ 1/(2ρ)",
             largest <= constants.largest_step * ROUNDING,
             f"η = {largest[-1]:.3g} and 1/(2ρ) = {constants.largest_step:.3g}.",
-            f"Use a step of at most {constants.largest_step:.3g}.",
+            f"Use a step of at most {shown_below(constants.largest_step)}.",
         ),
     ]
 
 
 def _contraction_condition(setting: Setting, constants: ShallowConstants) -> Hypothesis:
-    products = 2 * setting.largest_steps() * constants.negative_curvature
+    largest = setting.largest_steps()
+    products = np.where(largest > 0, 2 * largest * constants.negative_curvature, 0.0)
     return checked(
         "A step's expansion is finite: 2ηκ < 1",
         products < 1,

@@ -19,8 +19,8 @@ def smallest_eigenvalue(constants: ShallowConstants, risks: Floats) -> Floats:
 
 def largest_eigenvalue(constants: ShallowConstants, risks: Floats) -> Floats:
     """Lemma 1: λmax ≤ min(ρ, G² + H·√(2·L_S))."""
-    local = constants.model_slope**2 - smallest_eigenvalue(constants, risks)
-    return np.minimum(constants.global_smoothness, local)
+    local = constants.squared_slope - smallest_eigenvalue(constants, risks)
+    return np.asarray(np.minimum(constants.global_smoothness, local))
 
 
 def stability(constants: ShallowConstants, step_size: float, n: int, risks: Floats) -> Floats:
@@ -29,26 +29,26 @@ def stability(constants: ShallowConstants, step_size: float, n: int, risks: Floa
     contraction = 1 - 2 * step_size * constants.negative_curvature
     if contraction <= 0:
         return np.where(steps == 0, 0.0, np.inf)
-    squared_gradients = 2 * constants.model_slope**2 * _sums_before(risks)
+    squared_moves = 2 * np.square(step_size * constants.model_slope) * _sums_before(risks)
     growth = contraction ** -np.maximum(steps - 1.0, 0.0)
-    return np.asarray(4 * math.e * step_size**2 * steps / n**2 * growth * squared_gradients)
+    return np.asarray(4 * math.e * steps / n**2 * growth * squared_moves)
 
 
 def gap_from_stability(constants: ShallowConstants, stability: Floats, risks: Floats) -> Floats:
     """Lemma 3: gap ≤ G·√(2P·risk) + ½G²P, where P bounds the stability in the spectral norm."""
     slope = constants.model_slope
-    return slope * np.sqrt(2 * stability * risks) + slope**2 * stability / 2
+    return slope * np.sqrt(2 * stability * risks) + constants.squared_slope * stability / 2
 
 
 def sufficient_width(constants: ShallowConstants, width: int, horizons: Floats) -> Floats:
     """Theorem 1's condition 3ηTκ ≤ 1, solved for the width: m ≥ 18·(ηT)²·Cx⁴·B2²·C0."""
-    return width * (3 * horizons * constants.negative_curvature) ** 2
+    return np.where(horizons > 0, width * (3 * horizons * constants.negative_curvature) ** 2, 0.0)
 
 
 def gap(constants: ShallowConstants, step_size: float, n: int, risks: Floats) -> Floats:
     """Theorem 1: gap_T ≤ (4e^1.5·s + 4e³·s²)·(1/T)·Σ_{j<T} risk_j, with s = G²ηT/n."""
     steps = np.arange(len(risks))
-    reach = constants.model_slope**2 * step_size * steps / n
+    reach = constants.squared_slope * step_size * steps / n
     factor = 4 * math.e**1.5 * reach + 4 * math.e**3 * reach**2
     return np.asarray(factor * _sums_before(risks) / np.maximum(steps, 1))
 

@@ -14,7 +14,7 @@ from stablegd.models.smoothness import (
 )
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory import weak_formulas as formulas
-from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, checked
+from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, checked, shown_below
 from stablegd.theory.setting import Result, Setting
 
 _PAPER = "Richards & Rabbat 2021"
@@ -151,7 +151,9 @@ def _step_condition(setting: Setting, smoothness_by_step: Floats, limit: float) 
     largest, beta = setting.largest_steps(), smoothness_by_step[-1]
     # β does not grow as the step shrinks, so limit/β at this step size is small enough.
     remedy = (
-        f"A step of {limit / beta:.3g} would do." if 0 < beta < np.inf else "Use a smaller step."
+        f"A step of {shown_below(limit / beta)} would do."
+        if 0 < beta < np.inf
+        else "Use a smaller step."
     )
     return checked(
         f"The step is small: ηβ ≤ {limit:g}",
