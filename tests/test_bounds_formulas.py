@@ -140,3 +140,15 @@ def test_a_linear_model_gets_the_convex_bound():
     for name in ("weakly_convex_gap", "pointwise_gap_recursion"):
         assert bounds[name].applies
         assert_curve(bounds[name], 2 * 0.5 * CX**2 * np.arange(STEPS + 1) / N)
+
+
+def test_two_layer_hessian_bound_allows_for_growth_between_checkpoints():
+    net, (X, y) = sg.TwoLayerNet.random(3, 4, trained="both"), sample(N, 3)
+    sparse, exact = (
+        named_bounds(sg.train(net, X, 5 * y, "squared", 0.3, STEPS, checkpoints=marks))[
+            "two_layer_smallest_eigenvalue"
+        ].curve
+        for marks in ([3], range(STEPS))
+    )
+    assert np.array_equal(sparse[[0, 3, 6]], exact[[0, 3, 6]])
+    assert np.all(sparse[[1, 2, 4, 5]] < exact[[1, 2, 4, 5]])

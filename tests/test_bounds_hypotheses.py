@@ -202,3 +202,20 @@ def test_overflow_gives_infinity_and_never_nan(activation, trained, loss, steps,
         assert not np.isnan(bound.curve).any()
         assert not np.isnan(list(bound.constants.values())).any()
         assert not any("nan" in hypothesis.detail for hypothesis in bound.hypotheses)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(0.999, "holds"), (1.001, "failed")])
+def test_the_expansion_condition_at_its_boundary(factor, status):
+    run = sg.train(
+        sg.TwoLayerNet.random(2, 2), X, Y, step_size=factor * 0.5 / (KAPPA * 50**0.5), steps=1
+    )
+    bound = named_bounds(run)["shallow_stability"]
+    assert find(bound, "2ηκ").status == status
+    assert np.isfinite(bound.value) == (status == "holds")
+
+
+@pytest.mark.parametrize(("step_size", "status"), [(0.8, "holds"), (0.85, "failed")])
+def test_the_printed_theorem_needs_every_rate_below_a_half(step_size, status):
+    """For a linear model a_s = 4ηβ/n + η^(1/α), at least 4·0.25·η/3 + η⁸ on the grid of α."""
+    bound = bounds_of(sg.LinearModel.zeros(2), "logistic", step_size, 1)["pointwise_gap"]
+    assert find(bound, "a_s").status == status
