@@ -28,29 +28,33 @@ def _saturation(z: Vector) -> float:
     return 24.0 if z.single else 48.0
 
 
-def _exp_parts(z: Vector, rate: float) -> tuple[Vector, Vector]:
-    """Return 2^k and e^r − 1, where rate·z = k·ln 2 + r and |r| ≤ ½·ln 2."""
+def _reduce(z: Vector, rate: float) -> tuple[Vector, Vector]:
+    """Return 2^k and s, where exp(rate·z) = 2^k·exp(rate·s) and |rate·s| ≤ ½·ln 2."""
     whole, power = (z * (rate / _LN2)).rounded_power()
-    # The remainder is r/rate, which saves multiplying z by the rate.
-    remainder = z + whole * (-_LN2 / rate)
+    return power, z + whole * (-_LN2 / rate)
+
+
+def _exp(z: Vector, rate: float) -> Vector:
+    power, remainder = _reduce(z, rate)
     reach = _LN2 / (2 * abs(rate))
     ratio = _interpolant(
         lambda s: rate * special.exprel(rate * s), -reach, reach, 5 if z.single else 10
     )
-    return power, remainder * remainder.polynomial(ratio)
-
-
-def _exp(z: Vector, rate: float) -> Vector:
-    power, excess = _exp_parts(z, rate)
-    return power * excess + power
+    return power * remainder.polynomial([1.0, *ratio])
 
 
 def _tanh(z: Vector) -> tuple[Vector, Vector]:
-    """tanh z = m/(m + 2) with m = e^2z − 1, which keeps its relative accuracy near 0."""
-    limit = _saturation(z) / 2
-    power, excess = _exp_parts(z.at_most(limit).at_least(-limit), 2.0)
-    grown = power * excess + (power - 1.0)
-    value = grown / (grown + 2.0)
+    """tanh z = ((2^k − 1)·h + s)/((2^k + 1)·h − s), with h = s/(1 − e^−2s) = (s·coth s + s)/2.
+
+    That takes one division, and keeps its relative accuracy near 0, where k = 0.
+    """
+    limit, reach = _saturation(z) / 2, _LN2 / 4
+    power, small = _reduce(z.at_most(limit).at_least(-limit), 2.0)
+    series = _interpolant(
+        lambda u: np.sqrt(u) / np.tanh(np.sqrt(u)) / 2, 0.0, reach**2, 2 if z.single else 4
+    )
+    half = (small * small).polynomial(series) + small * 0.5
+    value = ((power - 1.0) * half + small) / ((power + 1.0) * half - small)
     return value, 1.0 - value * value
 
 

@@ -137,6 +137,10 @@ def run_leg(
                     risk += weights[row] * value
                     largest_slope = max(largest_slope, abs(slope))
                     work.pulls[offset, output] = network_scale * weights[row] * slope
+                if outputs == 1:
+                    pull = work.pulls[offset, 0]
+                    for column in range(work.tile.shape[1]):
+                        work.tile[offset, column] *= pull
             if step < steps:
                 backward(work, count)
         risks[step], largest_slopes[step] = risk, largest_slope

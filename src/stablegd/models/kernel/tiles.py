@@ -14,11 +14,11 @@ from stablegd.models.kernel.vectors import Array, Index, Sum, Vector, emitted
 from stablegd.models.kernel.workspace import BLOCK_ROWS
 
 # An activation is one long chain of dependent operations; several rows at once fill its gaps.
-_ACTIVATED_TOGETHER = 2
+_ACTIVATED_TOGETHER = 3
 
 
-def _block(first: Index) -> list[Index]:
-    return [first + offset for offset in range(BLOCK_ROWS)]
+def _block(first: Index, height: int = BLOCK_ROWS) -> list[Index]:
+    return [first + offset for offset in range(height)]
 
 
 def _block_product(
@@ -105,26 +105,41 @@ def _pull_through_output(work: SimpleNamespace, panel: Index, rows: Index) -> No
             work.slopes.store(work.slopes.load(panel, row) * factor, panel, row)
 
 
-def _add_hidden_gradient(
-    work: SimpleNamespace, panel: Index, rows: Index, first: Index, height: int
-) -> None:
-    """hidden_gradient[a] += Σ_row tile[row, a]·slopes[row], for one block of inputs."""
-    sums = _block_product(partial(_by_column, work.tile, first), work.slopes, panel, rows, height)
-    for offset, vector in enumerate(sums):
-        work.hidden_gradient.add(vector, panel, first + offset)
+def _add_hidden_gradient(work: SimpleNamespace, panel: Index, rows: Index, factor: Vector) -> None:
+    """hidden_gradient[a] += factor·Σ_row tile[row, a]·slopes[row].
+
+    The inputs are split into blocks of nearly equal height, since a low block leaves the
+    multipliers idle: 9 inputs are 4 + 5, not 6 + 3.
+    """
+    inputs = work.tile.shape[1]
+    blocks = (inputs + (BLOCK_ROWS - 1)) // BLOCK_ROWS
+    low, tall = inputs // blocks, inputs % blocks
+    for block in blocks.count():
+        first = block * low + block.at_most(tall)
+        size = low + (block + 1).at_most(tall) - block.at_most(tall)
+        for height in range(1, BLOCK_ROWS + 1):
+            with size.equals(height):
+                left = partial(_by_column, work.tile, first)
+                sums = _block_product(left, work.slopes, panel, rows, height)
+                for column, vector in zip(_block(first, height), sums, strict=True):
+                    work.hidden_gradient.add(vector * factor, panel, column)
 
 
 @emitted
 def backward(work: SimpleNamespace, rows: Index) -> None:
-    """Add the tile's share to the gradient, given `pulls` and what `forward` left."""
-    panels, inputs, _ = work.hidden.shape
-    leftover = inputs % BLOCK_ROWS
+    """Add the tile's share to the gradient, given `pulls` and what `forward` left.
+
+    With one output, pull·output splits into a factor for each row and one for each neuron, which
+    saves a pass over the slopes. The caller has then multiplied each row of the tile by its pull.
+    """
+    panels, outputs, _ = work.output.shape
     for panel in panels.count():
         with work.both.equals(1):
             _add_output_gradient(work, panel, rows)
-        _pull_through_output(work, panel, rows)
-        for first in (inputs - leftover).count(BLOCK_ROWS):
-            _add_hidden_gradient(work, panel, rows, first, BLOCK_ROWS)
-        for height in range(1, BLOCK_ROWS):
-            with leftover.equals(height):
-                _add_hidden_gradient(work, panel, rows, inputs - leftover, height)
+        factor = Sum(work.output.zero())
+        with outputs.equals(1):
+            factor.add(work.output.load(panel))
+        with outputs.at_most(2).equals(2):
+            factor.add(factor.vector.like(1.0))
+            _pull_through_output(work, panel, rows)
+        _add_hidden_gradient(work, panel, rows, factor.vector)

@@ -41,8 +41,16 @@ class Index:
     def __mul__(self, other: "Index | int") -> "Index":
         return Index(self.builder, self.builder.mul(self.value, self._operand(other)))
 
-    def __mod__(self, other: int) -> "Index":
+    def __floordiv__(self, other: "Index | int") -> "Index":
+        return Index(self.builder, self.builder.udiv(self.value, self._operand(other)))
+
+    def __mod__(self, other: "Index | int") -> "Index":
         return Index(self.builder, self.builder.urem(self.value, self._operand(other)))
+
+    def at_most(self, other: "Index | int") -> "Index":
+        builder, limit = self.builder, self._operand(other)
+        lesser = builder.select(builder.icmp_signed("<", self.value, limit), self.value, limit)
+        return Index(builder, lesser)
 
     def count(self, step: int = 1) -> Iterator["Index"]:
         """Emit `for i in range(0, self, step)` around the body of the caller's loop."""
