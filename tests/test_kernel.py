@@ -50,8 +50,8 @@ def test_every_activation_and_loss(activation, loss, trained, dtype):
 @settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(
     width=st.sampled_from([1, 7, 8, 9, 16, 17, 31, 32, 33, 70]),
-    n=st.sampled_from([1, 5, 6, 7, 47, 48, 49, 100]),
-    watched=st.sampled_from([0, 1, 48, 55]),
+    n=st.sampled_from([1, 5, 6, 7, 95, 96, 97, 200]),
+    watched=st.sampled_from([0, 1, 96, 103]),
     d=st.integers(1, 14),
     outputs=st.integers(1, 4),
     trained=st.sampled_from(TRAINED),

@@ -55,10 +55,13 @@ def measure_distances(model: Model, weights: Floats, workers: Workers) -> Distan
 
 
 def _squared_spectral_norms(model: HasWeightMatrix, weights: Floats, pairs: Indices) -> Floats:
-    differences = weights[pairs[:, 0]].astype(np.float64) - weights[pairs[:, 1]]
-    if not differences.any():
+    differences = weights[pairs[:, 0]] - weights[pairs[:, 1]]
+    if not (size := float(max(differences.max(), -differences.min()))):
         return np.zeros(len(pairs))
+    # The products are taken in the run's precision, on a scale where they cannot underflow.
+    differences /= size
     matrices = model.as_matrices(differences)
     if matrices.shape[1] < matrices.shape[2]:
         matrices = matrices.transpose(0, 2, 1)
-    return np.linalg.eigvalsh(matrices.transpose(0, 2, 1) @ matrices)[:, -1]
+    grams = (matrices.transpose(0, 2, 1) @ matrices).astype(np.float64)
+    return size * size * np.linalg.eigvalsh(grams)[:, -1]

@@ -125,7 +125,7 @@ def _require_room(problem: Problem, steps: int, checkpoints: int, workers: int) 
     weights = runs * size * problem.dtype.itemsize
     models = 8 * size * (checkpoints + 8)
     # A worker holds a few copies of the weights, and a tile of activations for each neuron.
-    scratch = 8 * workers * size * (8 + 100 / problem.start.n_features)
+    scratch = 8 * workers * size * (8 + 200 / problem.start.n_features)
     records = 8 * (12 * steps + 4 * _ROUND_PREDICTIONS * (runs > 1))
     require_memory(
         weights + models + scratch + records + problem.inputs.nbytes,

@@ -14,7 +14,7 @@ from stablegd.models.kernel.vectors import Array, Index, Sum, Vector, emitted
 from stablegd.models.kernel.workspace import BLOCK_ROWS
 
 # An activation is one long chain of dependent operations; several rows at once fill its gaps.
-_ACTIVATED_TOGETHER = 3
+_ACTIVATED_TOGETHER = 2
 
 
 def _block(first: Index, height: int = BLOCK_ROWS) -> list[Index]:

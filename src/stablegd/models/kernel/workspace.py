@@ -16,7 +16,7 @@ from stablegd.models.layers import Layers
 
 # A block's totals fill 12 of AVX2's 16 registers, and a tile is a whole number of blocks.
 BLOCK_ROWS = 6
-TILE_ROWS = 48
+TILE_ROWS = 96
 
 
 class Workspace(NamedTuple):
