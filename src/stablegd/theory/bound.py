@@ -12,7 +12,18 @@ from stablegd.base.arrays import Floats
 
 Status = Literal["holds", "failed", "assumed"]
 Quantity = Literal[
-    "gap", "stability", "smallest eigenvalue", "largest eigenvalue", "sufficient width"
+    "gap",
+    "stability",
+    "smallest eigenvalue",
+    "largest eigenvalue",
+    "sufficient width",
+    "squared distance from the start",
+    "training risk",
+    "mean training risk",
+    "true risk",
+    "true risk of a random step",
+    "excess risk",
+    "oracle",
 ]
 
 # Lets a step or a width that sits exactly on a condition's boundary pass despite rounding.

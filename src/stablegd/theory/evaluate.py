@@ -6,9 +6,11 @@ import numpy as np
 
 from stablegd.descent.run import Run, require_run
 from stablegd.theory.bound import Bound
+from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting
-from stablegd.theory.shallow_bounds import shallow_bounds
-from stablegd.theory.weak_bounds import weak_convexity_bounds
+from stablegd.theory.shallow.gap_bounds import shallow_bounds
+from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
+from stablegd.theory.weak.network_bounds import network_bounds
 
 
 def bounds(
@@ -27,5 +29,5 @@ def bounds(
     require_run(run)
     # Outside its hypotheses a formula may overflow. That is reported as an infinite bound.
     with np.errstate(over="ignore", invalid="ignore"):
-        setting = Setting(run, max_input_norm, max_target)
-        return [*shallow_bounds(setting), *weak_convexity_bounds(setting)]
+        setting = Setting(run, Declared(max_input_norm, max_target))
+        return [*shallow_bounds(setting), *weak_convexity_bounds(setting), *network_bounds(setting)]

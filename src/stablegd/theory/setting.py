@@ -12,6 +12,7 @@ from stablegd.descent.run import Run
 from stablegd.models.losses import Logistic
 from stablegd.models.smoothness import HasDerivativeBounds, Support
 from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked, shown_above
+from stablegd.theory.declared import Declared
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,9 @@ class Result:
 class Setting:
     """A run, with the bounds on its sample and on the population that the sample came from."""
 
-    def __init__(
-        self, run: Run[Any], max_input_norm: float | None, max_target: float | None
-    ) -> None:
-        self.run, self.n = run, len(run.X)
+    def __init__(self, run: Run[Any], declared: Declared) -> None:
+        self.run, self.declared, self.n = run, declared, len(run.X)
+        max_input_norm, max_target = declared.max_input_norm, declared.max_target
         self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
         inputs, targets = run.X, run.y.reshape(self.n, -1)
         self.sample = Support.of_sample(run.start, inputs, targets)
@@ -49,10 +49,10 @@ class Setting:
             "|y| ≤ Cy for the whole population", "max_target", max_target, seen.target
         )
         start_error = seen.start_error
-        declared = max_input_norm is not None or max_target is not None
+        limited = max_input_norm is not None or max_target is not None
         known = isinstance(run.start, HasDerivativeBounds)
         start_prediction = run.start.prediction_bound(input_norm) if known else 0.0
-        if declared and known:
+        if limited and known:
             start_error = target + start_prediction
         elif start_prediction:
             # Unless the model starts at f = 0, Cx and Cy alone do not give the sample's value.
@@ -114,12 +114,13 @@ class Setting:
         lower = result.quantity == "smallest eigenvalue"
         nothing = np.full(self.run.steps + 1, -np.inf if lower else np.inf)
         trivial = nothing
-        if result.quantity == "gap":
-            # A gap that large cannot show the trained model to be better than the start.
+        path = np.concatenate([[0.0], np.cumsum(self.run.step_lengths)])
+        if result.quantity in ("gap", "oracle") or "risk" in result.quantity:
+            # A bound that large cannot show the trained model to be better than the start.
             trivial = np.full_like(nothing, self.run.train_risk[0])
         elif result.quantity == "stability":
             # Two runs that leave one point in opposite directions are twice a path apart.
-            trivial = (2 * np.concatenate([[0.0], np.cumsum(self.run.step_lengths)])) ** 2
+            trivial = (2 * path) ** 2
         return Bound(
             result.name,
             result.source,

@@ -53,5 +53,11 @@ def gap(constants: ShallowConstants, step_size: float, n: int, risks: Floats) ->
     return np.asarray(factor * _sums_before(risks) / np.maximum(steps, 1))
 
 
+def oracle_strength(constants: ShallowConstants, start_risk: float, horizons: Floats) -> Floats:
+    """The oracle is Δ = min_W L_S(W) + ½λ‖W − W₀‖², with λ = 1/(ηT) + H·√(2·L_S(W₀))."""
+    with np.errstate(divide="ignore"):
+        return np.asarray(1 / horizons + constants.model_curvature * math.sqrt(2 * start_risk))
+
+
 def _sums_before(values: Floats) -> Floats:
     return np.concatenate([[0.0], np.cumsum(values[:-1])])

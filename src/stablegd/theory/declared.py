@@ -1,0 +1,49 @@
+"""What a user may declare about a problem, beyond what a run shows."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
+from stablegd.models.protocol import Model
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Richards & Rabbat's constants for one row's loss ℓ(w), on a convex set that holds every run.
+
+    Attributes:
+        lipschitz: L ≥ ‖∇ℓ‖.
+        smoothness: β ≥ ‖∇²ℓ‖.
+        hessian_lipschitz: ρ ≥ ‖∇³ℓ‖. The default claims nothing.
+        weak_convexity: ε, with ∇²ℓ ⪰ −εI. The default claims nothing, and then β serves.
+    """
+
+    lipschitz: float
+    smoothness: float
+    hessian_lipschitz: float = math.inf
+    weak_convexity: float = math.inf
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            optional = field.default == math.inf
+            usable = isinstance(value, numbers.Real) and float(value) >= 0
+            if not usable or (math.isinf(value) and not optional):
+                raise InputError(f"{field.name} is {value!r}. Use a finite number of 0 or more.")
+            object.__setattr__(self, field.name, float(value))
+        object.__setattr__(self, "weak_convexity", min(self.weak_convexity, self.smoothness))
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The optional arguments of `bounds`, which documents them."""
+
+    max_input_norm: float | None = None
+    max_target: float | None = None
+    comparator: Model | None = None
+    noise_variance: float | None = None
+    constants: Constants | None = None
+    nonconvexity: Callable[[Floats], float] | None = None

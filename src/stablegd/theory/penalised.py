@@ -1,0 +1,70 @@
+"""The minimiser of the risk plus a penalty on the distance from the start.
+
+Both papers compare descent with such a point. Their bounds hold for any point, so a solver that
+stops early gives a looser bound and never a wrong one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from stablegd.base.arrays import Floats
+from stablegd.descent.run import Run
+
+# Takes the displacement w − w₀, and returns the penalty and its gradient.
+Penalty = Callable[[Floats], tuple[float, Floats]]
+
+
+@dataclass(frozen=True)
+class Minimiser:
+    """The best point found, its training risk, its risk plus penalty, and the solver's verdict."""
+
+    parameters: Floats
+    risk: float
+    value: float
+    converged: bool
+
+
+def ridge(strength: float) -> Penalty:
+    """Return the penalty ½·strength·‖w − w₀‖²."""
+    return lambda move: (strength * float(move @ move) / 2, strength * move)
+
+
+def risk_at(run: Run[Any], parameters: Floats) -> float:
+    """Return the run's training risk at other parameters, in float64."""
+    targets = run.y.reshape(len(run.X), -1)
+    predictions = run.start.with_parameters(parameters).predict(run.X).reshape(targets.shape)
+    return float(run.loss.value(predictions, targets).mean())
+
+
+def minimise(
+    run: Run[Any],
+    penalty: Penalty,
+    first_guess: Floats,
+    *,
+    max_evaluations: int = 200,
+    box: optimize.Bounds | None = None,
+) -> Minimiser:
+    """Minimise R(w) + penalty(w − w₀) by L-BFGS, within `box` if one is given."""
+    origin, targets = run.start.parameters, run.y.reshape(len(run.X), -1)
+    best = Minimiser(first_guess, np.inf, np.inf, converged=False)
+
+    def objective(parameters: Floats) -> tuple[float, Floats]:
+        nonlocal best
+        model = run.start.with_parameters(parameters)
+        predictions = model.predict(run.X).reshape(targets.shape)
+        risk = float(run.loss.value(predictions, targets).mean())
+        slopes = run.loss.first(predictions, targets) / len(targets)
+        cost, pull = penalty(parameters - origin)
+        if risk + cost < best.value:
+            best = Minimiser(parameters.copy(), risk, risk + cost, converged=False)
+        return risk + cost, model.jacobian_transpose_product(run.X, slopes) + pull
+
+    options = {"maxfun": max_evaluations, "ftol": 1e-10, "gtol": 0.0}
+    solution = optimize.minimize(
+        objective, first_guess, jac=True, method="L-BFGS-B", bounds=box, options=options
+    )
+    return Minimiser(best.parameters, best.risk, best.value, bool(solution.success))

@@ -1,0 +1,1 @@
+"""Richards & Kuzborskij (2021): a two-layer network, its first layer, and the squared loss."""

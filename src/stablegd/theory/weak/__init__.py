@@ -1,0 +1,1 @@
+"""Richards & Rabbat (2021): any smooth loss whose negative curvature is limited."""

@@ -1,0 +1,1 @@
+"""Both sides of every inequality of the two papers, on seeded random cases."""
