@@ -81,6 +81,33 @@ class Jacobian:
         return layers.scale * layers.join(hidden, self._values.T @ coefficients)
 
 
+def tangent_block(layers: Layers, inputs: Floats, others: Floats) -> Floats:
+    """Return J(inputs)·J(others)ᵀ, shaped (n, k, n′, k), a few neurons at a time.
+
+    Entry (i, a, j, b) is scale²·⟨x_i, x_j⟩·Σ_m output_ma·output_mb·φ′_im·φ′_jm. Trained output
+    weights add scale²·Σ_m φ_im·φ_jm where a = b.
+    """
+    k, phi, same = layers.output.shape[1], layers.activation, others is inputs
+    slopes = np.zeros((len(inputs) * k, len(others) * k))
+    values = np.zeros((len(inputs), len(others)))
+
+    def weighted(sums: Floats, output: Floats) -> Floats:
+        return (phi.first(sums)[:, None, :] * output.T).reshape(-1, len(output))
+
+    for neurons in chunks(len(layers.hidden), max(slopes.shape)):
+        hidden, output = layers.hidden[neurons], layers.output[neurons]
+        sums, other_sums = inputs @ hidden.T, others @ hidden.T
+        left = weighted(sums, output)
+        slopes += left @ (left if same else weighted(other_sums, output)).T
+        if layers.both:
+            left = phi.value(sums)
+            values += left @ (left if same else phi.value(other_sums)).T
+    block = slopes.reshape(len(inputs), k, len(others), k) * (inputs @ others.T)[:, None, :, None]
+    for column in range(k):
+        block[:, column, :, column] += values
+    return np.asarray(layers.scale**2 * block)
+
+
 def hessian_operator(layers: Layers, residuals: Residuals) -> Operator:
     """Return v ↦ (Jᵀg″J + Σ_i g′_i·∇²f_i)·v."""
     n, width = len(residuals.inputs), len(layers.hidden)

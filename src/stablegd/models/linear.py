@@ -85,6 +85,9 @@ class LinearModel(Model):
 
         return product
 
+    def tangent_block(self, inputs: Floats, others: Floats) -> Floats:
+        return np.asarray(np.einsum("ij,ab->iajb", inputs @ others.T, np.eye(self.n_outputs)))
+
     def as_matrices(self, vectors: Floats) -> Floats:
         return vectors.reshape(len(vectors), self.n_features, -1)
 

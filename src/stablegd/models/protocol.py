@@ -103,6 +103,17 @@ class HasCurvatureFloor(Protocol):
         """Return a number that no eigenvalue of the mean loss's Hessian is below."""
 
 
+@runtime_checkable
+class HasTangentKernel(Protocol):
+    """A model with a faster way to J·Jᵀ than one pair of Jacobian products for each column."""
+
+    def tangent_block(self, inputs: Floats, others: Floats) -> Floats:
+        """Return J(inputs)·J(others)ᵀ, shaped (n, k, n′, k), for checked inputs.
+
+        n·k and n′·k are at most about a thousand. On the diagonal, `others` is `inputs`.
+        """
+
+
 def require_model(model: object) -> None:
     """Say what is wrong when the first argument is not a model."""
     if not isinstance(model, Model):
