@@ -36,6 +36,19 @@ def schedule(step_size: StepSize, steps: int) -> Floats:
     return sizes[:steps].copy()
 
 
+def steps_within_horizon(step_sizes: Floats, n: int, exponent: float) -> int | None:
+    """Return the last step T with η_0 + … + η_{T−1} ≤ n^exponent, or None if the steps end first.
+
+    For a constant step this is Richards & Kuzborskij's early-stopping rule ηT = n^α.
+    """
+    if as_positive(exponent, "stop_exponent") > 1:
+        raise InputError(f"stop_exponent is {exponent!r}. Use a value up to 1; 0.5 is the best.")
+    horizons, limit, rounding = np.cumsum(step_sizes), n**exponent, 1 + 1e-9
+    if not len(horizons) or (horizons[-1] + step_sizes[-1]) <= limit * rounding:
+        return None
+    return int(np.searchsorted(horizons, limit * rounding, side="right"))
+
+
 def safe_step_size(model: Model, loss: Loss, support: Support, steps: int) -> float | None:
     """Return the step 1/(2·smoothness) that the theorems ask for, or None without constants.
 

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from stablegd.descent.engine import Diverged, Engine
 from stablegd.descent.neighbours import Neighbours
 from stablegd.descent.problem import Problem, pose
 from stablegd.descent.run import ModelT, Run
-from stablegd.descent.steps import StepSize, safe_step_size, schedule
+from stablegd.descent.steps import StepSize, safe_step_size, schedule, steps_within_horizon
 from stablegd.descent.workers import Workers
 from stablegd.models.losses import Loss, as_loss
 from stablegd.models.protocol import Model, require_model
@@ -43,6 +44,7 @@ def train(
     neighbours: Neighbours | None = None,
     *,
     patience: int | None = None,
+    stop_exponent: float | None = None,
     test: tuple[ArrayLike, ArrayLike] | None = None,
     checkpoints: Iterable[int] | None = None,
     dtype: DTypeLike = "float64",
@@ -61,9 +63,11 @@ def train(
         loss: "squared", "logistic", "pseudo_huber" or "log_cosh", or a loss object.
         step_size: A constant, one value per step, or a function of the step number. The default
             is the safe step of the theorems, which is usually much too small to learn quickly.
-        steps: The number of steps, or with `patience` the most.
+        steps: The number of steps, or with a stopping rule the most.
         neighbours: The other runs to train, which give the held-out risk and the stability.
         patience: Stop once the held-out risk has not improved for this many steps.
+        stop_exponent: α. Stop at the last step with ηT ≤ n^α, a rule that is fixed in advance and
+            so is covered by the theorems.
         test: (X_test, y_test), scored by the full run at every step.
         checkpoints: The steps at which to keep the model and measure stability, besides the first
             and the last. The default is 1, 2, 4, 8 and so on.
@@ -92,6 +96,11 @@ def train(
     workers = Workers(n_jobs, at_most=len(problem.shares))
     _require_room(problem, steps, len(marks), workers.count)
     step_sizes = schedule(_default_step(problem, steps) if step_size is None else step_size, steps)
+    horizon = None
+    if stop_exponent is not None:
+        horizon = steps_within_horizon(step_sizes, problem.n, stop_exponent)
+    if horizon is not None:
+        step_sizes, marks = step_sizes[:horizon], {min(mark, horizon) for mark in marks}
 
     with workers:
         engine = Engine(problem, step_sizes, workers)
@@ -101,6 +110,15 @@ def train(
             raise DivergenceError(failure.step, _step_to_suggest(problem, steps)) from None
         run = cast(Run[ModelT], _assemble(engine, neighbours, kept, distances))
 
+    if run.steps == horizon:
+        run = replace(run, stop_reason="horizon reached")
+    elif stop_exponent is not None and run.stop_reason == "completed":
+        warnings.warn(
+            f"The run ended at ηT = {run.step_sizes.sum():.3g}, before stop_exponent's "
+            f"{problem.n**stop_exponent:.3g}. Allow more steps.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if run.train_risk[-1] > 1.001 * run.train_risk[0] + np.finfo(problem.dtype).eps ** 2:
         warnings.warn(
             f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}, so "
