@@ -1,0 +1,248 @@
+"""The three-layer network of Richards & Rabbat (2021), Equation 11.
+
+It is a two-layer network whose hidden weights are a fixed linear map T of the first layer. So its
+Jacobian is J·T and its Hessian Tᵀ·H·T, where J and H are those of the two-layer network.
+"""
+
+import copy
+import math
+import numbers
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stablegd.base.arrays import (
+    Floats,
+    as_columns,
+    as_count,
+    as_floats,
+    as_inputs,
+    as_vector,
+    choose,
+    chunks,
+    frozen,
+)
+from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
+from stablegd.models.activations import ACTIVATIONS
+from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_floor
+from stablegd.models.losses import Loss
+from stablegd.models.protocol import Model, Operator, Residuals
+from stablegd.models.smoothness import top_second_moment
+
+
+@dataclass(frozen=True, eq=False)
+class _Middle:
+    """The frozen layer. All models of a run share one, so its norm is computed once."""
+
+    matrix: Floats
+    scale: float
+
+    @cached_property
+    def second_moment(self) -> float:
+        return top_second_moment(self.matrix)
+
+    def forward(self, first: Floats) -> Floats:
+        return self.scale * (self.matrix @ first)
+
+    def backward(self, hidden: Floats) -> Floats:
+        return self.scale * (self.matrix.T @ hidden)
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class ThreeLayerNet(Model):
+    """f(x) = width^−c · Σ_j output[j]·activation(first_width^−c · middle[j] @ first @ x).
+
+    Immutable. The first activation is linear and the middle layer is frozen. The parameter vector
+    is `first.ravel()` followed by `output.ravel()`. There is no default step: give `train` one.
+
+    Args:
+        first: (first_width, d).
+        middle: (width, first_width).
+        output: (width,) or, for k outputs, (width, k).
+        activation: "tanh", "sigmoid", "erf", "softplus" or "gelu".
+        scaling: The exponent c. The paper takes it from ½ to 1.
+    """
+
+    first: Floats
+    output: Floats
+    activation: str
+    scaling: float
+    _middle: _Middle
+    _hidden: Floats
+
+    def __init__(
+        self,
+        first: ArrayLike,
+        middle: ArrayLike,
+        output: ArrayLike,
+        activation: str = "tanh",
+        scaling: float = 0.5,
+    ) -> None:
+        low, mid = as_floats(first, "first"), as_floats(middle, "middle")
+        top = as_floats(output, "output")
+        shaped = low.ndim == 2 and top.ndim in (1, 2) and mid.shape == (len(top), len(low))
+        if not (shaped and low.size and top.size):
+            raise InputError(
+                f"first has shape {low.shape}, middle {mid.shape} and output {top.shape}. Pass "
+                "first as (first_width, inputs), middle as (width, first_width), and output as "
+                "(width,) or (width, outputs)."
+            )
+        if not isinstance(scaling, numbers.Real) or not 0 <= scaling <= 2:
+            raise InputError(f"scaling is {scaling!r}. Use 0 to 2; the paper uses 0.5 to 1.")
+        vars(self).update(
+            activation=choose(activation, {name: name for name in ACTIVATIONS}, "activation"),
+            scaling=float(scaling),
+            _middle=_Middle(frozen(mid), len(low) ** -float(scaling)),
+        )
+        self._set_weights(low, top)
+
+    @classmethod
+    def random(
+        cls,
+        n_features: int,
+        width: int,
+        seed: int = 0,
+        *,
+        first_width: int | None = None,
+        activation: str = "tanh",
+        scaling: float = 0.5,
+    ) -> Self:
+        """Draw standard normal first and middle layers, and output weights of ±1.
+
+        Neuron j + width/2 repeats neuron j's middle weights with the opposite output, so f = 0 at
+        the start. `first_width` defaults to `width`.
+        """
+        n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
+        first_width = width if first_width is None else as_count(first_width, "first_width")
+        if width % 2:
+            raise InputError(
+                f"The width is {width}, but neurons start in cancelling pairs. "
+                f"Use an even width, such as {width + 1}."
+            )
+        require_memory(
+            3 * 8 * (width * first_width + (width + first_width) * n_features),
+            f"A network of widths {first_width:,} and {width:,}",
+            "Use a smaller width or first_width.",
+        )
+        generator = np.random.default_rng(as_count(seed, "The seed", 0))
+        first = generator.standard_normal((first_width, n_features))
+        middle = generator.standard_normal((width // 2, first_width))
+        signs = generator.choice([-1.0, 1.0], width // 2)
+        pairs = np.concatenate([middle, middle]), np.concatenate([signs, -signs])
+        return cls(first, *pairs, activation, scaling)
+
+    def __repr__(self) -> str:
+        return (
+            f"ThreeLayerNet(width={self.width}, first_width={self.first_width}, "
+            f"n_features={self.n_features}, n_outputs={self.n_outputs}, "
+            f"activation={self.activation!r}, scaling={self.scaling})"
+        )
+
+    @property
+    def middle(self) -> Floats:
+        """The frozen weights, (width, first_width)."""
+        return self._middle.matrix
+
+    @property
+    def width(self) -> int:
+        """The number of neurons that have an activation."""
+        return len(self.output)
+
+    @property
+    def first_width(self) -> int:
+        """The number of linear neurons."""
+        return len(self.first)
+
+    @property
+    def n_features(self) -> int:
+        return int(self.first.shape[1])
+
+    @property
+    def n_outputs(self) -> int:
+        return self.output.size // self.width
+
+    @property
+    def layers(self) -> Layers:
+        """The two-layer network that computes the same function. Not public."""
+        output, scale = self.output.reshape(self.width, -1), self.width**-self.scaling
+        return Layers(self._hidden, output, scale, ACTIVATIONS[self.activation], both=True)
+
+    @property
+    def middle_moment(self) -> float:
+        """‖middle‖²/width, in the spectral norm and by a dense solver. Not public."""
+        return self._middle.second_moment
+
+    @property
+    def parameters(self) -> Floats:
+        return np.concatenate([self.first.ravel(), self.output.ravel()])
+
+    def with_parameters(self, parameters: ArrayLike) -> Self:
+        first, output = self._split(parameters, "parameters")
+        # The constructor would check and copy the middle layer, at every step of a run.
+        moved = copy.copy(self)
+        moved._set_weights(first, output)
+        return moved
+
+    def predict(self, X: ArrayLike) -> Floats:
+        return self._shaped(self.layers.predict(as_inputs(X, self.n_features)))
+
+    def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
+        inputs, lifted = as_inputs(X, self.n_features), self._lift(direction)
+        parts = [
+            Jacobian(self.layers, inputs[rows]).push(lifted)
+            for rows in chunks(len(inputs), self.width)
+        ]
+        return self._shaped(np.concatenate(parts))
+
+    def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
+        inputs = as_inputs(X, self.n_features)
+        columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
+        total = np.zeros(self._hidden.size + self.output.size)
+        for rows in chunks(len(inputs), self.width):
+            total += Jacobian(self.layers, inputs[rows]).pull(columns[rows])
+        return self._lower(total)
+
+    def hessian_operator(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        loss: str | Loss = "squared",
+        weights: ArrayLike | None = None,
+    ) -> Operator:
+        product = hessian_operator(self.layers, Residuals(self, X, y, loss, weights))
+        return lambda direction: self._lower(product(self._lift(direction)))
+
+    def curvature_floor(self, X: ArrayLike, y: ArrayLike, loss: str | Loss = "squared") -> float:
+        """Bound the residual part as if T stretched every direction as much as it does any."""
+        residuals = Residuals(self, X, y, loss, None)
+        stretch = self._middle.scale * math.sqrt(self.width * self.middle_moment)
+        if not stretch:
+            return 0.0  # f is linear in the output weights, and the first layer has no effect
+        layers = replace(self.layers, hidden=self._hidden / stretch)
+        return min(0.0, residual_floor(layers, stretch * residuals.inputs, residuals.slopes))
+
+    def _set_weights(self, first: Floats, output: Floats) -> None:
+        hidden = frozen(self._middle.forward(first))
+        vars(self).update(first=frozen(first), output=frozen(output), _hidden=hidden)
+
+    def _split(self, values: ArrayLike, name: str) -> tuple[Floats, Floats]:
+        vector = as_vector(values, self.first.size + self.output.size, name)
+        first, output = np.split(vector, [self.first.size])
+        return first.reshape(self.first.shape), output.reshape(self.output.shape)
+
+    def _lift(self, direction: ArrayLike) -> Floats:
+        """Return T·direction, which is a direction of the two-layer network."""
+        first, output = self._split(direction, "direction")
+        return self.layers.join(self._middle.forward(first), output)
+
+    def _lower(self, vector: Floats) -> Floats:
+        """Return Tᵀ·vector."""
+        hidden, output = self.layers.split(vector)
+        return np.concatenate([self._middle.backward(hidden).ravel(), output.ravel()])
+
+    def _shaped(self, columns: Floats) -> Floats:
+        return columns[:, 0] if self.output.ndim == 1 else columns
