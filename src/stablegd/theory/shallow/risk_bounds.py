@@ -1,0 +1,190 @@
+"""Richards & Kuzborskij (2021) on a run: how far it goes, how well it fits, and its true risk."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stablegd.base.arrays import Floats
+from stablegd.descent.run import Run
+from stablegd.models.protocol import Model
+from stablegd.models.shallow import ShallowConstants
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.theory.bound import Bound, Hypothesis
+from stablegd.theory.penalised import risk_at
+from stablegd.theory.setting import Result, Setting
+from stablegd.theory.shallow import formulas
+from stablegd.theory.shallow.conditions import (
+    PAPER,
+    named_constants,
+    paper_form,
+    step_conditions,
+    width_condition,
+)
+from stablegd.theory.shallow.oracle import latest_weights, search
+
+_PATH = Result(
+    "shallow_path_length",
+    f"{PAPER}, Lemma 6",
+    "squared distance from the start",
+    "ηT·(L_S(W₀) − L_S(W_T))/(1 − ηρ/2)",
+)
+_OPTIMISATION = Result(
+    "shallow_optimisation",
+    f"{PAPER}, Lemma 2",
+    "training risk",
+    "Δ = min_W L_S(W) + ½(1/(ηT) + κ_S)·‖W − W₀‖²",
+)
+_GAP = Result(
+    "shallow_gap_before_training", f"{PAPER}, Corollary 1", "gap", "A·C0, A = 4e^1.5·s + 4e³·s²"
+)
+_TRUE_RISK = Result("shallow_true_risk", f"{PAPER}, Corollary 2", "true risk", "(1 + 2A)·Δ")
+_EXCESS_RISK = Result(
+    "shallow_excess_risk",
+    f"{PAPER}, consistency of early stopping",
+    "excess risk",
+    "A·σ² + (1 + 2A)·2R²/(3ηT)",
+)
+
+# Each costs a pass over the data, and the last digits of Δ are of no use in a loose bound.
+_MOST_EVALUATIONS = 3
+
+
+def shallow_risk_bounds(setting: Setting) -> list[Bound]:
+    """Evaluate Lemmas 2 and 6 and Corollaries 1 and 2, and the excess risk given a teacher."""
+    run = setting.run
+    teacher, variance = setting.declared.comparator, setting.declared.noise_variance
+    form = paper_form(setting)
+    if any(hypothesis.status == "failed" for hypothesis in form):
+        results = [_PATH, _OPTIMISATION, _GAP, _TRUE_RISK]
+        if teacher is not None and variance is not None:
+            results.append(_EXCESS_RISK)
+        return [setting.bound(result, None, form) for result in results]
+
+    # Lemmas 2 and 6 speak of this sample alone, so the sample's own constants are exact for them.
+    observed = ShallowConstants.of(run.start, setting.sample)
+    descent = [*form, *step_conditions(setting, observed)]
+    step_size = float(run.step_sizes[0]) if run.steps else 0.0
+    path = formulas.path_length(observed, step_size, run.train_risk)
+    oracles, point = _least_objective(setting, observed, min(h.holds_through for h in descent))
+
+    constants = ShallowConstants.of(run.start, setting.population)
+    widths = formulas.sufficient_width(constants, run.start.width, setting.horizons)
+    theorem = [
+        *form,
+        setting.bounded_inputs,
+        setting.bounded_targets,
+        setting.in_expectation(),
+        *step_conditions(setting, constants),
+        width_condition(run.start.width, widths),
+    ]
+    factor = formulas.gap_factor(constants, setting.n, setting.horizons[-1])
+    named = {**named_constants(constants), "A": float(factor)}
+    found = [
+        setting.bound(_PATH, path, descent, named_constants(observed)),
+        setting.bound(_OPTIMISATION, oracles, descent, named_constants(observed) | point),
+        setting.bound(
+            _GAP,
+            formulas.gap_from_start(constants, setting.n, setting.horizons, constants.start_loss),
+            theorem,
+            named,
+        ),
+        setting.bound(
+            _TRUE_RISK,
+            formulas.true_risk(constants, setting.n, setting.horizons, oracles),
+            [*theorem, setting.one_run_estimates("oracle Δ")],
+            {**named, "oracle": float(oracles[-1])},
+        ),
+    ]
+    if teacher is not None and variance is not None:
+        found.append(_excess_risk(setting, teacher, variance, theorem, named))
+    return found
+
+
+def _least_objective(
+    setting: Setting, constants: ShallowConstants, last_valid: int
+) -> tuple[Floats, dict[str, float]]:
+    """Bound Δ at each step by the best candidate point, and describe the last step's point.
+
+    The candidates are the checkpoints, the comparator, and a short search for the minimiser at the
+    last step that Lemma 2 covers.
+    """
+    run, comparator = setting.run, setting.declared.comparator
+    points = list(zip(run.train_risk[run.checkpoints], run.distance_from_start, strict=True))
+    if comparator is not None and not _differences(comparator, run.start):
+        points.append((risk_at(run, comparator.parameters), _distance(run, comparator)))
+    if last_valid > 0:
+        found = search(setting, last_valid, latest_weights(run, last_valid), _MOST_EVALUATIONS)
+        points.append((found.risk, found.distance))
+
+    strengths = formulas.oracle_strength(constants, run.train_risk[0], setting.horizons)
+    least, (best_risk, best_distance) = np.full(run.steps + 1, np.inf), points[0]
+    for risk, distance in points:
+        values = formulas.oracle_objective(strengths, risk, distance)
+        if values[-1] < least[-1]:
+            best_risk, best_distance = risk, distance
+        least = np.fmin(least, values)
+    return least, {"oracle_risk": float(best_risk), "oracle_distance": float(best_distance)}
+
+
+def _excess_risk(
+    setting: Setting,
+    teacher: Model,
+    variance: float,
+    theorem: list[Hypothesis],
+    named: dict[str, float],
+) -> Bound:
+    run = setting.run
+    constants = ShallowConstants.of(run.start, setting.population)
+    differences = _differences(teacher, run.start)
+    same_form = setting.fact(
+        "The teacher differs from the run's network only in its hidden weights",
+        not differences,
+        remedy=f"The comparator differs in its {' and '.join(differences)}. "
+        "Build it with run.start.with_parameters.",
+    )
+    if differences:
+        return setting.bound(_EXCESS_RISK, None, [*theorem, same_form])
+
+    clean = teacher.predict(run.X).ravel()
+    distance, noise = _distance(run, teacher), _noise_condition(setting, clean, variance)
+    bound = setting.bound(
+        _EXCESS_RISK,
+        formulas.excess_risk(constants, setting.n, setting.horizons, distance, variance),
+        [*theorem, same_form, noise],
+        {**named, "R": distance, "noise_variance": variance},
+    )
+    # The level to beat is the untrained network's excess risk, which leaves the noise out.
+    untrained = np.mean(np.square(run.start.predict(run.X).ravel() - clean)) / 2
+    return replace(bound, trivial=np.full(run.steps + 1, untrained))
+
+
+def _noise_condition(setting: Setting, clean: Floats, variance: float) -> Hypothesis:
+    """A sample cannot confirm the noise's law, but it can refute a claim that there is none."""
+    statement = "The targets are the teacher's, plus centred noise of variance σ²"
+    targets = setting.run.y.ravel()
+    noise = targets - clean
+    detail = f"σ² is declared as {variance:.4g}, and the sample's is {np.mean(noise**2):.4g}."
+    # The tolerance admits targets that were stored in single precision.
+    if variance == 0 and np.abs(noise).max() > 1e-6 * np.abs(targets).max() + 1e-12:
+        return setting.fact(statement, False, detail, "Declare the noise's variance.")
+    return setting.assumed(statement, detail)
+
+
+def _differences(other: Model, net: TwoLayerNet) -> list[str]:
+    """Name what keeps another model from being `net` with other hidden weights."""
+    if not isinstance(other, TwoLayerNet):
+        return ["kind of model"]
+    if other.hidden.shape != net.hidden.shape:
+        return ["width or number of inputs"]
+    same = {
+        "activation": other.activation == net.activation,
+        "scaling": other.scaling == net.scaling,
+        "trained layers": other.trained == net.trained,
+        "output weights": np.array_equal(other.layers.output, net.layers.output),
+    }
+    return [name for name, equal in same.items() if not equal]
+
+
+def _distance(run: Run[Any], other: Model) -> float:
+    return float(np.linalg.norm(other.parameters - run.start.parameters))
