@@ -16,7 +16,22 @@ def known_loss(setting: Setting) -> Hypothesis:
 
 
 def small_step(setting: Setting, smoothness_by_step: Floats, limit: float) -> Hypothesis:
-    largest, beta = setting.largest_steps(), smoothness_by_step[-1]
+    return step_within(setting.run.step_sizes, smoothness_by_step, limit)
+
+
+def largest_steps(step_sizes: Floats) -> Floats:
+    """Return the largest step size used before each step, (steps + 1,)."""
+    return np.maximum.accumulate(np.concatenate([[0.0], step_sizes]))
+
+
+def constant_step(step_sizes: Floats) -> Hypothesis:
+    same = np.concatenate([[True], step_sizes == step_sizes[:1]])
+    return checked("The step size is constant", same, "", "Use one step size throughout.")
+
+
+def step_within(step_sizes: Floats, smoothness_by_step: Floats, limit: float) -> Hypothesis:
+    """Judge ηβ ≤ limit, with or without a run."""
+    largest, beta = largest_steps(step_sizes), smoothness_by_step[-1]
     # β does not grow as the step shrinks, so limit/β at this step size is small enough.
     remedy = (
         f"A step of {shown_below(limit / beta)} would do."

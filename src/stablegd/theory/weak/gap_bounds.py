@@ -1,19 +1,16 @@
-"""Richards & Rabbat (2021) on a run: each formula with its hypotheses."""
+"""Richards & Rabbat's bounds on the gap: each formula with its hypotheses."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from stablegd.base.arrays import Indices
-from stablegd.models.smoothness import (
-    HasDerivativeBounds,
-    Smoothness,
-    smoothness,
-)
+from stablegd.base.arrays import Floats, Indices
 from stablegd.theory.bound import Bound, Hypothesis, checked
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.weak import formulas
-from stablegd.theory.weak.conditions import PAPER, known_loss, small_step
+from stablegd.theory.weak.conditions import PAPER
+from stablegd.theory.weak.premises import Finding, Premises, derivable, premises_of
 
 _RECURSION = Result(
     "pointwise_gap_recursion",
@@ -30,14 +27,14 @@ _DISTANCE = Result(
 _POINTWISE = Result(
     "pointwise_gap", f"{PAPER}, Theorem 1", "gap", "(4L²/n)·Σ_j η_j·exp(Σ_{s>j} a_s)"
 )
-_UNIFORM = Result("weakly_convex_gap", f"{PAPER}, Theorem 5", "gap", "(2ηL²/n)·Σ_k (1 + ηε)^k")
+UNIFORM_GAP = Result("weakly_convex_gap", f"{PAPER}, Theorem 5", "gap", "(2ηL²/n)·Σ_k (1 + ηε)^k")
 _SMOOTHNESS = Result(
     "smoothness_constant", f"{PAPER}, Assumption 1", "largest eigenvalue", "β = G2·F1² + G1·F2"
 )
 _WEAK_CONVEXITY = Result(
     "weak_convexity_constant", f"{PAPER}, Assumption 3", "smallest eigenvalue", "−ε = −G1·F2"
 )
-_GENERAL_RESULTS = (_RECURSION, _DISTANCE, _POINTWISE, _UNIFORM, _SMOOTHNESS, _WEAK_CONVEXITY)
+_GENERAL_RESULTS = (_RECURSION, _DISTANCE, _POINTWISE, UNIFORM_GAP, _SMOOTHNESS, _WEAK_CONVEXITY)
 
 # Each step has constants of its own, which costs steps². A longer run takes the value of the next
 # of this many steps, and since every bound grows with the step, that is still a bound.
@@ -46,68 +43,84 @@ _MOST_HORIZONS = 2048
 
 def weak_convexity_bounds(setting: Setting) -> list[Bound]:
     """Evaluate Theorems 1 and 5, and the constants that they assume."""
-    run, n = setting.run, setting.n
-    form = [
-        setting.fact(
-            "The model's first three derivatives have known bounds",
-            isinstance(run.start, HasDerivativeBounds),
-            remedy="Use a TwoLayerNet or a LinearModel.",
-        ),
-        setting.one_output(),
-        known_loss(setting),
+    run, n, premises = setting.run, setting.n, premises_of(setting, population=True)
+    if premises is None:
+        return [setting.bound(result, None, derivable(setting)) for result in _GENERAL_RESULTS]
+
+    averaged, constants = setting.in_expectation(), premises.constants
+    if premises.claims:
+        # Of a user's own loss nothing is known at single points, so ε serves at each.
+        observed, ceiling, estimated = constants.weak_convexity[:-1], constants.weak_convexity, []
+        largest = replace(_SMOOTHNESS, formula="β, as declared")
+        smallest = replace(_WEAK_CONVEXITY, formula="−ε, as declared")
+    else:
+        max_slope, max_second, _ = run.loss.suprema
+        # For a non-negative loss g′² ≤ 2·G2·g, and −λmin ≤ F2·mean|g′|.
+        observed = np.minimum(max_slope, np.sqrt(2 * max_second * run.train_risk))
+        any_mean_slope = max_slope if math.isfinite(max_slope) else setting.population.start_error
+        ceiling = constants.model_curvature * any_mean_slope
+        estimated = [setting.one_run_estimates("curvature")]
+        largest, smallest = _SMOOTHNESS, _WEAK_CONVEXITY
+
+    region = [premises.small_step(math.inf)] if math.isfinite(premises.step_limit) else []
+    named = premises.named
+    findings = [
+        *recursion(premises, n, observed, [averaged, *estimated]),
+        pointwise_gap(premises, n, ceiling, [averaged]),
+        uniform_gap(premises, n, averaged),
+        Finding(largest, constants.smoothness, premises.needing("beta") + region, named),
+        Finding(smallest, -constants.weak_convexity, premises.needing("epsilon") + region, named),
     ]
-    if any(hypothesis.status == "failed" for hypothesis in form):
-        return [setting.bound(result, None, form) for result in _GENERAL_RESULTS]
+    return [setting.bound(*finding) for finding in findings]
 
-    max_slope, max_second, _ = run.loss.suprema
-    lipschitz_loss = math.isfinite(max_slope)
-    ends, entry = _horizon_steps(run.steps)
-    constants = smoothness(run.start, run.loss, setting.population, setting.horizons[ends])
-    # For a non-negative loss g′² ≤ 2·G2·g, and −λmin ≤ F2·mean|g′|.
-    mean_slopes = np.minimum(max_slope, np.sqrt(2 * max_second * run.train_risk))
-    any_mean_slope = max_slope if lipschitz_loss else setting.population.start_error
-    sizes = run.step_sizes
-    uniform = formulas.distance_by_weak_convexity(constants, sizes, n, ends)
-    local = formulas.distance_by_pointwise_curvature(constants, sizes, n, ends, mean_slopes)
-    printed = formulas.pointwise_gap(
-        constants, sizes, n, ends, constants.model_curvature * any_mean_slope
-    )[entry]
 
-    def step_condition(limit: float) -> Hypothesis:
-        # The squared loss has its constants only in a region, which a run keeps to if ηβ ≤ 1.
-        limit = limit if lipschitz_loss else 1.0
-        return small_step(setting, constants.smoothness[entry], limit)
+def uniform_gap(premises: Premises, n: int, averaged: Hypothesis) -> Finding:
+    """Evaluate Theorem 5."""
+    ends, entry = _horizon_steps(len(premises.step_sizes))
+    constants = premises.at(ends)
+    distance = formulas.distance_by_weak_convexity(constants, premises.step_sizes, n, ends)
+    hypotheses = [*premises.needing("L", "beta", "epsilon"), averaged, premises.small_step(2.0)]
+    return Finding(UNIFORM_GAP, (constants.lipschitz * distance)[entry], hypotheses, premises.named)
 
-    bounded = [*form, setting.bounded_inputs] + (
-        [] if lipschitz_loss else [setting.bounded_targets]
+
+def recursion(
+    premises: Premises, n: int, negativity: Floats, averaged: list[Hypothesis]
+) -> tuple[Finding, Finding]:
+    """Evaluate Theorem 1's recursion for the gap and the stability, from ε_s/F2 at each step."""
+    ends, entry = _horizon_steps(len(premises.step_sizes))
+    constants, sizes = premises.at(ends), premises.step_sizes
+    distance = formulas.distance_by_pointwise_curvature(constants, sizes, n, ends, negativity)
+    gap = constants.lipschitz * distance
+    needed, step = premises.needing("L", "beta", "rho", "epsilon"), premises.small_step(2.0)
+    return (
+        Finding(_RECURSION, gap[entry], [*needed, *averaged, step], premises.named),
+        Finding(_DISTANCE, distance[entry] ** 2, [*needed, step], premises.named),
     )
-    averaged = [*bounded, setting.in_expectation()]
-    region = bounded if lipschitz_loss else [*bounded, step_condition(1.0)]
+
+
+def pointwise_gap(
+    premises: Premises, n: int, negativity: Floats, averaged: list[Hypothesis]
+) -> Finding:
+    """Evaluate Theorem 1 as printed.
+
+    Args:
+        negativity: An ε_s for every run: (steps + 1,), one for all steps of a run of each length,
+            or (steps, 1), one for each step.
+    """
+    ends, entry = _horizon_steps(len(premises.step_sizes))
+    negativity = negativity[ends] if negativity.ndim == 1 else negativity
+    gap = formulas.pointwise_gap(premises.at(ends), premises.step_sizes, n, ends, negativity)[entry]
     enough_rows = checked(
         "For some α, every a_s < ½ and n is large enough for the cubic term",
-        np.isfinite(printed),
+        np.isfinite(gap),
         f"n = {n:,}.",
-        "No α of the grid passes. Use fewer or smaller steps, or the sharpened recursion.",
+        "The cubic term needs ρ. Declare hessian_lipschitz."
+        if premises.claims and "rho" not in premises.claims
+        else "No α of the grid passes. Use fewer or smaller steps, or the sharpened recursion.",
     )
-    named = _named(constants)
-    return [
-        setting.bound(
-            _RECURSION,
-            (constants.lipschitz * local)[entry],
-            [*averaged, setting.one_run_estimates("curvature"), step_condition(2.0)],
-            named,
-        ),
-        setting.bound(_DISTANCE, local[entry] ** 2, [*bounded, step_condition(2.0)], named),
-        setting.bound(_POINTWISE, printed, [*averaged, step_condition(1.5), enough_rows], named),
-        setting.bound(
-            _UNIFORM,
-            (constants.lipschitz * uniform)[entry],
-            [*averaged, step_condition(2.0)],
-            named,
-        ),
-        setting.bound(_SMOOTHNESS, constants.smoothness[entry], region, named),
-        setting.bound(_WEAK_CONVEXITY, -constants.weak_convexity[entry], region, named),
-    ]
+    needed = premises.needing("L", "beta", "rho", "epsilon")
+    hypotheses = [*needed, *averaged, premises.small_step(1.5), enough_rows]
+    return Finding(_POINTWISE, gap, hypotheses, premises.named)
 
 
 def _horizon_steps(steps: int) -> tuple[Indices, Indices]:
@@ -118,12 +131,3 @@ def _horizon_steps(steps: int) -> tuple[Indices, Indices]:
     spaced = np.geomspace(1, steps, _MOST_HORIZONS).round().astype(np.intp)
     ends = np.unique(np.concatenate([[0], spaced]))
     return ends, np.searchsorted(ends, every)
-
-
-def _named(constants: Smoothness) -> dict[str, float]:
-    return {
-        "L": float(constants.lipschitz[-1]),
-        "beta": float(constants.smoothness[-1]),
-        "rho": float(constants.hessian_lipschitz[-1]),
-        "epsilon": float(constants.weak_convexity[-1]),
-    }

@@ -1,0 +1,139 @@
+"""The points u with which Theorem 2 and Lemma 4 compare a run, and the constants that cover them.
+
+Both results hold for any u in the set W of the constants, so the best point found gives the bound.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
+from stablegd.descent.run import Run
+from stablegd.models.losses import Loss
+from stablegd.models.protocol import Model
+from stablegd.models.smoothness import (
+    DerivativeBounds,
+    HasDerivativeBounds,
+    Smoothness,
+    Support,
+    smoothness,
+)
+from stablegd.theory.penalised import Minimiser, minimise, ridge, risk_at
+
+# The penalty makes the objective strongly convex, and the solver starts from a good checkpoint.
+_MOST_EVALUATIONS = 20
+
+# Each live run's latest solve and its penalty, so that `bounds` and `decompose_error` share it.
+_solved: WeakKeyDictionary[Run[Any], tuple[float, Minimiser]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Point:
+    """A point u, with R(u), ‖u − w₀‖², and a phrase that says where it came from.
+
+    Attributes:
+        converged: The solver's verdict, or None if no solver found it.
+    """
+
+    model: Model
+    risk: float
+    squared_distance: float
+    origin: str
+    converged: bool | None = None
+
+
+def checkpoint_points(run: Run[Any]) -> list[Point]:
+    """Return the start, and then each later checkpoint."""
+    later = zip(run.checkpoints[1:], run.checkpoint_models[1:], strict=True)
+    return [
+        _point(run, run.start, run.train_risk[0], "the start"),
+        *(_point(run, m, run.train_risk[s], f"the model at step {s:,}") for s, m in later),
+    ]
+
+
+def declared_point(run: Run[Any], comparator: Model) -> Point:
+    """Check that the user's comparator is the run's model at other parameters."""
+    remedy = "Pass the run's model at other parameters: run.start.with_parameters(...)."
+    if not isinstance(comparator, Model):
+        raise InputError(f"comparator is a {type(comparator).__name__}, not a model. {remedy}")
+    shapes = [(m.n_features, m.n_outputs, m.parameters.size) for m in (comparator, run.start)]
+    if shapes[0] != shapes[1]:
+        raise InputError(
+            f"The comparator has (inputs, outputs, parameters) = {shapes[0]}, but the run's model "
+            f"has {shapes[1]}. {remedy}"
+        )
+    model = run.start.with_parameters(comparator.parameters)
+    if not np.allclose(model.predict(run.X).ravel(), comparator.predict(run.X).ravel()):
+        raise InputError(
+            "The comparator differs from the run's model in something that is not trained, such "
+            f"as the activation or frozen output weights. {remedy}"
+        )
+    return _point(run, model, risk_at(run, model.parameters), "the declared comparator")
+
+
+def penalised_point(run: Run[Any], step: int, weak_convexity: float) -> Point:
+    """Minimise R(u) + (1/(2ηt) + ε)‖u − w₀‖², the part of Theorem 2 that depends on u."""
+    strength = 1 / float(run.step_sizes[:step].sum()) + 2 * weak_convexity
+    solved = _solved.get(run)
+    if solved is None or solved[0] != strength:
+        guess = min(
+            checkpoint_points(run), key=lambda u: u.risk + strength * u.squared_distance / 2
+        )
+        first = np.asarray(guess.model.parameters, dtype=np.float64)
+        found = minimise(run, ridge(strength), first, max_evaluations=_MOST_EVALUATIONS)
+        solved = _solved[run] = strength, found
+    found = solved[1]
+    origin = f"the penalised minimiser for step {step:,}"
+    if not found.converged:
+        origin += " (the solver stopped early, which can only loosen the bound)"
+    model = run.start.with_parameters(found.parameters)
+    return _point(run, model, found.risk, origin, found.converged)
+
+
+def smoothness_covering(
+    start: Model, others: Sequence[Model], loss: Loss, support: Support, horizons: Floats
+) -> Smoothness:
+    """Return the constants of `smoothness`, enlarged until their set holds `others` too.
+
+    A model's derivative bounds are convex in its weights, so on a convex hull they are largest at
+    a corner. The squared loss's ball, of radius B·√horizon, grows to reach the farthest point.
+    """
+    own, x = cast(HasDerivativeBounds, start), support.input_norm
+    mean_slope = loss.suprema[0] if np.isfinite(loss.suprema[0]) else support.start_error
+    bounds = np.array(own.derivative_bounds(x, mean_slope * horizons))
+    for other in others:
+        theirs = cast(HasDerivativeBounds, other).derivative_bounds(x, np.zeros(1))
+        bounds = np.maximum(bounds, theirs)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            reach = np.linalg.norm(other.parameters - start.parameters) / support.start_error
+        horizons = np.fmax(horizons, reach**2)
+    return smoothness(_Hull(own, DerivativeBounds(*bounds)), loss, support, horizons)
+
+
+@dataclass(frozen=True)
+class _Hull:
+    """A model whose derivative bounds are already known."""
+
+    start: HasDerivativeBounds
+    bounds: DerivativeBounds
+
+    @property
+    def n_outputs(self) -> int:
+        return self.start.n_outputs
+
+    def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
+        return self.bounds
+
+    def prediction_bound(self, input_norm: float) -> float:
+        return self.start.prediction_bound(input_norm)
+
+
+def _point(
+    run: Run[Any], model: Model, risk: float, origin: str, converged: bool | None = None
+) -> Point:
+    move = model.parameters - run.start.parameters
+    return Point(model, float(risk), float(move @ move), origin, converged)

@@ -1,0 +1,154 @@
+"""`decompose_error`: test error as generalisation + optimisation + approximation."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from stablegd.base.arrays import Floats
+from stablegd.descent.run import Run, require_run
+from stablegd.models.protocol import Model
+from stablegd.theory.bound import Bound
+from stablegd.theory.declared import Constants, Declared
+from stablegd.theory.setting import Result, Setting
+from stablegd.theory.weak.comparison import Point, checkpoint_points, declared_point
+from stablegd.theory.weak.conditions import PAPER
+from stablegd.theory.weak.gap_bounds import UNIFORM_GAP, uniform_gap
+from stablegd.theory.weak.optimisation_bounds import (
+    TRUE_RISK,
+    covered_through,
+    error_against,
+    mean_of_steps,
+    solved_point,
+    training_risk_against,
+    true_risk,
+)
+from stablegd.theory.weak.premises import Premises, derivable, premises_of
+
+GapSource = Literal["test data", "neighbours"]
+
+_OPTIMISATION = Result(
+    "weakly_convex_optimisation_error",
+    f"{PAPER}, Theorem 2, the optimisation error",
+    "excess risk",
+    "(1/(2ηT) + ε)‖u − w₀‖² + εη(T − 1)(R_0 − R_T)",
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ErrorDecomposition:
+    """The test error of a step drawn at random from 1 to t, split three ways, for each t.
+
+    Each array is measured, and has `run.steps + 1` entries. Entry 0 is the start's.
+
+    Attributes:
+        generalisation: The mean gap over those steps, or None without test data or neighbours.
+        optimisation: Their mean training risk minus the comparator's. It is negative where descent
+            beats the comparator.
+        approximation: The comparator's training risk. It stands in for the lowest true risk, which
+            cannot be observed, and it enters Theorem 2 as it is.
+        test_error: The sum of the three, or None with `generalisation`.
+        gap_source: What the gap was measured on.
+        generalisation_bound, optimisation_bound: Theorem 2's bound on each term.
+        test_error_bound: Those two plus `approximation`.
+        comparator: The point u, the same at every step.
+        notes: Sentences that say what u is, and what could not be measured.
+    """
+
+    generalisation: Floats | None
+    optimisation: Floats
+    approximation: Floats
+    test_error: Floats | None
+    gap_source: GapSource | None
+    generalisation_bound: Bound
+    optimisation_bound: Bound
+    test_error_bound: Bound
+    comparator: Model
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        names = "generalisation", "optimisation", "approximation", "test_error"
+        last = (
+            f"{name}={'None' if values is None else format(values[-1], '.3g')}"
+            for name in names
+            for values in [getattr(self, name)]
+        )
+        return f"ErrorDecomposition(at the last step: {', '.join(last)})"
+
+
+def decompose_error(
+    run: Run[Any],
+    comparator: Model | None = None,
+    *,
+    max_input_norm: float | None = None,
+    max_target: float | None = None,
+    constants: Constants | None = None,
+) -> ErrorDecomposition:
+    """Split the test error of a randomly chosen step, as Richards & Rabbat's Theorem 2 does.
+
+    The terms are measured on any run. Each bound says whether, and how far, it applies.
+
+    Args:
+        comparator: The run's model at other parameters. The default is the theorem's penalised
+            minimiser if the steps meet its conditions to the end, and otherwise the checkpoint with
+            the lowest training risk.
+        max_input_norm, max_target, constants: As for `bounds`.
+    """
+    require_run(run)
+    with np.errstate(over="ignore", invalid="ignore"):
+        setting = Setting(run, Declared(max_input_norm, max_target, constants=constants))
+        sample = premises_of(setting, population=False)
+        point = (
+            _default_point(run, sample) if comparator is None else declared_point(run, comparator)
+        )
+        bounds = _bounds(setting, sample, point)
+
+    source: GapSource | None = None if run.gap is None else "neighbours"
+    gap = run.gap
+    if run.test_risk is not None:
+        source, gap = "test data", run.test_risk - run.train_risk
+    notes = [
+        "The lowest true risk cannot be observed, so the approximation error is the training risk "
+        f"of a comparator: {point.origin}."
+    ]
+    if gap is None:
+        notes.append("The gap was not measured. Train with test=(X, y) or with neighbours.")
+    mean_risk = mean_of_steps(run.train_risk)
+    mean_gap = None if gap is None else mean_of_steps(gap)
+    return ErrorDecomposition(
+        mean_gap,
+        mean_risk - point.risk,
+        np.full(run.steps + 1, point.risk),
+        None if mean_gap is None else mean_risk + mean_gap,
+        source,
+        *bounds,
+        point.model,
+        tuple(notes),
+    )
+
+
+def _default_point(run: Run[Any], sample: Premises | None) -> Point:
+    if sample is not None and covered_through(sample) == run.steps:
+        solved = solved_point(run, sample)
+        if solved is not None:
+            return solved
+    lowest = min(checkpoint_points(run), key=lambda point: point.risk)
+    return replace(lowest, origin=f"{lowest.origin}, the checkpoint with the lowest training risk")
+
+
+def _bounds(setting: Setting, sample: Premises | None, point: Point) -> tuple[Bound, Bound, Bound]:
+    population = premises_of(setting, population=True)
+    if sample is None or population is None:
+        results = UNIFORM_GAP, _OPTIMISATION, TRUE_RISK
+        first, second, third = (setting.bound(r, None, derivable(setting)) for r in results)
+        return first, second, third
+    gap = uniform_gap(population, setting.n, setting.in_expectation())
+    training = training_risk_against(setting, sample, [point])
+    error, _ = error_against(setting, sample, point)
+    optimisation = setting.bound(*training._replace(result=_OPTIMISATION, curve=error))
+    return (
+        setting.bound(*gap),
+        # No step of a descending run is worse than its start.
+        replace(optimisation, trivial=optimisation.trivial - point.risk),
+        setting.bound(*true_risk(population, training, gap, [setting.one_run_estimates("Q")])),
+    )

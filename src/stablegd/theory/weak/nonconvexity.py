@@ -1,0 +1,77 @@
+"""Lemma 4 with a G of the user's own. It needs every iterate, so the run is replayed."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
+from stablegd.descent.run import Run
+from stablegd.models.leg import Leg, Rows, advance
+from stablegd.theory.bound import Hypothesis
+from stablegd.theory.weak.comparison import Point
+from stablegd.theory.weak.premises import risk_rounding, unless_refuted
+
+Nonconvexity = Callable[[Floats], float]
+
+
+def require_nonconvexity(nonconvexity: object) -> None:
+    if not callable(nonconvexity):
+        raise InputError(
+            f"nonconvexity is {nonconvexity!r}. Pass a function of a vector of parameters, such as "
+            "lambda u: 0.1 * (u @ u)."
+        )
+
+
+def mean_nonconvexity(
+    run: Run[Any], nonconvexity: Nonconvexity, points: Sequence[Point]
+) -> tuple[Floats, Hypothesis]:
+    """Return the mean over s < t of G(u − w_s), shaped (points, steps + 1), and Assumption 5.
+
+    The proof uses the assumption only as R(u) ≥ R_s + ⟨∇R_s, u − w_s⟩ − G(u − w_s)/2, which is
+    tested on the way. The replay is in float64, and holds one iterate at a time.
+    """
+    n = len(run.X)
+    rows = Rows(run.X, run.y.reshape(n, -1), np.full(n, 1 / n), run.loss)
+    every_row, targets = np.arange(n), np.array([point.model.parameters for point in points])
+    risks = np.array([point.risk for point in points])
+    totals, survives = np.full((len(points), run.steps + 1), np.inf), np.full(run.steps + 1, True)
+    totals[:, 0], evidence = 0.0, ""
+    weights: Floats = np.array(run.start.parameters, dtype=np.float64)
+    for step, step_size in enumerate(run.step_sizes):
+        leg = Leg(weights, every_row, every_row[:0], run.step_sizes[step : step + 1])
+        after, offsets = advance(run.start, rows, leg), targets - weights
+        if not np.isfinite(after.parameters).all():
+            break
+        allowed = np.array([_evaluate(nonconvexity, offset.copy()) for offset in offsets])
+        totals[:, step + 1] = totals[:, step] + allowed
+        if step_size > 0 and not evidence:
+            rise = offsets @ (weights - after.parameters) / step_size
+            rounding = risk_rounding(run.train_risk[0] + np.abs(risks) + np.abs(rise), run.dtype)
+            # The gradient is recovered from two iterates, so it carries their rounding over η.
+            rounding += np.abs(offsets) @ np.spacing(np.abs(weights)) * 2 / step_size
+            shown = 2 * (after.risks[0] + rise - risks - rounding)
+            if (shown > allowed).any():
+                worst = int(np.argmax(shown - allowed))
+                survives[step + 1] = False
+                evidence = (
+                    f"From step {step:,} to {points[worst].origin}, the risk shows that G is at "
+                    f"least {shown[worst]:.4g}, but it is {allowed[worst]:.4g}. Declare a larger G."
+                )
+        weights = after.parameters
+    statement = "uᵀ∇²R·u ≥ −G(u), on a convex set that holds the run and the comparison points"
+    claim = Hypothesis(statement, "assumed", "G was declared with nonconvexity.", run.steps)
+    means = totals / np.maximum(np.arange(run.steps + 1), 1)
+    return means, unless_refuted(claim, survives, evidence)
+
+
+def _evaluate(nonconvexity: Nonconvexity, direction: Floats) -> float:
+    value: object = nonconvexity(direction)
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Real) or not float(value) >= 0:
+        shown = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
+        raise InputError(f"nonconvexity returned {shown}. Return one number of 0 or more.")
+    return float(value)

@@ -1,0 +1,180 @@
+"""The constants that the general theorems start from: derived for a model, or declared.
+
+The theorems are evaluated from `Premises` alone, so the same code serves a run and a plan for one.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stablegd.base.arrays import Floats, Indices
+from stablegd.base.errors import InputError
+from stablegd.descent.run import Run
+from stablegd.models.smoothness import (
+    HasDerivativeBounds,
+    Smoothness,
+    Support,
+    smoothness,
+    top_second_moment,
+)
+from stablegd.theory.bound import Hypothesis, checked, shown_above
+from stablegd.theory.declared import Constants
+from stablegd.theory.setting import Result, Setting
+from stablegd.theory.weak.conditions import known_loss, step_within
+
+# Each constant's symbol in `Bound.constants`, its attribute, and what it claims.
+_CLAIMS = {
+    "L": ("lipschitz", "‖∇ℓ‖ ≤ L"),
+    "beta": ("smoothness", "‖∇²ℓ‖ ≤ β"),
+    "rho": ("hessian_lipschitz", "‖∇³ℓ‖ ≤ ρ"),
+    "epsilon": ("weak_convexity", "∇²ℓ ⪰ −εI"),
+}
+_DECLARE = "declare the constants of your own loss with constants=Constants(...)."
+
+
+class Finding(NamedTuple):
+    """A result's curve and hypotheses: the arguments of `Setting.bound`."""
+
+    result: Result
+    curve: Floats
+    hypotheses: Sequence[Hypothesis]
+    constants: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Premises:
+    """Step sizes (steps,), the constants at each step (steps + 1,), and what those rest on.
+
+    Attributes:
+        grounds: The hypotheses behind derived constants.
+        claims: The hypothesis behind each declared constant, by its symbol.
+        step_limit: The largest ηβ at which runs stay where the constants hold.
+        support: What the constants were derived from, or None if they were declared.
+    """
+
+    step_sizes: Floats
+    constants: Smoothness
+    grounds: Sequence[Hypothesis] = ()
+    claims: Mapping[str, Hypothesis] = field(default_factory=dict)
+    step_limit: float = math.inf
+    support: Support | None = None
+
+    def needing(self, *symbols: str) -> list[Hypothesis]:
+        """Return the hypotheses of a result that uses these constants."""
+        return [*self.grounds, *(self.claims[name] for name in symbols if name in self.claims)]
+
+    def small_step(self, limit: float) -> Hypothesis:
+        return step_within(self.step_sizes, self.constants.smoothness, min(limit, self.step_limit))
+
+    def at(self, steps: Indices) -> Smoothness:
+        """Return the constants of some of the steps."""
+        return Smoothness(*(getattr(self.constants, f.name)[steps] for f in fields(Smoothness)))
+
+    @property
+    def named(self) -> dict[str, float]:
+        """The constants at the last step, by symbol."""
+        return {
+            symbol: float(getattr(self.constants, attribute)[-1])
+            for symbol, (attribute, _) in _CLAIMS.items()
+        }
+
+
+def derivable(setting: Setting) -> list[Hypothesis]:
+    """Judge whether constants can be derived for the run's model and loss."""
+    form = [
+        setting.fact(
+            "The model's first three derivatives have known bounds",
+            isinstance(setting.run.start, HasDerivativeBounds),
+        ),
+        setting.one_output(),
+        known_loss(setting),
+    ]
+    remedies = "a TwoLayerNet or a LinearModel", "a model with one output", "a built-in loss"
+    return [
+        replace(fact, detail=f"Use {remedy}, or {_DECLARE}") if fact.status == "failed" else fact
+        for fact, remedy in zip(form, remedies, strict=True)
+    ]
+
+
+def premises_of(setting: Setting, *, population: bool) -> Premises | None:
+    """Return the declared constants, or else derived ones, or None where `derivable` fails.
+
+    Args:
+        population: Whether derived constants must cover every possible row. If not, they are those
+            of the training risk itself, and only β and ε are meant.
+    """
+    run = setting.run
+    if (declared := setting.declared.constants) is not None:
+        return _confronted(declared_premises(declared, run.step_sizes), run)
+    grounds = derivable(setting)
+    if any(hypothesis.status == "failed" for hypothesis in grounds):
+        return None
+    # The squared loss has its constants only in a region, which a run keeps to if ηβ ≤ 1.
+    regional = math.isinf(run.loss.suprema[0])
+    if population:
+        grounds += [setting.bounded_inputs] + ([setting.bounded_targets] if regional else [])
+    support = setting.population if population else setting.sample
+    if not population and not regional:
+        # With a global G1, the mean over the rows lets √‖S‖ stand for the largest ‖x‖.
+        support = replace(support, input_norm=math.sqrt(max(top_second_moment(run.X), 0.0)))
+    constants = smoothness(run.start, run.loss, support, setting.horizons)
+    return Premises(run.step_sizes, constants, grounds, {}, 1.0 if regional else math.inf, support)
+
+
+def declared_premises(constants: Constants, step_sizes: Floats) -> Premises:
+    """Take the user's constants on trust. F2 is 1, so that a pointwise ε_s is used as given."""
+    if not isinstance(constants, Constants):
+        raise InputError(
+            f"constants is a {type(constants).__name__}. "
+            "Pass Constants(lipschitz, smoothness, hessian_lipschitz, weak_convexity)."
+        )
+    steps, values, claims = len(step_sizes), {"model_curvature": 1.0}, {}
+    for symbol, (attribute, claim) in _CLAIMS.items():
+        values[attribute] = value = getattr(constants, attribute)
+        if math.isfinite(value):
+            statement = f"{claim} for every row, on a convex set that holds every run"
+            claims[symbol] = Hypothesis(statement, "assumed", f"Declared as {value:.4g}.", steps)
+    by_step = Smoothness(**{name: np.full(steps + 1, value) for name, value in values.items()})
+    return Premises(step_sizes, by_step, claims=claims)
+
+
+def unless_refuted(claim: Hypothesis, survives: NDArray[np.bool_], evidence: str) -> Hypothesis:
+    """Fail an assumption from the first step (steps + 1,) that contradicts it."""
+    return claim if survives.all() else checked(claim.statement, survives, claim.detail, evidence)
+
+
+def risk_rounding(risks: Floats | float, dtype: str) -> Floats:
+    """Return more than rounding can do to a difference of risks of this size."""
+    precision = float(np.finfo(dtype).eps)
+    return np.asarray(math.sqrt(precision) * np.abs(risks) + precision)
+
+
+def _confronted(premises: Premises, run: Run[Any]) -> Premises:
+    """Fail each declared constant that a step of the run contradicts.
+
+    A step of length δ is η times a gradient, so δ ≤ ηL. By Taylor's theorem the risk then changes
+    by −δ²/η + cδ²/2, where c is a mean of the curvature along the step, so −ε ≤ c ≤ β.
+    """
+    moved = (run.step_lengths**2 > 0) & (run.step_sizes > 0)
+    lengths, sizes = (np.where(moved, values, 1.0) for values in (run.step_lengths, run.step_sizes))
+    risks = np.abs(run.train_risk)
+    remainder = np.diff(run.train_risk) + lengths**2 / sizes
+    rounding = risk_rounding(risks[0] + risks[:-1] + risks[1:] + lengths**2 / sizes, run.dtype)
+    shown = {
+        "L": lengths / sizes - risk_rounding(lengths / sizes, run.dtype),
+        "beta": 2 * (np.abs(remainder) - rounding) / lengths**2,
+        "epsilon": 2 * (-remainder - rounding) / lengths**2,
+    }
+    claims, declared = dict(premises.claims), premises.named
+    for symbol, values in shown.items():
+        least = np.concatenate([[0.0], np.where(moved, values, 0.0)])
+        evidence = (
+            f"The run's own steps show {_CLAIMS[symbol][0]} to be at least "
+            f"{shown_above(least.max())}; declare a larger one."
+        )
+        claims[symbol] = unless_refuted(claims[symbol], least <= declared[symbol], evidence)
+    return replace(premises, claims=claims)
