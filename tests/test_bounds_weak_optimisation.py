@@ -13,7 +13,6 @@ from stablegd.models.smoothness import Support, smoothness
 from stablegd.theory.declared import Constants, Declared
 from stablegd.theory.setting import Setting
 from stablegd.theory.weak import comparison
-from stablegd.theory.weak.decomposition import decompose_error
 from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
 from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
 from stablegd.verification.weak_problems import Wave
@@ -173,7 +172,8 @@ def test_lemma_4_sums_g_over_the_real_iterates(dtype):
         mean = np.mean((u - w[:t]) ** 2 @ weights)
         return risk + np.sum((u - w[0]) ** 2) / (2 * eta * t) + mean / 2
 
-    points = [*run.checkpoint_models, decompose_error(run).comparator]
+    solved = comparison.penalised_point(run, 4, general(run)[TRAINING].constants["epsilon"])
+    points = [*run.checkpoint_models, solved.model]
     expected = [min(at(t, point) for point in points) for t in range(1, 5)]
     np.testing.assert_allclose(bound.curve[1:], expected, rtol=1e-5)
     assert np.all(mean_risk(run) <= bound.curve)

@@ -13,7 +13,7 @@ from stablegd.theory.weak import comparison
 from stablegd.theory.weak.decomposition import decompose_error
 from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
 
-NET, TRAIN, TEST = sg.TwoLayerNet.random(3, 32), sample(20, 3), sample(50, 3, seed=1)
+NET, TRAIN, TEST = sg.TwoLayerNet.random(3, 4096), sample(20, 3), sample(50, 3, seed=1)
 
 
 def risk(model, X, y):
@@ -56,6 +56,13 @@ def test_a_run_outside_the_theorem_is_still_measured():
     assert parts.test_error[-1] == pytest.approx(run.held_out_risk[1:].mean())
     assert np.all(parts.optimisation > 0)
     assert parts.optimisation_bound.applies_through == 0
+
+
+def test_a_vacuous_bound_does_not_choose_the_comparator():
+    run = sg.train(sg.TwoLayerNet.random(3, 32), *TRAIN, steps=9)
+    parts = decompose_error(run)
+    assert parts.comparator is run.model
+    assert (parts.optimisation_bound.applies, parts.optimisation_bound.vacuous) == (True, True)
 
 
 def test_a_comparator_is_used_at_every_step():

@@ -90,8 +90,8 @@ def decompose_error(
 
     Args:
         comparator: The run's model at other parameters. The default is the theorem's penalised
-            minimiser if the steps meet its conditions to the end, and otherwise the checkpoint with
-            the lowest training risk.
+            minimiser, if its bound on the training risk applies to the end and is not vacuous.
+            Otherwise it is the checkpoint with the lowest training risk.
         max_input_norm, max_target, constants: As for `bounds`.
     """
     require_run(run)
@@ -99,7 +99,9 @@ def decompose_error(
         setting = Setting(run, Declared(max_input_norm, max_target, constants=constants))
         sample = premises_of(setting, population=False)
         point = (
-            _default_point(run, sample) if comparator is None else declared_point(run, comparator)
+            _default_point(setting, sample)
+            if comparator is None
+            else declared_point(run, comparator)
         )
         bounds = _bounds(setting, sample, point)
 
@@ -127,10 +129,15 @@ def decompose_error(
     )
 
 
-def _default_point(run: Run[Any], sample: Premises | None) -> Point:
+def _default_point(setting: Setting, sample: Premises | None) -> Point:
+    """Where the bound is vacuous, its minimiser stays near the start and would explain nothing."""
+    run = setting.run
     if sample is not None and covered_through(sample) == run.steps:
         solved = solved_point(run, sample)
-        if solved is not None:
+        if (
+            solved
+            and training_risk_against(setting, sample, [solved]).curve[-1] < run.train_risk[0]
+        ):
             return solved
     lowest = min(checkpoint_points(run), key=lambda point: point.risk)
     return replace(lowest, origin=f"{lowest.origin}, the checkpoint with the lowest training risk")
