@@ -14,7 +14,7 @@ from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
 from stablegd.theory.weak.network_bounds import network_bounds
 from stablegd.theory.weak.network_formulas import Charges
 from stablegd.theory.weak.regularised import penalty, regularised_minimiser
-from stablegd.verification.small_networks import interaction_by_force
+from stablegd.verification.weak.small_networks import interaction_by_force
 
 NAMES = ["both_layers_training_risk", "both_layers_true_risk"]
 

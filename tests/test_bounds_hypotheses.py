@@ -28,7 +28,7 @@ def find(bound, words):
 
 def test_names_are_unique_and_sources_are_cited():
     bounds = sg.bounds(sg.train(NET, X, Y))
-    assert len({bound.name for bound in bounds}) == len(bounds) == 13
+    assert len({bound.name for bound in bounds}) == len(bounds) == 26
     assert all(re.match(r"Richards & (Kuzborskij|Rabbat) 2021, ", b.source) for b in bounds)
     assert bounds_of()["shallow_gap"].source == "Richards & Kuzborskij 2021, Theorem 1"
 

@@ -15,7 +15,7 @@ from stablegd.theory.setting import Setting
 from stablegd.theory.weak import comparison
 from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
 from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
-from stablegd.verification.weak_problems import Wave
+from stablegd.verification.weak.problems import Wave
 
 PATH, TRAINING, TRUE = (f"weakly_convex_{name}" for name in ("path", "training_risk", "true_risk"))
 LEMMA_4 = "generalised_training_risk"

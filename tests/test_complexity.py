@@ -9,7 +9,7 @@ from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.theory.weak.complexity import complexity
 from stablegd.theory.weak.interaction import interaction
 from stablegd.theory.weak.sparse_example import SparseExample
-from stablegd.verification.small_networks import interaction_by_force
+from stablegd.verification.weak.small_networks import interaction_by_force
 
 
 def planar_interaction(hidden, output):

@@ -13,7 +13,7 @@ from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow import kernel_bounds as module
 from stablegd.theory.shallow import limit_bound
-from stablegd.verification import kernel_counterexamples, kernels, linearisation
+from stablegd.verification.shallow import kernel_counterexamples, kernels, linearisation
 
 NAMES = ["oracle_by_linearisation", "oracle_by_empirical_kernel", "oracle_by_limit_kernel"]
 # Two nearly orthogonal rows keep the width that the limit kernel needs small.

@@ -11,16 +11,16 @@ import stablegd as sg
 from stablegd.models.shallow import ShallowConstants
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.oracle import oracle
-from stablegd.verification import (
-    shallow_counterexamples,
-    shallow_descent,
-    shallow_expectations,
-    shallow_landscape,
+from stablegd.verification.shallow import (
+    counterexamples,
+    descent,
+    expectations,
+    landscape,
 )
-from stablegd.verification.shallow_expectations import Expectations
-from stablegd.verification.shallow_problems import ShallowProblem
+from stablegd.verification.shallow.expectations import Expectations
+from stablegd.verification.shallow.problems import ShallowProblem
 
-FAMILIES = shallow_landscape.FAMILIES + shallow_descent.FAMILIES + shallow_expectations.FAMILIES
+FAMILIES = landscape.FAMILIES + descent.FAMILIES + expectations.FAMILIES
 
 # The printed form's left and right side, and the corrected right side.
 FIGURES = {
@@ -40,7 +40,7 @@ def test_each_statement_holds_and_can_fail(family):
     assert_family_holds_and_can_fail(family)
 
 
-@pytest.mark.parametrize("build", shallow_counterexamples.COUNTEREXAMPLES)
+@pytest.mark.parametrize("build", counterexamples.COUNTEREXAMPLES)
 def test_counterexamples(build):
     example = build()
     assert example.reproduced

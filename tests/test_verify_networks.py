@@ -6,8 +6,13 @@ import pytest
 from checking import assert_family_holds_and_can_fail
 
 from stablegd.models.losses import as_loss
-from stablegd.verification import network_constants, network_curvature, network_risk, network_sizes
-from stablegd.verification.small_networks import Task
+from stablegd.verification.weak import (
+    network_constants,
+    network_curvature,
+    network_risk,
+    network_sizes,
+)
+from stablegd.verification.weak.small_networks import Task
 
 MODULES = network_constants, network_curvature, network_sizes, network_risk
 FAMILIES = [family for module in MODULES for family in module.FAMILIES]

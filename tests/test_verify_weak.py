@@ -7,17 +7,17 @@ from checking import assert_family_holds_and_can_fail
 
 from stablegd.models.losses import as_loss
 from stablegd.theory.weak import formulas
-from stablegd.verification import (
-    weak_cocoercivity,
-    weak_counterexamples,
-    weak_generalisation,
-    weak_optimisation,
-)
 from stablegd.verification.exact import Population
 from stablegd.verification.judge import draw_cases, judge
-from stablegd.verification.weak_problems import Problem, waves
+from stablegd.verification.weak import (
+    cocoercivity,
+    counterexamples,
+    generalisation,
+    optimisation,
+)
+from stablegd.verification.weak.problems import Problem, waves
 
-FAMILIES = weak_cocoercivity.FAMILIES + weak_generalisation.FAMILIES + weak_optimisation.FAMILIES
+FAMILIES = cocoercivity.FAMILIES + generalisation.FAMILIES + optimisation.FAMILIES
 ERROR = formulas.optimisation_error
 
 
@@ -42,7 +42,7 @@ def test_a_formula_without_its_nonconvex_term_is_caught(monkeypatch, function, w
 
 
 def test_the_counterexamples():
-    found = [example() for example in weak_counterexamples.COUNTEREXAMPLES]
+    found = [example() for example in counterexamples.COUNTEREXAMPLES]
     assert all(example.reproduced for example in found)
     figures = [(*example.printed, example.corrected[1]) for example in found]
     expected = [

@@ -15,16 +15,29 @@ if TYPE_CHECKING:
     from stablegd.models.linear import LinearModel
     from stablegd.models.losses import LogCosh, PseudoHuber
     from stablegd.models.protocol import Model
+    from stablegd.models.three_layer import ThreeLayerNet
     from stablegd.models.two_layer import TwoLayerNet
     from stablegd.spectrum.hessian import Curvature, curvature
+    from stablegd.spectrum.limit import limit_kernel
+    from stablegd.spectrum.tangent import tangent_kernel
     from stablegd.stability.along_run import curvature_along
+    from stablegd.studies.teacher import Teacher
     from stablegd.theory.bound import Bound, Hypothesis
+    from stablegd.theory.declared import Constants
     from stablegd.theory.evaluate import bounds
+    from stablegd.theory.shallow.interpolation import interpolant
+    from stablegd.theory.shallow.linearisation import linearise
+    from stablegd.theory.shallow.oracle import oracle
+    from stablegd.theory.shallow.planning import Plan
+    from stablegd.theory.weak.complexity import complexity
+    from stablegd.theory.weak.decomposition import decompose_error
+    from stablegd.theory.weak.from_constants import bounds_from_constants
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Bound",
+    "Constants",
     "Curvature",
     "DivergenceError",
     "Hypothesis",
@@ -35,30 +48,53 @@ __all__ = [
     "LinearModel",
     "LogCosh",
     "Model",
+    "Plan",
     "PseudoHuber",
     "ReplaceOne",
     "Run",
+    "Teacher",
+    "ThreeLayerNet",
     "TooLargeError",
     "TwoLayerNet",
     "bounds",
+    "bounds_from_constants",
+    "complexity",
     "curvature",
     "curvature_along",
+    "decompose_error",
+    "interpolant",
+    "limit_kernel",
+    "linearise",
+    "oracle",
+    "tangent_kernel",
     "train",
 ]
 
 _MODULES = {
-    "models.two_layer": ["TwoLayerNet"],
-    "models.linear": ["LinearModel"],
-    "models.protocol": ["Model"],
-    "models.losses": ["LogCosh", "PseudoHuber"],
-    "descent.training": ["train"],
-    "descent.run": ["Run"],
-    "descent.neighbours": ["KFold", "LeaveGroupOut", "LeaveOneOut", "ReplaceOne"],
-    "spectrum.hessian": ["Curvature", "curvature"],
-    "stability.along_run": ["curvature_along"],
-    "theory.evaluate": ["bounds"],
-    "theory.bound": ["Bound", "Hypothesis"],
     "base.errors": ["DivergenceError", "InputError", "TooLargeError"],
+    "descent.neighbours": ["KFold", "LeaveGroupOut", "LeaveOneOut", "ReplaceOne"],
+    "descent.run": ["Run"],
+    "descent.training": ["train"],
+    "models.linear": ["LinearModel"],
+    "models.losses": ["LogCosh", "PseudoHuber"],
+    "models.protocol": ["Model"],
+    "models.three_layer": ["ThreeLayerNet"],
+    "models.two_layer": ["TwoLayerNet"],
+    "spectrum.hessian": ["Curvature", "curvature"],
+    "spectrum.limit": ["limit_kernel"],
+    "spectrum.tangent": ["tangent_kernel"],
+    "stability.along_run": ["curvature_along"],
+    "studies.teacher": ["Teacher"],
+    "theory.bound": ["Bound", "Hypothesis"],
+    "theory.declared": ["Constants"],
+    "theory.evaluate": ["bounds"],
+    "theory.shallow.interpolation": ["interpolant"],
+    "theory.shallow.linearisation": ["linearise"],
+    "theory.shallow.oracle": ["oracle"],
+    "theory.shallow.planning": ["Plan"],
+    "theory.weak.complexity": ["complexity"],
+    "theory.weak.decomposition": ["decompose_error"],
+    "theory.weak.from_constants": ["bounds_from_constants"],
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would accept any misspelt name

@@ -23,6 +23,7 @@ from stablegd.stability.along_run import curvature_along
 from stablegd.tables.encoding import Dataset
 from stablegd.theory.bound import Bound
 from stablegd.theory.evaluate import bounds
+from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
 
 # Called with a stage's name, the work done, and the work in all (None if unknown).
 StageProgress = Callable[[str, int, int | None], None]
@@ -52,10 +53,11 @@ class Settings:
 
 @dataclass(frozen=True)
 class Trial:
-    """A run with neighbours, and the bounds on it."""
+    """A run with neighbours, the bounds on it, and its error split three ways."""
 
     run: Run[TwoLayerNet]
     bounds: list[Bound]
+    errors: ErrorDecomposition
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,8 @@ def analyse(data: Dataset, settings: Settings, progress: StageProgress) -> Analy
         progress("Measuring curvature", 0, None)
         curvatures = curvature_along(main, tolerance=CURVATURE_TOLERANCE, n_jobs=settings.n_jobs)
         linear, constant = baseline_scores(data, loss, fold_rows)
-        trials = Trial(main, bounds(main)), Trial(safe, bounds(safe))
+        progress("Evaluating the bounds", 0, None)
+        trials = _trial(main), _trial(safe)
 
     if unconverged := [
         s for s, c in zip(main.checkpoints, curvatures, strict=True) if not c.converged
@@ -159,6 +162,10 @@ def measured(values: Floats | None) -> Floats:
     """Return a measurement that needs neighbours, which both runs of an analysis have."""
     assert values is not None
     return values
+
+
+def _trial(run: Run[TwoLayerNet]) -> Trial:
+    return Trial(run, bounds(run), decompose_error(run))
 
 
 def _loss(data: Dataset, name: str | None) -> Loss:

@@ -8,7 +8,9 @@ import typer
 from stablegd import __version__
 from stablegd.base.errors import InputError
 from stablegd.cli.analyse import analyse
+from stablegd.cli.study import study
 from stablegd.cli.terminal import say
+from stablegd.cli.verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -17,7 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(analyse)
+for command in (analyse, verify, study):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

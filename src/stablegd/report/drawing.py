@@ -15,7 +15,7 @@ from stablegd.theory.bound import Bound
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, SKY, GREY = "#0072B2", "#56B4E9", "#666666"
-BOUND_COLOURS = ("#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000")
+BOUND_COLOURS = ("#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#8C6D31")
 
 # A bound further than this above the measurement leaves the frame, or it would flatten the rest.
 _MOST_LOOSENESS = 1e7

@@ -1,6 +1,7 @@
 """The figures of an analysis."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stablegd.analysis.experiment import Analysis, Trial, measured
@@ -82,15 +83,50 @@ def gaps(analysis: Analysis) -> Figure:
         drawing.against_bounds(
             panel, "held-out risk − training risk", steps, gap, _on(trial, "gap")
         )
-        panel.axhspan(
-            trial.run.train_risk[0],
-            max(panel.get_ylim()[1], trial.run.train_risk[0]),
-            color="#f1f1f1",
-            zorder=0,
-            label="vacuous: above the untrained risk",
-        )
+        _shade_vacuous(panel, trial)
         drawing.legend_below(panel)
     return figure
+
+
+def error_parts(analysis: Analysis) -> Figure:
+    """The test error of a random step in three parts, and the bounds on the whole."""
+    figure, (left, right) = drawing.panels(*_both_titles(analysis), height=4.9)
+    parts = analysis.main.errors
+    for values, name, colour in (
+        (parts.test_error, "test error", BLUE),
+        (parts.approximation, "approximation", GREY),
+        (parts.optimisation, "optimisation", SKY),
+        (parts.generalisation, "generalisation", "black"),
+    ):
+        left.plot(measured(values), color=colour, lw=2, label=f"{name} (measured)")
+    left.set_ylabel("risk, averaged over the steps so far")
+    drawing.step_axis(left, analysis.main.run.steps, first=0)
+    drawing.legend_below(left, columns=2)
+    safe = analysis.safe
+    # The few left-out rows can put the measured gap, and so the sum, below 0.
+    steps, errors = np.arange(safe.run.steps + 1), measured(safe.errors.test_error)
+    limits = _on(safe, "true risk of a random step") + _on(safe, "true risk")
+    drawing.against_bounds(right, "test error", steps, errors, limits)
+    _shade_vacuous(right, safe)
+    drawing.legend_below(right)
+    return figure
+
+
+def oracle(analysis: Analysis) -> Figure:
+    """The training risk, under the oracle and its kernel relaxations."""
+    figure, axes = drawing.panels(*_both_titles(analysis), height=4.9)
+    for panel, trial in zip(axes, (analysis.main, analysis.safe), strict=True):
+        limits = _on(trial, "oracle") + _on(trial, "training risk")
+        steps = np.arange(trial.run.steps + 1)
+        drawing.against_bounds(panel, "training risk", steps, trial.run.train_risk, limits)
+        drawing.legend_below(panel)
+    return figure
+
+
+def _shade_vacuous(panel: Axes, trial: Trial) -> None:
+    start = trial.run.train_risk[0]
+    top, label = max(panel.get_ylim()[1], start), "vacuous: above the untrained risk"
+    panel.axhspan(start, top, color="#f1f1f1", zorder=0, label=label)
 
 
 def _on(trial: Trial, quantity: Quantity) -> list[Bound]:

@@ -27,6 +27,7 @@ def report_html(analysis: Analysis) -> str:
         findings=words.findings(analysis),
         neighbours=words.neighbours_phrase(analysis),
         safe_neighbours=len(measured(analysis.safe.run.held_out_predictions)),
+        has_oracle=any(b.quantity == "oracle" and b.applies for b in analysis.safe.bounds),
         figures=figures,
     )
 

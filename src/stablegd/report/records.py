@@ -121,6 +121,8 @@ def curves_csv(analysis: Analysis) -> str:
             add(prefix + name, getattr(trial.run, name))
         for name in ("mean_squared_distance", "stability", "spectral_stability", "path_length"):
             add(prefix + name, getattr(trial.run, name), trial.run.checkpoints)
+        for name in ("generalisation", "optimisation", "approximation"):
+            add(f"{prefix}{name}_error", getattr(trial.errors, name))
         for bound in trial.bounds:
             if bound.applies_through > 0:
                 add(f"{prefix}bound_{bound.name}", bound.curve[: bound.applies_through + 1])

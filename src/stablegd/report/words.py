@@ -8,6 +8,12 @@ from stablegd.descent.neighbours import KFold
 from stablegd.theory.bound import Bound
 
 _AUTHORS = {"Richards & Kuzborskij 2021": "Kuzborskij", "Richards & Rabbat 2021": "Rabbat"}
+_VARIANTS = {
+    "oracle_by_linearisation": " (kernel, with a ridge)",
+    "oracle_by_empirical_kernel": " (empirical kernel)",
+    "oracle_by_limit_kernel": " (limit kernel)",
+    "shallow_optimisation": " (the oracle)",
+}
 
 
 def number(value: float) -> str:
@@ -22,7 +28,7 @@ def number(value: float) -> str:
 def cite(bound: Bound) -> str:
     """Shorten a source for a legend: the two papers share their first author."""
     paper, result = bound.source.split(", ")[:2]
-    suffix = " (recursion)" if "recursion" in bound.source else ""
+    suffix = " (recursion)" if "recursion" in bound.source else _VARIANTS.get(bound.name, "")
     return f"R. & {_AUTHORS[paper]}, {result}{suffix}"
 
 

@@ -20,8 +20,8 @@ class Curvature:
     from inside the spectrum, so only `lower_bound` is a guarantee.
 
     Attributes:
-        lower_bound: The exact smallest eigenvalue of the Hessian's residual part, which the
-            Hessian's is never below. −inf for a model that offers none.
+        lower_bound: A number that no eigenvalue is below: for two layers, the exact smallest
+            eigenvalue of the Hessian's residual part. −inf for a model that offers none.
         products: The number of Hessian-vector products used.
     """
 

@@ -23,6 +23,7 @@ Quantity = Literal[
     "true risk",
     "true risk of a random step",
     "excess risk",
+    "optimisation error",
     "oracle",
 ]
 

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, as_positive
 from stablegd.base.errors import InputError
 from stablegd.models.protocol import Model
 
@@ -47,3 +47,13 @@ class Declared:
     noise_variance: float | None = None
     constants: Constants | None = None
     nonconvexity: Callable[[Floats], float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.noise_variance is not None and self.noise_variance != 0:
+            as_positive(self.noise_variance, "noise_variance")
+        if self.noise_variance is not None and self.comparator is None:
+            raise InputError("noise_variance needs the teacher network. Pass it as comparator.")
+        if not isinstance(self.constants, Constants | None):
+            raise InputError(f"constants is {self.constants!r}. Pass a stablegd.Constants.")
+        if self.nonconvexity is not None and not callable(self.nonconvexity):
+            raise InputError("nonconvexity must be G, a function of a parameter vector. Pass one.")

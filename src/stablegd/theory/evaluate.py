@@ -1,33 +1,66 @@
 """`bounds`: every result of both papers on one run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from stablegd.base.arrays import Floats
 from stablegd.descent.run import Run, require_run
+from stablegd.models.protocol import Model
 from stablegd.theory.bound import Bound
-from stablegd.theory.declared import Declared
+from stablegd.theory.declared import Constants, Declared
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow.gap_bounds import shallow_bounds
+from stablegd.theory.shallow.kernel_bounds import kernel_bounds
+from stablegd.theory.shallow.risk_bounds import shallow_risk_bounds
+from stablegd.theory.weak.comparison import declared_point
 from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
 from stablegd.theory.weak.network_bounds import network_bounds
+from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
+
+_GROUPS = (
+    shallow_bounds,
+    shallow_risk_bounds,
+    kernel_bounds,
+    weak_convexity_bounds,
+    optimisation_bounds,
+    network_bounds,
+)
 
 
 def bounds(
-    run: Run[Any], *, max_input_norm: float | None = None, max_target: float | None = None
+    run: Run[Any],
+    *,
+    max_input_norm: float | None = None,
+    max_target: float | None = None,
+    comparator: Model | None = None,
+    noise_variance: float | None = None,
+    constants: Constants | None = None,
+    nonconvexity: Callable[[Floats], float] | None = None,
 ) -> list[Bound]:
     """Evaluate each result at every step of a run, and check its hypotheses.
 
-    Every result is returned, also where it does not apply, so that it can say why. The constants
-    must hold for the whole population. Where one is not declared, the sample's maximum stands in
-    and the hypothesis is marked as assumed.
+    A result is returned also where it does not apply, so that it can say why. The constants must
+    hold for the whole population. Where one is not declared, the sample's maximum stands in and the
+    hypothesis is marked as assumed.
 
     Args:
         max_input_norm: Cx, a bound on ‖x‖ for every possible row.
         max_target: Cy, a bound on |y| for every possible row.
+        comparator: The run's model at other parameters, as one more point to compare descent with.
+        noise_variance: σ², if the targets are the comparator's predictions plus noise. It adds the
+            bound on the excess risk.
+        constants: Your own L, β, ρ and ε, with which the general theorems cover any model and loss.
+        nonconvexity: G, with uᵀ∇²R·u ≥ −G(u). It adds Richards & Rabbat's Lemma 4.
     """
     require_run(run)
+    declared = Declared(
+        max_input_norm, max_target, comparator, noise_variance, constants, nonconvexity
+    )
+    if comparator is not None:
+        declared_point(run, comparator)  # refuses an unsuitable one, whichever results would use it
     # Outside its hypotheses a formula may overflow. That is reported as an infinite bound.
     with np.errstate(over="ignore", invalid="ignore"):
-        setting = Setting(run, Declared(max_input_norm, max_target))
-        return [*shallow_bounds(setting), *weak_convexity_bounds(setting), *network_bounds(setting)]
+        setting = Setting(run, declared)
+        return [bound for group in _GROUPS for bound in group(setting)]

@@ -50,6 +50,8 @@ def minimise(
 ) -> Minimiser:
     """Minimise R(w) + penalty(w − w₀) by L-BFGS, within `box` if one is given."""
     origin, targets = run.start.parameters, run.y.reshape(len(run.X), -1)
+    # The solver's tolerance is absolute below 1, so the objective is given to it in this unit.
+    unit = float(run.train_risk[0]) or 1.0
     best = Minimiser(first_guess, np.inf, np.inf, converged=False)
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
@@ -61,7 +63,8 @@ def minimise(
         cost, pull = penalty(parameters - origin)
         if risk + cost < best.value:
             best = Minimiser(parameters.copy(), risk, risk + cost, converged=False)
-        return risk + cost, model.jacobian_transpose_product(run.X, slopes) + pull
+        gradient = model.jacobian_transpose_product(run.X, slopes) + pull
+        return (risk + cost) / unit, gradient / unit
 
     options = {"maxfun": max_evaluations, "ftol": 1e-10, "gtol": 0.0}
     solution = optimize.minimize(

@@ -115,7 +115,7 @@ class Setting:
         nothing = np.full(self.run.steps + 1, -np.inf if lower else np.inf)
         trivial = nothing
         path = np.concatenate([[0.0], np.cumsum(self.run.step_lengths)])
-        if result.quantity in ("gap", "oracle") or "risk" in result.quantity:
+        if result.quantity in ("gap", "oracle", "optimisation error") or "risk" in result.quantity:
             # A bound that large cannot show the trained model to be better than the start.
             trivial = np.full_like(nothing, self.run.train_risk[0])
         elif result.quantity == "stability":

@@ -30,7 +30,7 @@ GapSource = Literal["test data", "neighbours"]
 _OPTIMISATION = Result(
     "weakly_convex_optimisation_error",
     f"{PAPER}, Theorem 2, the optimisation error",
-    "excess risk",
+    "optimisation error",
     "(1/(2ηT) + ε)‖u − w₀‖² + εη(T − 1)(R_0 − R_T)",
 )
 

@@ -6,7 +6,7 @@ from stablegd.base.arrays import Floats
 from stablegd.theory.weak import formulas
 from stablegd.theory.weak.conditions import PAPER
 from stablegd.verification.statement import Case, Family, Statement
-from stablegd.verification.weak_problems import draw_problem
+from stablegd.verification.weak.problems import draw_problem
 
 _PAIRS = 24
 _LEFT = "2η(1 − ηβ/2)‖q‖² − ⟨q, d⟩"

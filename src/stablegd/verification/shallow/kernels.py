@@ -18,7 +18,7 @@ from stablegd.theory.shallow import formulas, kernel_formulas
 from stablegd.theory.shallow.conditions import PAPER
 from stablegd.theory.shallow.interpolation import interpolant
 from stablegd.theory.shallow.kernel_formulas import FAILURE_PROBABILITY
-from stablegd.verification import kernel_counterexamples
+from stablegd.verification.shallow import kernel_counterexamples
 from stablegd.verification.statement import Case, Family, Statement
 
 _BOUNDED = [name for name, phi in ACTIVATIONS.items() if math.isfinite(phi.max_value)]

@@ -8,7 +8,7 @@ from stablegd.base.arrays import Floats
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.conditions import PAPER
 from stablegd.verification.exact import EveryRun, Population
-from stablegd.verification.shallow_problems import (
+from stablegd.verification.shallow.problems import (
     ShallowProblem,
     draw_problem,
     draw_start,

@@ -16,8 +16,8 @@ from stablegd.theory.weak.network_formulas import (
     nonconvexity_constant,
     three_layer_smallest_eigenvalue,
 )
-from stablegd.verification.small_networks import Task, draw_task
 from stablegd.verification.statement import Case, Family, Statement
+from stablegd.verification.weak.small_networks import Task, draw_task
 
 
 def _at_start(task: Task) -> tuple[Floats, Floats, Floats]:

@@ -12,7 +12,7 @@ from stablegd.theory.weak import formulas
 from stablegd.theory.weak.conditions import PAPER
 from stablegd.verification.exact import Population
 from stablegd.verification.statement import Counterexample
-from stablegd.verification.weak_problems import waves
+from stablegd.verification.weak.problems import waves
 
 _STEP, _STEPS, _START = 0.5, 6, 0.05
 # Every row has the loss 1 + cos w, so L = β = ρ = ε = 1, and expectations change nothing.

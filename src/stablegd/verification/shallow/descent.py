@@ -6,7 +6,7 @@ from stablegd.base.arrays import Floats
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.conditions import PAPER
 from stablegd.verification.exact import EveryRun
-from stablegd.verification.shallow_problems import draw_problem, draw_step_size
+from stablegd.verification.shallow.problems import draw_problem, draw_step_size
 from stablegd.verification.statement import Case, Family, Statement, draw_steps
 
 _ONE_RUN = (

@@ -8,7 +8,7 @@ import numpy as np
 from stablegd.models.activations import ACTIVATIONS
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.conditions import PAPER
-from stablegd.verification.shallow_problems import draw_problem, log_uniform
+from stablegd.verification.shallow.problems import draw_problem, log_uniform
 from stablegd.verification.statement import Case, Family, Statement, draw_steps
 
 _CURVATURE = (

@@ -10,7 +10,7 @@ from stablegd.theory.weak import formulas
 from stablegd.theory.weak.conditions import PAPER
 from stablegd.verification.exact import EveryRun
 from stablegd.verification.statement import Case, Family, Statement, draw_steps
-from stablegd.verification.weak_problems import Problem, draw_fraction, draw_problem
+from stablegd.verification.weak.problems import Problem, draw_fraction, draw_problem
 
 _SHARPENED = f"{PAPER}, Theorem 1, sharpened to a recursion"
 _GEN = "(2ηL²/n)·Σ_k (1 + ηε)^k"

@@ -9,8 +9,8 @@ from stablegd.theory.weak.complexity import complexity
 from stablegd.theory.weak.conditions import PAPER
 from stablegd.theory.weak.interaction import interaction, singular_vector_bound, weighted_bound
 from stablegd.theory.weak.sparse_example import SparseExample
-from stablegd.verification.small_networks import interaction_by_force
 from stablegd.verification.statement import Case, Counterexample, Family, Statement
+from stablegd.verification.weak.small_networks import interaction_by_force
 
 _SOURCE = f"{PAPER}, Section A.2"
 

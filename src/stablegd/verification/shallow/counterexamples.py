@@ -13,8 +13,8 @@ from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.conditions import PAPER
-from stablegd.verification.shallow_expectations import Expectations
-from stablegd.verification.shallow_problems import ShallowProblem
+from stablegd.verification.shallow.expectations import Expectations
+from stablegd.verification.shallow.problems import ShallowProblem
 from stablegd.verification.statement import Counterexample
 
 _B2 = ACTIVATIONS["tanh"].max_second

@@ -11,7 +11,7 @@ from stablegd.theory.weak import formulas
 from stablegd.theory.weak.conditions import PAPER
 from stablegd.verification.exact import EveryRun
 from stablegd.verification.statement import Case, Family, Statement, draw_steps
-from stablegd.verification.weak_problems import Problem, draw_fraction, draw_problem, draw_waves
+from stablegd.verification.weak.problems import Problem, draw_fraction, draw_problem, draw_waves
 
 _SECOND_CLAIM = f"{PAPER}, Lemmas 3 and 4, the second claim"
 _LEMMA_4 = "‖u − w₀‖²/(2ηT) + Σ_{s<T} G(u − w_s)/(2T)"

@@ -13,8 +13,8 @@ from stablegd.models.losses import LogCosh, Logistic, PseudoHuber, Squared
 from stablegd.models.smoothness import smoothness
 from stablegd.theory.weak.conditions import PAPER
 from stablegd.theory.weak.region import region, risk_curvature
-from stablegd.verification.small_networks import BOUNDED, Task, draw_task
 from stablegd.verification.statement import Case, Family, Statement, draw_steps
+from stablegd.verification.weak.small_networks import BOUNDED, Task, draw_task
 
 _SMOOTH = f"{PAPER}, Assumption 1"
 _WEAKLY_CONVEX = f"{PAPER}, Assumption 3"

@@ -22,8 +22,8 @@ from stablegd.theory.weak.network_formulas import (
 )
 from stablegd.theory.weak.region import region
 from stablegd.verification.exact import EveryRun, Population
-from stablegd.verification.small_networks import BOUNDED, Task, draw_task, interaction_by_force
 from stablegd.verification.statement import Case, Counterexample, Family, Statement, draw_steps
+from stablegd.verification.weak.small_networks import BOUNDED, Task, draw_task, interaction_by_force
 
 _SOURCE = f"{PAPER}, Theorem 4"
 

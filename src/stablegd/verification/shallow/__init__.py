@@ -1,0 +1,1 @@
+"""The checks of Richards & Kuzborskij (2021)."""

@@ -1,0 +1,1 @@
+"""The checks of Richards & Rabbat (2021)."""
