@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 
 from stablegd.analysis.experiment import Analysis, Trial, measured
 from stablegd.report import drawing
-from stablegd.report.drawing import BLUE, GREY, SKY
-from stablegd.report.words import neighbours_phrase, number
+from stablegd.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY
+from stablegd.report.words import cite, neighbours_phrase, number
 from stablegd.theory.bound import Bound, Quantity
 
 
@@ -116,9 +116,23 @@ def oracle(analysis: Analysis) -> Figure:
     """The training risk, under the oracle and its kernel relaxations."""
     figure, axes = drawing.panels(*_both_titles(analysis), height=4.9)
     for panel, trial in zip(axes, (analysis.main, analysis.safe), strict=True):
-        limits = _on(trial, "oracle") + _on(trial, "training risk")
-        steps = np.arange(trial.run.steps + 1)
-        drawing.against_bounds(panel, "training risk", steps, trial.run.train_risk, limits)
+        risk = trial.run.train_risk
+        panel.plot(risk, color=BLUE, lw=2, label="training risk (measured)")
+        limits = _on(trial, "training risk") + _on(trial, "oracle")
+        for bound, colour, thickness in zip(
+            limits, BOUND_COLOURS, (4, 1.5, 1.5, 1.5), strict=False
+        ):
+            if not np.isfinite(lowest := bound.curve[1:].min()):
+                continue
+            kind, style = ("bound", "--") if bound.applies else ("formula only", ":")
+            beyond = f", over {number(lowest)}" if lowest > risk[0] else ""
+            label = f"{kind}: {cite(bound).partition(', ')[2]}{beyond}"
+            panel.plot(
+                np.minimum(bound.curve, 2 * risk[0]), style, color=colour, lw=thickness, label=label
+            )
+        panel.set_ylim(0.9 * risk.min(), 1.03 * risk[0])
+        panel.set_ylabel("risk")
+        drawing.step_axis(panel, trial.run.steps)
         drawing.legend_below(panel)
     return figure
 

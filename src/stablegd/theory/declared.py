@@ -51,9 +51,5 @@ class Declared:
     def __post_init__(self) -> None:
         if self.noise_variance is not None and self.noise_variance != 0:
             as_positive(self.noise_variance, "noise_variance")
-        if self.noise_variance is not None and self.comparator is None:
-            raise InputError("noise_variance needs the teacher network. Pass it as comparator.")
-        if not isinstance(self.constants, Constants | None):
-            raise InputError(f"constants is {self.constants!r}. Pass a stablegd.Constants.")
         if self.nonconvexity is not None and not callable(self.nonconvexity):
             raise InputError("nonconvexity must be G, a function of a parameter vector. Pass one.")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
 from stablegd.descent.run import Run, require_run
 from stablegd.models.protocol import Model
 from stablegd.theory.bound import Bound
@@ -58,6 +59,8 @@ def bounds(
     declared = Declared(
         max_input_norm, max_target, comparator, noise_variance, constants, nonconvexity
     )
+    if comparator is None and noise_variance is not None:
+        raise InputError("noise_variance needs the teacher network. Pass it as comparator.")
     if comparator is not None:
         declared_point(run, comparator)  # refuses an unsuitable one, whichever results would use it
     # Outside its hypotheses a formula may overflow. That is reported as an infinite bound.

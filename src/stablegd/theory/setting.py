@@ -130,5 +130,6 @@ class Setting:
             nothing if curve is None else np.where(np.isnan(curve), nothing, curve),
             trivial,
             tuple(hypotheses),
-            dict(constants or {}),
+            # An overflow times zero is NaN, and infinity is the safe reading of it.
+            {name: float(np.fmin(value, np.inf)) for name, value in (constants or {}).items()},
         )
