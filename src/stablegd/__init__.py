@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from stablegd.spectrum.limit import limit_kernel
     from stablegd.spectrum.tangent import tangent_kernel
     from stablegd.stability.along_run import curvature_along
+    from stablegd.stability.estimate import estimate_leave_one_out
     from stablegd.studies.teacher import Teacher
     from stablegd.theory.bound import Bound, Hypothesis
+    from stablegd.theory.certificate import certify
     from stablegd.theory.declared import Constants
     from stablegd.theory.evaluate import bounds
     from stablegd.theory.shallow.interpolation import interpolant
@@ -58,10 +60,12 @@ __all__ = [
     "TwoLayerNet",
     "bounds",
     "bounds_from_constants",
+    "certify",
     "complexity",
     "curvature",
     "curvature_along",
     "decompose_error",
+    "estimate_leave_one_out",
     "interpolant",
     "limit_kernel",
     "linearise",
@@ -84,8 +88,10 @@ _MODULES = {
     "spectrum.limit": ["limit_kernel"],
     "spectrum.tangent": ["tangent_kernel"],
     "stability.along_run": ["curvature_along"],
+    "stability.estimate": ["estimate_leave_one_out"],
     "studies.teacher": ["Teacher"],
     "theory.bound": ["Bound", "Hypothesis"],
+    "theory.certificate": ["certify"],
     "theory.declared": ["Constants"],
     "theory.evaluate": ["bounds"],
     "theory.shallow.interpolation": ["interpolant"],

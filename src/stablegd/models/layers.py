@@ -126,17 +126,17 @@ def hessian_operator(layers: Layers, residuals: Residuals) -> Operator:
     return product
 
 
-def residual_floor(layers: Layers, inputs: Floats, slopes: Floats) -> float:
-    """Return the residual part's smallest eigenvalue, which the Hessian's is never below."""
+def residual_range(layers: Layers, inputs: Floats, slopes: Floats) -> tuple[float, float]:
+    """Return the residual part's extreme eigenvalues. The Hessian's are never below the first."""
     n, d = inputs.shape
-    coordinates, floor = inputs, np.inf
+    coordinates, low, high = inputs, np.inf, -np.inf
     if d > n:
         # The blocks vanish outside the span of the rows, so n coordinates are enough.
-        coordinates, floor = inputs @ np.linalg.qr(inputs.T).Q, 0.0
+        coordinates, low, high = inputs @ np.linalg.qr(inputs.T).Q, 0.0, 0.0
     for neurons in chunks(len(layers.hidden), coordinates.shape[1] ** 2):
-        blocks = _residual_blocks(layers, inputs, slopes, coordinates, neurons)
-        floor = min(floor, float(np.linalg.eigvalsh(blocks)[:, 0].min()))
-    return floor
+        values = np.linalg.eigvalsh(_residual_blocks(layers, inputs, slopes, coordinates, neurons))
+        low, high = min(low, float(values.min())), max(high, float(values.max()))
+    return low, high
 
 
 def _residual_blocks(

@@ -44,6 +44,7 @@ class Leg:
         step_sizes: η for each of the s steps.
         momenta: μ for each step, or None for plain descent.
         velocity: (p,), as the previous leg left it, or None for zero.
+        watch_trained: Whether to keep the trained rows' predictions too, after the watched ones.
     """
 
     parameters: Floats
@@ -53,6 +54,12 @@ class Leg:
     weight_decay: float = 0.0
     momenta: Floats | None = None
     velocity: Floats | None = None
+    watch_trained: bool = False
+
+    @property
+    def predicted(self) -> int:
+        """The number of rows whose predictions are kept."""
+        return len(self.watched_rows) + self.watch_trained * len(self.trained_rows)
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class LegResult:
     Attributes:
         risks: (s + 1,), R at each iterate.
         largest_slopes: (s + 1,), the largest |g′| over the trained rows.
-        predictions: (s + 1, watched rows, k).
+        predictions: (s + 1, predicted rows, k).
         step_lengths: (s,), the norm of each step.
     """
 
@@ -97,7 +104,7 @@ def advance_plainly(model: Model, rows: Rows, leg: Leg) -> LegResult:
     inputs, targets = rows.inputs[leg.trained_rows], rows.targets[leg.trained_rows]
     weights = rows.weights[leg.trained_rows]
     risks, largest_slopes = np.full(steps + 1, np.nan), np.full(steps + 1, np.nan)
-    predictions = np.full((steps + 1, len(watched), model.n_outputs), np.nan)
+    predictions = np.full((steps + 1, leg.predicted, model.n_outputs), np.nan)
     step_lengths = np.full(steps, np.nan)
     parameters = leg.parameters
     velocity = np.zeros_like(parameters) if leg.velocity is None else leg.velocity
@@ -112,7 +119,10 @@ def advance_plainly(model: Model, rows: Rows, leg: Leg) -> LegResult:
             risks[step] = weights @ rows.loss.value(fitted, targets)
             largest_slopes[step] = np.abs(slopes).max()
             if len(watched):
-                predictions[step] = current.predict(watched).reshape(len(watched), -1)
+                seen = current.predict(watched).reshape(len(watched), -1)
+                predictions[step, : len(watched)] = seen
+            if leg.watch_trained:
+                predictions[step, len(watched) :] = fitted
             if step == steps or not np.isfinite(risks[step]):
                 break
 

@@ -103,8 +103,10 @@ def coupled_norm(diagonal: Floats, coupling: Floats | float) -> Floats:
     return (diagonal + np.hypot(diagonal, 2 * coupling)) / 2
 
 
-def top_second_moment(inputs: Floats) -> float:
-    """Return λmax of (1/n)·Σ_i x_i x_iᵀ, by a dense solver on the smaller Gram matrix."""
+def top_second_moment(inputs: Floats, weights: Floats | None = None) -> float:
+    """Return λmax of (1/n)·Σ_i weights_i·x_i x_iᵀ, by a dense solver on the smaller Gram matrix."""
+    if weights is not None:
+        inputs = inputs * np.sqrt(weights)[:, None]
     n, d = len(inputs), inputs.shape[1]
     gram = inputs.T @ inputs if d <= n else inputs @ inputs.T
     return float(np.linalg.eigvalsh(gram)[-1]) / n

@@ -28,7 +28,7 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_floor
+from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_range
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
 from stablegd.models.smoothness import top_second_moment
@@ -223,7 +223,7 @@ class ThreeLayerNet(Model):
         if not stretch:
             return 0.0  # f is linear in the output weights, and the first layer has no effect
         layers = replace(self.layers, hidden=self._hidden / stretch)
-        return min(0.0, residual_floor(layers, stretch * residuals.inputs, residuals.slopes))
+        return min(0.0, residual_range(layers, stretch * residuals.inputs, residuals.slopes)[0])
 
     def _set_weights(self, first: Floats, output: Floats) -> None:
         hidden = frozen(self._middle.forward(first))

@@ -22,7 +22,7 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_floor, tangent_block
+from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_range, tangent_block
 from stablegd.models.leg import Leg, LegResult, Rows, advance_plainly
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
@@ -184,7 +184,7 @@ class TwoLayerNet(Model):
 
     def curvature_floor(self, X: ArrayLike, y: ArrayLike, loss: str | Loss = "squared") -> float:
         residuals = Residuals(self, X, y, loss, None)
-        return residual_floor(self.layers, residuals.inputs, residuals.slopes)
+        return residual_range(self.layers, residuals.inputs, residuals.slopes)[0]
 
     def tangent_block(self, inputs: Floats, others: Floats) -> Floats:
         return tangent_block(self.layers, inputs, others)

@@ -34,7 +34,7 @@ def advance(layers: Layers, activation: str, rows: Rows, leg: Leg) -> LegResult:
     records = (
         np.empty(steps + 1),
         np.empty(steps + 1),
-        np.empty((steps + 1, len(leg.watched_rows), layers.output.shape[1])),
+        np.empty((steps + 1, leg.predicted, layers.output.shape[1])),
         np.empty(steps),
     )
     loop.run_leg(

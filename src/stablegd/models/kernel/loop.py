@@ -13,6 +13,7 @@ from typing import Any
 import numba
 
 from stablegd.base.arrays import Floats, Indices
+from stablegd.base.compiled import compiled
 from stablegd.models.kernel.tiles import backward, forward
 from stablegd.models.kernel.workspace import BLOCK_ROWS, TILE_ROWS, Workspace
 
@@ -23,15 +24,10 @@ _helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model
 
 
 def _cached_on_disk(function: Callable[..., None]) -> Any:
-    """Compile on first use, release the GIL, and keep the machine code for later processes."""
-    # Numba notices edits to this file alone, so the name carries a digest of the whole kernel.
+    """Numba notices edits to this file alone, so the name carries a digest of the whole kernel."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     function.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:12]
-    options = {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no folder can be written to
-        return numba.njit(**options)(function)
+    return compiled(function)
 
 
 @_helper
@@ -117,6 +113,7 @@ def run_leg(
 ) -> None:
     """Take the steps of a `Leg`, and fill the last four arrays as `LegResult` describes."""
     steps, outputs = len(step_sizes), targets.shape[1]
+    watch_trained = predictions.shape[1] > len(watched_rows)
     for step in range(steps + 1):
         for first in range(0, len(watched_rows), TILE_ROWS):
             for offset in range(_forward_tile(work, inputs, watched_rows, first)):
@@ -131,6 +128,8 @@ def run_leg(
                 row = trained_rows[first + offset]
                 for output in range(outputs):
                     prediction = network_scale * work.sums[offset, output]
+                    if watch_trained:
+                        predictions[step, len(watched_rows) + first + offset, output] = prediction
                     value, slope = _loss_and_slope(
                         loss, loss_scale, prediction, targets[row, output]
                     )

@@ -1,0 +1,201 @@
+"""`estimate_leave_one_out`: the linearised left-out runs, and their audit."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stablegd.base.arrays import Floats, Indices, as_count, as_floats, as_inputs
+from stablegd.base.blas import single_threaded_blas
+from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
+from stablegd.descent.neighbours import LeaveOneOut, twin_numbers
+from stablegd.descent.replay import Replay
+from stablegd.descent.run import Run, require_run
+from stablegd.descent.workers import Workers
+from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
+from stablegd.spectrum.tangent import tangent_kernel
+from stablegd.stability.audit import Audit, kernel_drift
+from stablegd.stability.linearised import LinearisedRuns, segment_ends
+
+_INFLUENTIAL_ROWS, _RANDOM_ROWS = 2, 6
+# A direction of the kernel that decays by less than this in the whole run is taken as not decaying.
+_NEGLIGIBLE_DECAY = 0.05
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LeaveOneOutEstimate:
+    """Leave-one-out, estimated from one run. Nothing is promised past `trusted_through`.
+
+    Attributes:
+        risk: (steps + 1,), the mean loss of each row under the run without it. It is infinite
+            where the estimate has blown up.
+        predictions: (steps + 1, n), each row's prediction by that run.
+        mean_squared_distance, stability: At each of the run's checkpoints, as a `Run` defines them.
+    """
+
+    risk: Floats
+    predictions: Floats
+    mean_squared_distance: Floats
+    stability: Floats
+    audit: Audit
+    _run: Run[Any]
+    _factor: KernelFactor
+
+    @property
+    def trusted_through(self) -> int:
+        """The last step before the audited rows' mean loss is first 10% off."""
+        return min(
+            self.audit.passes_through, int(np.argmax(np.append(np.isinf(self.risk[1:]), True)))
+        )
+
+    @property
+    def best_step(self) -> int:
+        """The trusted step with the lowest risk. If it is the last, a later one may be better."""
+        return int(np.argmin(self.risk[: self.trusted_through + 1]))
+
+    def influence(self, X: ArrayLike, step: int | None = None) -> Floats:
+        """Estimate how the prediction at X would change if each training row were left out.
+
+        It replays the run up to `step`, which is `best_step` by default.
+
+        Returns:
+            (n,) for one input shaped (d,), and (q, n) for inputs shaped (q, d).
+        """
+        run = self._run
+        step = self.best_step if step is None else as_count(step, "The step", 0)
+        if step > run.steps:
+            raise InputError(f"There is no step {step}. Choose one from 0 to {run.steps}.")
+        if step > self.trusted_through:
+            warnings.warn(
+                f"The estimate is trusted only through step {self.trusted_through}.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        given = as_floats(X, "X")
+        single = given.shape == (run.start.n_features,)
+        inputs = as_inputs(given[None] if single else given, run.start.n_features)
+        with single_threaded_blas():
+            runs = LinearisedRuns(run, self._factor)
+            for end in segment_ends(run, step):
+                runs.advance_to(end)
+            changes = runs.changes_at(tangent_kernel(run.start, inputs, run.X))
+        return changes[0] if single else changes
+
+    def __repr__(self) -> str:
+        return (
+            f"LeaveOneOutEstimate(best_step={self.best_step}, estimated risk there="
+            f"{self.risk[self.best_step]:.4g}, trusted through step {self.trusted_through} of "
+            f"{self._run.steps}, {self.audit!r})"
+        )
+
+
+def estimate_leave_one_out(
+    run: Run[Any],
+    *,
+    audit_rows: ArrayLike | None = None,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> LeaveOneOutEstimate:
+    """Estimate every left-out run from the full one, and audit that against a few real ones.
+
+    The run must be plain descent on a model with one output. It needs no neighbours.
+    docs/single-run.md derives the method.
+
+    Args:
+        audit_rows: The rows to train exactly. The default is 6 at random, and the 2 others whose
+            estimated runs end furthest from the full one.
+        seed: Draws those rows, and the pivots of the kernel's low-rank factor.
+        n_jobs: The number of threads. None means all cores.
+        progress: Called with the steps taken by all the replayed runs, and their total.
+    """
+    require_run(run)
+    n, seed = len(run.X), as_count(seed, "The seed", 0)
+    if run.start.n_outputs != 1:
+        raise InputError(
+            f"The estimate is for one output, and this model has {run.start.n_outputs}. "
+            "Train with neighbours=KFold(10) to measure the held-out risk."
+        )
+    if audit_rows is None:
+        audit_rows = np.random.default_rng(seed).permutation(n)[:_RANDOM_ROWS]
+        influential = min(_INFLUENTIAL_ROWS, n - len(audit_rows))
+    else:
+        influential = 0
+    chosen = np.concatenate(LeaveOneOut(audit_rows).left_out(run.X, run.y))
+    require_memory(
+        n * (np.dtype(run.dtype).itemsize * (run.steps + 1) + 8 * 5 * min(n, MOST_RANK)),
+        f"Estimating {n:,} left-out runs for {run.steps:,} steps",
+        "Use fewer steps or fewer rows.",
+    )
+    _warn_of_twins(run)
+    total, done = run.steps * (1 + len(chosen) + influential), 0
+
+    def together(runs: Sequence[LinearisedRuns | Replay]) -> Iterator[tuple[slice, list[Floats]]]:
+        nonlocal done
+        begin = 0
+        for end in segment_ends(run, run.steps):
+            yield slice(begin, end + 1), list(workers.map_locally(_advance(end), runs))
+            done, begin = done + (end - begin) * len(runs), end
+            if progress is not None:
+                progress(done, total)
+
+    with Workers(n_jobs, at_most=1 + len(chosen)) as workers, np.errstate(all="ignore"):
+        factor = factor_kernel(run.start, run.X, _negligible_eigenvalue(run), seed)
+        linearised = LinearisedRuns(run, factor)
+        predictions, risk = np.empty((run.steps + 1, n), run.dtype), np.empty(run.steps + 1)
+        exact, spreads = np.empty((run.steps + 1, len(chosen) + influential)), []
+        for span, (estimated, *real) in together([linearised, *_without(run, chosen)]):
+            predictions[span], risk[span] = estimated, _mean_loss(run, estimated, np.arange(n))
+            exact[span, : len(chosen)] = np.hstack(real)[..., 0]
+            if span.stop - 1 in run.checkpoints:
+                spreads.append((linearised.squared_distances().mean(), linearised.stability()))
+        if influential:
+            furthest = np.argsort(-linearised.squared_distances(), kind="stable")
+            extra = furthest[~np.isin(furthest, chosen)][:influential]
+            for span, real in together(_without(run, extra)):
+                exact[span, len(chosen) :] = np.hstack(real)[..., 0]
+            chosen = np.concatenate([chosen, extra])
+        audit = Audit(
+            chosen,
+            _mean_loss(run, exact, chosen),
+            _mean_loss(run, predictions[:, chosen].astype(np.float64), chosen),
+            kernel_drift(run),
+        )
+    distance, stability = np.fmin(np.array(spreads).T, np.inf)
+    return LeaveOneOutEstimate(risk, predictions, distance, stability, audit, run, factor)
+
+
+def _advance(step: int) -> Callable[[LinearisedRuns | Replay], Floats]:
+    # A thread has its own error state, and a blow-up is for the audit to report.
+    return np.errstate(all="ignore")(methodcaller("advance_to", step))
+
+
+def _without(run: Run[Any], rows: Indices) -> list[Replay]:
+    return [Replay(run, without=int(row)) for row in rows]
+
+
+def _mean_loss(run: Run[Any], predictions: Floats, rows: Indices) -> Floats:
+    losses = run.loss.value(predictions[..., None], run.y.reshape(-1, 1)[rows])
+    return np.asarray(np.fmin(losses.mean(axis=1), np.inf))
+
+
+def _negligible_eigenvalue(run: Run[Any]) -> float:
+    """A direction of K with eigenvalue λ decays by about λ·g″·Σ_t η_t/n over the run."""
+    rate = run.loss.suprema[1] * float(run.step_sizes.sum()) / len(run.X)
+    return _NEGLIGIBLE_DECAY / rate if rate else np.inf
+
+
+def _warn_of_twins(run: Run[Any]) -> None:
+    twins = twin_numbers(run.X, run.y.reshape(len(run.X), -1))
+    if repeats := len(twins) - len(np.unique(twins)):
+        warnings.warn(
+            f"{repeats:,} row(s) repeat an earlier one, and a twin left in flatters leave-one-out. "
+            "To judge the error, train with neighbours=KFold(10).",
+            UserWarning,
+            stacklevel=3,
+        )
