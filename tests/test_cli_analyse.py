@@ -58,13 +58,24 @@ def out(tmp_path_factory, table):
     return folder
 
 
-def test_the_results_are_those_of_the_library_on_the_scaled_table(out, sample):
+def test_the_results_are_those_of_the_library_on_the_scaled_table(out, sample, table, tmp_path):
     X, y = sample
     inputs = np.c_[(X - X.mean(0)) / X.std(0) / np.sqrt(2), np.full(60, 0.5)]
     step = 1 / np.linalg.eigvalsh(inputs.T @ inputs / 60)[-1]
     net = sg.TwoLayerNet.random(3, 32)
-    run = sg.train(net, inputs, (y - y.mean()) / y.std(), "squared", step, 40, sg.KFold(10))
+    arguments = net, inputs, (y - y.mean()) / y.std(), "squared", step, 40
+    run, exact = sg.train(*arguments, sg.KFold(10)), sg.train(*arguments, sg.LeaveOneOut())
     summary, curves = results(out)
+    assert summary["held_out_kind"] == "estimated"
+    assert summary["held_out_risk"] == pytest.approx(exact.held_out_risk.min(), rel=0.03)
+    assert summary["held_out_rmse"] == pytest.approx(
+        y.std() * np.sqrt(2 * summary["held_out_risk"])
+    )
+    certified = [float(row["certified_risk"]) for row in curves[:10]]
+    np.testing.assert_allclose(certified, sg.certify(run).risk[:10], rtol=1e-6)
+    assert command("analyse", table, "--out", tmp_path, *QUICK, "--neighbours", 10) == 0
+    summary, curves = results(tmp_path)
+    assert summary["held_out_kind"] == "measured"
     assert {path.name for path in out.iterdir()} == {"summary.json", "curves.csv", "report.html"}
     assert (summary["rows"], summary["task"], summary["best_step"]) == (
         60,
@@ -126,8 +137,20 @@ def test_noise_stops_early_and_repeated_rows_force_folds(tmp_path, capsys):
     summary, _ = results(tmp_path)
     assert "20 row(s) repeat" in capsys.readouterr().out
     assert summary["settings"]["neighbours"] == "10 folds"
+    assert summary["held_out_kind"] == "measured"
     assert summary["stop_reason"] == "no improvement"
     assert summary["held_out_risk"] > 0.3
+
+
+def test_a_failed_audit_gives_way_to_folds(table, tmp_path, capsys):
+    flags = ["--width", 4, "--trained", "both", "--steps", 600]
+    assert command("analyse", table, "--out", tmp_path, *flags) == 0
+    summary, curves = results(tmp_path)
+    trusted = summary["estimate"]["trusted_through"]
+    assert f"failed its audit after step {trusted}" in capsys.readouterr().out
+    assert (summary["held_out_kind"], summary["certificate"]) == ("measured", None)
+    assert sum(bool(row["estimated_risk"]) for row in curves) == trusted + 1 < len(curves)
+    assert "this run trains both" in (tmp_path / "report.html").read_text()
 
 
 def test_two_classes_use_the_logistic_loss(tmp_path):
@@ -163,7 +186,7 @@ def test_every_option_reaches_the_run(table, tmp_path):
         (["--steps", "100000000000000"], "GB of memory"),
         (["--activation", "relu"], "Choose one of: tanh"),
         (["--loss", "logistic"], "needs two classes"),
-        (["--neighbours", "some"], "number of folds, or loo"),
+        (["--neighbours", "some"], "number of folds, loo or auto"),
         (["--neighbours", "61"], "Use fewer folds"),
     ],
 )

@@ -98,6 +98,18 @@ def test_what_a_low_rank_factor_misses_is_still_counted(monkeypatch):
     np.testing.assert_allclose(own_changes, part.predictions[50] - run.model.predict(X), atol=1e-9)
 
 
+def test_rows_outside_the_basis_do_not_feed_back_on_themselves(monkeypatch):
+    monkeypatch.setattr(low_rank, "MOST_RANK", 2)
+    run = sg.train(sg.LinearModel.zeros(6), np.eye(6), np.arange(6.0), step_size=2.0, steps=50)
+    # No row tells anything about another, so each left-out run still predicts 0.
+    np.testing.assert_allclose(sg.estimate_leave_one_out(run).predictions, 0, atol=1e-12)
+
+
+def test_a_kernel_of_zeros_has_no_influence():
+    run = sg.train(sg.LinearModel.zeros(2), np.zeros((4, 2)), np.arange(4.0), steps=3)
+    assert not sg.estimate_leave_one_out(run).influence([1.0, 2.0]).any()
+
+
 def test_no_array_of_rows_by_rows_is_formed():
     X, y, step_size = standard_table(6000, 3)
     run = sg.train(sg.TwoLayerNet.random(4, 64), X, y, step_size=step_size, steps=20)

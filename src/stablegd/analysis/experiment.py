@@ -1,18 +1,20 @@
 """Train a table twice: at a step that learns, and at the step that the theorems cover."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
+from stablegd.analysis.held_out import train_main
 from stablegd.analysis.scores import Score, baseline_scores, score
+from stablegd.analysis.settings import Settings, StageProgress
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
-from stablegd.descent.neighbours import KFold, LeaveOneOut, Neighbours, twin_numbers
+from stablegd.descent.neighbours import LeaveOneOut, twin_numbers
 from stablegd.descent.run import Run
 from stablegd.descent.steps import learning_step_size
 from stablegd.descent.training import train
@@ -20,35 +22,16 @@ from stablegd.models.losses import Logistic, Loss, as_loss
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.along_run import curvature_along
+from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.tables.encoding import Dataset
 from stablegd.theory.bound import Bound
+from stablegd.theory.certificate import certify, why_not_certifiable
 from stablegd.theory.evaluate import bounds
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
 
-# Called with a stage's name, the work done, and the work in all (None if unknown).
-StageProgress = Callable[[str, int, int | None], None]
-
-FOLDS = 10
-PATIENCE = 300
 SAFE_STEPS = 64
 SAFE_NEIGHBOURS = 16
 CURVATURE_TOLERANCE = 1e-6
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options of `stablegd analyse`. `folds` is None for leave-one-out."""
-
-    width: int = 1024
-    scaling: float = 0.5
-    activation: str = "tanh"
-    loss: str | None = None
-    trained: str = "first"
-    step_size: float | None = None
-    steps: int = 2000
-    folds: int | None = FOLDS
-    seed: int = 0
-    n_jobs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +50,8 @@ class Analysis:
     Attributes:
         main: The run that learns.
         safe: A short run at the safe step, with some leave-one-out neighbours.
+        held_out_kind: How the main run's held-out risk, gap and distances were obtained.
+        certified_risk: For the main run's first steps, or None for the reason in `no_certificate`.
         curvatures: At each checkpoint of the main run.
     """
 
@@ -75,11 +60,21 @@ class Analysis:
     main: Trial
     safe: Trial
     best_step: int
+    held_out_kind: Literal["measured", "estimated"]
+    estimate: LeaveOneOutEstimate
+    certified_risk: Floats | None
+    no_certificate: str | None
     curvatures: list[Curvature]
     network: Score
     linear: Score
     constant: Score
     notices: list[str]
+
+    @property
+    def main_stability(self) -> Floats | None:
+        """The papers' stability at the main run's checkpoints, which folds do not give."""
+        estimated = self.held_out_kind == "estimated"
+        return self.estimate.stability if estimated else self.main.run.stability
 
     @property
     def still_falling(self) -> bool:
@@ -104,26 +99,24 @@ def analyse(data: Dataset, settings: Settings, progress: StageProgress) -> Analy
         "Use a smaller --width or fewer rows.",
     )
     twins = twin_numbers(X, y[:, None])
-    neighbours, notices = _main_neighbours(twins, settings)
-    folds = neighbours if isinstance(neighbours, KFold) else KFold(FOLDS, settings.seed)
-    fold_rows = folds.left_out(X, y[:, None])
+    repeats = len(twins) - len(np.unique(twins))
+    fold_rows = settings.folds.left_out(X, y[:, None])
     descend = partial(train, net, X, y, loss, n_jobs=settings.n_jobs)
 
-    # The library warns of a rising risk and of unconverged eigenvalues; here they become an error
-    # and a notice.
+    # The library warns of a rising risk, unconverged eigenvalues and repeated rows; here they
+    # become an error and notices.
     with single_threaded_blas(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The training risk rose|The curvature has not converged")
+        warnings.filterwarnings("ignore", ".* repeat an earlier one")
         usual_step = learning_step_size(net, loss, X)
         progress("Training", 0, settings.steps)
-        main = descend(
-            step_size=usual_step if settings.step_size is None else settings.step_size,
-            steps=settings.steps,
-            neighbours=neighbours,
-            patience=PATIENCE,
-            dtype="float32",
-            progress=partial(progress, "Training"),
+        step_size = usual_step if settings.step_size is None else settings.step_size
+        learnt = train_main(
+            partial(descend, step_size=step_size), settings, repeats, usual_step, progress
         )
-        notices += _check_descent(main, usual_step)
+        main, notices, certified = learnt.run, learnt.notices, None
+        if not (no_certificate := why_not_certifiable(main)):
+            certified = certify(learnt.first_look, progress=partial(progress, "Certifying")).risk
         # The neighbours differ by little at the safe step, so this run needs float64.
         safe_steps = min(SAFE_STEPS, main.steps)
         safe = descend(
@@ -150,6 +143,10 @@ def analyse(data: Dataset, settings: Settings, progress: StageProgress) -> Analy
         settings,
         *trials,
         main.best_step,
+        learnt.kind,
+        learnt.estimate,
+        certified,
+        no_certificate,
         curvatures,
         network,
         linear,
@@ -178,38 +175,8 @@ def _loss(data: Dataset, name: str | None) -> Loss:
     return loss
 
 
-def _main_neighbours(twins: Indices, settings: Settings) -> tuple[Neighbours, list[str]]:
-    repeats = len(twins) - len(np.unique(twins))
-    if settings.folds is None and not repeats:
-        return LeaveOneOut(), []
-    notice = f"{repeats:,} row(s) repeat an earlier one, and each shares a fold with its twins."
-    if settings.folds is None:
-        notice += f" A twin left in flatters leave-one-out, so {FOLDS} folds were used instead."
-    folds = KFold(FOLDS if settings.folds is None else settings.folds, settings.seed)
-    return folds, [notice] if repeats else []
-
-
 def _rows_to_leave_out(twins: Indices, seed: int) -> Indices:
     """Draw rows at random, from those without a twin as far as they last."""
     shuffled = np.random.default_rng(seed).permutation(len(twins))
     repeated = np.bincount(twins)[twins[shuffled]] > 1
     return shuffled[np.argsort(repeated, kind="stable")][:SAFE_NEIGHBOURS]
-
-
-def _check_descent(run: Run[TwoLayerNet], usual_step: float) -> list[str]:
-    """Refuse a run that ended worse than it began, and note one that did not descend steadily."""
-    risk, step_size = run.train_risk, run.step_sizes[0]
-    smaller = min(usual_step, step_size / 4)
-    if risk[-1] > 1.001 * risk[0]:
-        raise InputError(
-            f"Descent diverged at step {np.argmax(risk > 1.001 * risk[0])}: with the step size "
-            f"{step_size:.3g} the training risk rose from {risk[0]:.3g} to {risk[-1]:.3g}. "
-            f"Use a smaller one, such as --step {smaller:.3g}."
-        )
-    rises = np.flatnonzero(np.diff(risk) > 1e-4 * risk[0])
-    if not len(rises):
-        return []
-    return [
-        f"The training risk rose at step {rises[0] + 1:,}, so descent was unstable and the "
-        f"held-out error may not hold for the full run. Try --step {smaller:.3g}."
-    ]

@@ -1,7 +1,7 @@
 """`stablegd analyse`. The numerical packages are imported only once the command runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from stablegd.tables.table import Table
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
+_SCHEMES: dict[str, Literal["auto", "loo"]] = {"auto": "auto", "loo": "loo"}
 
 
 def analyse(
@@ -42,7 +43,10 @@ def analyse(
         float | None, Option(help="The main run's step size.", show_default="set from the data")
     ] = None,
     steps: Annotated[int, Option(min=1, help="The most steps that the main run takes.")] = 2000,
-    neighbours: Annotated[str, Option(help="A number of folds, or loo for leave-one-out.")] = "10",
+    neighbours: Annotated[
+        str,
+        Option(help="A number of folds, loo for exact leave-one-out, or auto for its estimate."),
+    ] = "auto",
     seed: Annotated[int, Option(min=0, help="Draws the start and the folds.")] = 0,
     jobs: Annotated[
         int | None, Option(min=1, help="The number of threads.", show_default="all cores")
@@ -54,9 +58,9 @@ def analyse(
     """
     if (file is None) == (example is None):
         raise InputError("Give either a CSV file or --example NAME, such as --example diabetes.")
-    if neighbours.lower() != "loo" and not neighbours.isdecimal():
-        raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, or loo.")
-    folds = int(neighbours) if neighbours.isdecimal() else None
+    scheme = int(neighbours) if neighbours.isdecimal() else _SCHEMES.get(neighbours.lower())
+    if scheme is None:
+        raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, loo or auto.")
 
     from stablegd.report.folder import check_folder, write_files
     from stablegd.tables.encoding import encode
@@ -65,11 +69,10 @@ def analyse(
     data = encode(_table(file, example), target)
 
     from stablegd.analysis import experiment
+    from stablegd.analysis.settings import Settings
     from stablegd.report import page, records, words
 
-    settings = experiment.Settings(
-        width, scaling, activation, loss, trained, step, steps, folds, seed, jobs
-    )
+    settings = Settings(width, scaling, activation, loss, trained, step, steps, scheme, seed, jobs)
     with progress_bar() as progress:
         analysis = experiment.analyse(data, settings, progress)
         progress("Drawing the report", 0, None)

@@ -16,6 +16,7 @@ from stablegd.theory.bound import Bound
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, SKY, GREY = "#0072B2", "#56B4E9", "#666666"
 BOUND_COLOURS = ("#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#8C6D31")
+STYLES = {"measured": "-", "estimated": "-."}
 
 # A bound further than this above the measurement leaves the frame, or it would flatten the rest.
 _MOST_LOOSENESS = 1e7
@@ -57,8 +58,9 @@ def against_bounds(
     values: ArrayLike,
     bounds: Sequence[Bound],
     sign: float = 1.0,
+    kind: str = "measured",
 ) -> None:
-    """Draw sign × a measurement as a solid line, under sign × its bounds, on logarithmic axes.
+    """Draw sign × a measurement or an estimate, under sign × its bounds, on logarithmic axes.
 
     A bound is dashed where it applies. It is dotted where a hypothesis has failed, since it is then
     only a formula's value.
@@ -66,11 +68,12 @@ def against_bounds(
     steps, values = np.asarray(steps), sign * np.asarray(values)
     shown = (steps > 0) & (values > 0)
     marker = "o" if len(steps) < 20 else None
-    name = "measured" if shown[1:].all() else "measured (where above 0)"
+    name = kind if shown[1:].all() else f"{kind} (where above 0)"
     panel.plot(
         steps[1:],
         np.where(shown, values, np.nan)[1:],
         color=BLUE,
+        linestyle=STYLES[kind],
         marker=marker,
         ms=4,
         lw=2,

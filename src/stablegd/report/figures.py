@@ -5,9 +5,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stablegd.analysis.experiment import Analysis, Trial, measured
+from stablegd.base.arrays import Floats
 from stablegd.report import drawing
-from stablegd.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY
-from stablegd.report.words import cite, neighbours_phrase, number
+from stablegd.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY, STYLES
+from stablegd.report.words import cite, held_out_phrase, number
 from stablegd.theory.bound import Bound, Quantity
 
 
@@ -16,8 +17,8 @@ def risks(analysis: Analysis) -> Figure:
     run, best = analysis.main.run, analysis.best_step
     held_out = measured(run.held_out_risk)
     figure, (panel,) = drawing.panels(_title("Main run", analysis.main))
-    label = f"held-out rows (measured, {neighbours_phrase(analysis)})"
-    panel.plot(held_out, color=BLUE, lw=2, label=label)
+    label = f"held-out rows ({held_out_phrase(analysis)})"
+    panel.plot(held_out, STYLES[analysis.held_out_kind], color=BLUE, lw=2, label=label)
     panel.plot(run.train_risk, color=SKY, lw=2, label="training rows (measured)")
     panel.plot(best, held_out[best], "o", color=BLUE, ms=8, label=f"best step: {best:,}")
     panel.axhline(
@@ -33,19 +34,64 @@ def risks(analysis: Analysis) -> Figure:
     return figure
 
 
+def leave_one_out(analysis: Analysis) -> Figure:
+    """Four kinds of number for the risk on a left-out row, and the estimate's audit."""
+    run, estimate = analysis.main.run, analysis.estimate
+    audit, trusted = estimate.audit, estimate.trusted_through
+    figure, (left, right) = drawing.panels(
+        "Main run, all rows", f"The audit, on {len(audit.rows)} rows", height=5.2
+    )
+    ceiling = 30 * run.train_risk[0]
+
+    def draw(
+        panel: Axes, values: Floats, style: str, colour: str, label: str, first: int = 0
+    ) -> None:
+        steps, heights = np.arange(len(values)), np.minimum(values, 1e3 * ceiling)
+        panel.plot(steps[first:], heights[first:], style, color=colour, lw=2, label=label)
+
+    draw(left, run.train_risk, "-", SKY, "measured: training risk")
+    if analysis.held_out_kind == "measured":
+        draw(left, measured(run.held_out_risk), "-", BLUE, held_out_phrase(analysis))
+    draw(left, estimate.risk[: trusted + 1], "-.", "black", "estimated: leave-one-out")
+    if trusted < len(estimate.risk) - 1:
+        draw(left, estimate.risk, ":", "black", "estimated, but not trusted", trusted)
+    if analysis.certified_risk is not None:
+        draw(left, analysis.certified_risk, "--", BOUND_COLOURS[1], "certified: at most this")
+    theorems = [b for b in _on(analysis.main, "gap") if "Theorem" in b.source]
+    theorem = min(theorems, key=lambda b: (-max(0, b.applies_through), b.curve[1]))
+    if np.isfinite(theorem.curve[1]):
+        total, last = run.train_risk + theorem.curve, max(0, theorem.applies_through)
+        name = f"training risk + {cite(theorem)}"
+        if last:
+            draw(left, total[: last + 1], "--", BOUND_COLOURS[0], f"bound: {name}")
+        if last < run.steps:
+            draw(left, total, ":", BOUND_COLOURS[0], f"formula only: {name}", last)
+    left.set_yscale("log")
+    left.set_ylim(max(0.7 * run.train_risk.min(), 1e-6 * ceiling), ceiling)
+    draw(right, audit.measured_risk, "-", BLUE, "measured: real left-out runs")
+    draw(right, audit.estimated_risk, "-.", "black", "estimated")
+    right.set_ylim(0, 1.2 * min(ceiling, audit.measured_risk.max()) or 1.0)
+    for panel, steps in ((left, run.steps), (right, len(estimate.risk) - 1)):
+        panel.set_ylabel("risk on a left-out row")
+        drawing.step_axis(panel, steps, first=0)
+        drawing.legend_below(panel)
+    return figure
+
+
 def stability(analysis: Analysis) -> Figure:
     """How far the neighbours move apart in each run, against the bounds on it."""
     figure, axes = drawing.panels(*_both_titles(analysis))
-    for panel, trial in zip(axes, (analysis.main, analysis.safe), strict=True):
+    for panel, (trial, kind) in zip(axes, _both_trials(analysis), strict=True):
         run = trial.run
-        if run.stability is None:
+        drift = analysis.main_stability if trial is analysis.main else run.stability
+        if drift is None:
             # No theorem speaks of a whole fold.
             label, values = "squared distance, fold to full run", run.mean_squared_distance
             drawing.against_bounds(panel, label, run.checkpoints, measured(values), [])
         else:
             label = "squared distance, one row changed"
             drawing.against_bounds(
-                panel, label, run.checkpoints, run.stability, _on(trial, "stability")
+                panel, label, run.checkpoints, drift, _on(trial, "stability"), kind=kind
             )
         drawing.legend_below(panel)
     return figure
@@ -78,10 +124,10 @@ def eigenvalues(analysis: Analysis) -> Figure:
 def gaps(analysis: Analysis) -> Figure:
     """The measured gap of each run, against the bounds on it."""
     figure, axes = drawing.panels(*_both_titles(analysis), height=5.2)
-    for panel, trial in zip(axes, (analysis.main, analysis.safe), strict=True):
+    for panel, (trial, kind) in zip(axes, _both_trials(analysis), strict=True):
         steps, gap = np.arange(trial.run.steps + 1), measured(trial.run.gap)
         drawing.against_bounds(
-            panel, "held-out risk − training risk", steps, gap, _on(trial, "gap")
+            panel, "held-out risk − training risk", steps, gap, _on(trial, "gap"), kind=kind
         )
         _shade_vacuous(panel, trial)
         drawing.legend_below(panel)
@@ -92,13 +138,13 @@ def error_parts(analysis: Analysis) -> Figure:
     """The test error of a random step in three parts, and the bounds on the whole."""
     figure, (left, right) = drawing.panels(*_both_titles(analysis), height=4.9)
     parts = analysis.main.errors
-    for values, name, colour in (
-        (parts.test_error, "test error", BLUE),
-        (parts.approximation, "approximation", GREY),
-        (parts.optimisation, "optimisation", SKY),
-        (parts.generalisation, "generalisation", "black"),
+    for values, name, colour, kind in (
+        (parts.test_error, "test error", BLUE, analysis.held_out_kind),
+        (parts.approximation, "approximation", GREY, "measured"),
+        (parts.optimisation, "optimisation", SKY, "measured"),
+        (parts.generalisation, "generalisation", "black", analysis.held_out_kind),
     ):
-        left.plot(measured(values), color=colour, lw=2, label=f"{name} (measured)")
+        left.plot(measured(values), STYLES[kind], color=colour, lw=2, label=f"{name} ({kind})")
     left.set_ylabel("risk, averaged over the steps so far")
     drawing.step_axis(left, analysis.main.run.steps, first=0)
     drawing.legend_below(left, columns=2)
@@ -149,6 +195,10 @@ def _on(trial: Trial, quantity: Quantity) -> list[Bound]:
 
 def _title(name: str, trial: Trial) -> str:
     return f"{name}, step size {number(trial.run.step_sizes[0])}"
+
+
+def _both_trials(analysis: Analysis) -> list[tuple[Trial, str]]:
+    return [(analysis.main, analysis.held_out_kind), (analysis.safe, "measured")]
 
 
 def _both_titles(analysis: Analysis) -> tuple[str, str]:

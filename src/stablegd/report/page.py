@@ -25,7 +25,8 @@ def report_html(analysis: Analysis) -> str:
     return environment.get_template("report.html").render(
         analysis=analysis,
         findings=words.findings(analysis),
-        neighbours=words.neighbours_phrase(analysis),
+        held_out=words.held_out_phrase(analysis),
+        audit=words.audit_sentence(analysis),
         safe_neighbours=len(measured(analysis.safe.run.held_out_predictions)),
         has_oracle=any(b.quantity == "oracle" and b.applies for b in analysis.safe.bounds),
         figures=figures,

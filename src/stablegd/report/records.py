@@ -20,6 +20,7 @@ def summary_json(analysis: Analysis) -> str:
     """Return the findings, the settings and every bound, as strict JSON."""
     run, target, best = analysis.main.run, analysis.data.target, analysis.best_step
     error = "error_rate" if target.classes else "rmse"
+    estimate, certified = analysis.estimate, analysis.certified_risk
     summary = {
         "format_version": FORMAT_VERSION,
         "source": analysis.data.source,
@@ -34,7 +35,7 @@ def summary_json(analysis: Analysis) -> str:
         "still_falling": analysis.still_falling,
         "train_risk": run.train_risk[best],
         "held_out_risk": measured(run.held_out_risk)[best],
-        "held_out_kind": "measured",
+        "held_out_kind": analysis.held_out_kind,
         f"held_out_{error}": analysis.network.error,
         "baselines": {
             name: {
@@ -44,6 +45,17 @@ def summary_json(analysis: Analysis) -> str:
             }
             for name, score in (("linear", analysis.linear), ("constant", analysis.constant))
         },
+        "estimate": {
+            "kind": "estimated",
+            "steps": len(estimate.risk) - 1,
+            "trusted_through": estimate.trusted_through,
+            "audited_rows": len(estimate.audit.rows),
+            "largest_audit_error": estimate.audit.error.max(),
+            "kernel_drift": estimate.audit.kernel_drift[-1],
+        },
+        "certificate": None
+        if certified is None
+        else {"kind": "certified", "best_step": certified.argmin(), "risk": certified.min()},
         "findings": findings(analysis),
         "notices": analysis.notices,
         "settings": {
@@ -108,7 +120,7 @@ def curves_csv(analysis: Analysis) -> str:
     columns: dict[str, list[str]] = {"step": [str(step) for step in range(entries)]}
 
     def add(name: str, values: ArrayLike | None, steps: ArrayLike | None = None) -> None:
-        numbers = np.asarray([] if values is None else values, dtype=float)
+        numbers = np.asarray([] if values is None else values, dtype=float)[:entries]
         filled = np.full(entries, np.nan)
         filled[
             np.arange(len(numbers)) if steps is None or values is None else np.asarray(steps)
@@ -128,6 +140,9 @@ def curves_csv(analysis: Analysis) -> str:
                 add(f"{prefix}bound_{bound.name}", bound.curve[: bound.applies_through + 1])
 
     add_trial("", analysis.main)
+    add("stability", analysis.main_stability, main.checkpoints)
+    add("estimated_risk", analysis.estimate.risk[: analysis.estimate.trusted_through + 1])
+    add("certified_risk", analysis.certified_risk)
     add("smallest_eigenvalue", [c.smallest for c in analysis.curvatures], main.checkpoints)
     add("largest_eigenvalue", [c.largest for c in analysis.curvatures], main.checkpoints)
     add("bound_residual_blocks", [c.lower_bound for c in analysis.curvatures], main.checkpoints)

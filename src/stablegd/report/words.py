@@ -2,7 +2,7 @@
 
 import math
 
-from stablegd.analysis.experiment import PATIENCE, Analysis, measured
+from stablegd.analysis.experiment import Analysis, measured
 from stablegd.analysis.scores import Score
 from stablegd.descent.neighbours import KFold
 from stablegd.theory.bound import Bound
@@ -37,6 +37,27 @@ def neighbours_phrase(analysis: Analysis) -> str:
     return f"{neighbours.folds} folds" if isinstance(neighbours, KFold) else "leave-one-out"
 
 
+def held_out_phrase(analysis: Analysis) -> str:
+    """Say which kind of number the held-out risk is, and where it came from."""
+    if analysis.held_out_kind == "estimated":
+        return f"estimated leave-one-out, audited on {len(analysis.estimate.audit.rows)} rows"
+    return f"measured by {neighbours_phrase(analysis)}"
+
+
+def audit_sentence(analysis: Analysis) -> str:
+    estimate = analysis.estimate
+    audit, trusted, steps = estimate.audit, estimate.trusted_through, len(estimate.risk) - 1
+    verdict = (
+        f"It was at most {audit.error.max():.1%} off in {steps:,} steps."
+        if trusted == steps
+        else f"It was over 10% off after step {trusted:,}, and is not trusted from there on."
+    )
+    return (
+        f"The estimate was audited against {len(audit.rows)} real copies. {verdict} The network's "
+        f"kernel, which the estimate takes as fixed, moved by {audit.kernel_drift[-1]:.1%}."
+    )
+
+
 def findings(analysis: Analysis) -> list[str]:
     """Say where to stop, what error to expect, and which theorems apply."""
     return [_where_to_stop(analysis), _error_to_expect(analysis), _which_theorems(analysis)]
@@ -60,7 +81,7 @@ def _where_to_stop(analysis: Analysis) -> str:
             f"Step {best:,} is the best so far, and more steps (--steps) may lower it further."
         )
     waited = (
-        f"Training ended after {PATIENCE} more steps without improvement."
+        f"Training ended after {run.steps - best:,} more steps without improvement."
         if run.stop_reason == "no improvement"
         else f"It did not improve again by step {run.steps:,}, the last one."
     )
@@ -83,7 +104,7 @@ def _error_to_expect(analysis: Analysis) -> str:
     measure = "" if target.classes else "root mean square, "
     constant = "always choosing the commoner class" if target.classes else "a constant"
     text = (
-        f"{expected} ({measure}measured by {neighbours_phrase(analysis)}). A linear model gets "
+        f"{expected} ({measure}{held_out_phrase(analysis)}). A linear model gets "
         f"{error(analysis.linear)}, and {constant} gets {error(analysis.constant)}."
     )
     if analysis.network.error >= analysis.linear.error:
@@ -103,7 +124,9 @@ def _which_theorems(analysis: Analysis) -> str:
         tightest = min(applying, key=lambda bound: bound.value)
         return (
             f"{len(applying)} of the papers' bounds on overfitting apply to this run. "
-            + _compare(tightest, main.run.steps, float(measured(main.run.gap)[-1]))
+            + _compare(
+                tightest, main.run.steps, float(measured(main.run.gap)[-1]), analysis.held_out_kind
+            )
         )
     text = "None of the papers' theorems on overfitting covers this whole run"
     text += f": its step is {number(ratio)} times the safe one." if ratio > 1.5 else "."
@@ -118,13 +141,13 @@ def _which_theorems(analysis: Analysis) -> str:
     step, _, index = max(useful)
     return (
         f"{text} In a second run, at the safe step, they give a useful bound through step {step}. "
-        + _compare(on_safe[index], step, float(measured(safe.run.gap)[step]))
+        + _compare(on_safe[index], step, float(measured(safe.run.gap)[step]), "measured")
     )
 
 
-def _compare(bound: Bound, step: int, gap: float) -> str:
+def _compare(bound: Bound, step: int, gap: float, kind: str) -> str:
     vacuous = ", which is vacuous" if bound.vacuous_at(step) else ""
     return (
         f"At step {step:,} the tightest ({bound.source}) bounds the gap between true and training "
-        f"risk by {number(bound.curve[step])}{vacuous}; the measured gap is {number(gap)}."
+        f"risk by {number(bound.curve[step])}{vacuous}; the {kind} gap is {number(gap)}."
     )

@@ -32,6 +32,8 @@ class KernelFactor:
 
     def features_of(self, kernel: Floats) -> Floats:
         """Return the features (q, rank) of new inputs, from their kernel (q, n) with the rows."""
+        if not len(self.pivots):
+            return np.zeros((len(kernel), 0))
         triangle, known = self.features[self.pivots], kernel[:, self.pivots]
         return np.asarray(linalg.solve_triangular(triangle, known.T, lower=True).T)
 
@@ -47,7 +49,7 @@ def factor_kernel(model: Model, inputs: Floats, negligible: float, seed: int) ->
     features, remainder, pivots = np.zeros((n, 0)), diagonal.copy(), np.zeros(0, np.intp)
     while len(pivots) < MOST_RANK:
         chances = np.where(remainder > _ROUNDING * diagonal, remainder, 0.0)
-        if not (size := min(_BLOCK, np.count_nonzero(chances), MOST_RANK - len(pivots))):
+        if not (size := min(_BLOCK, int(np.count_nonzero(chances)), MOST_RANK - len(pivots))):
             break
         drawn = generator.choice(n, size, replace=False, p=chances / chances.sum())
         columns = tangent_kernel(model, inputs, inputs[drawn]) - features @ features[drawn].T

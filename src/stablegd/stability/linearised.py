@@ -40,7 +40,8 @@ class LinearisedRuns:
         self._run, self._factor, self._replay = run, factor, Replay(run)
         n, rank = factor.features.shape
         self._basis, self._features = np.eye(rank), np.ascontiguousarray(factor.features)
-        self._eigenvalues, self._bends = np.zeros(rank), np.zeros(n)
+        self._eigenvalues: Floats = np.zeros(rank)
+        self._bends: Floats = np.zeros(n)
         # δ_i is offsets[i] in the basis, plus totals[i] times what the factor misses of ∇f_i.
         self._offsets, self._totals = np.zeros((n, rank)), np.zeros(n)
 
@@ -114,11 +115,12 @@ def _respond(
             change += feature[axis] * offset[axis]
         changes[row, 0] = change + remainder[row] * totals[row]
         for step in range(len(rates)):
-            rate, change = rates[step], 0.0
-            push = rate * (slopes[row, step] + bends[row] * changes[row, step])
+            # g″·D cancels the row's own share of A, which holds only the part within the basis.
+            rate = rates[step]
+            push, change = rate * (slopes[row, step] + bends[row] * change), 0.0
             for axis in range(len(feature)):
                 moved = (1.0 - rate * eigenvalues[axis]) * offset[axis] + push * feature[axis]
                 offset[axis] = moved
                 change += feature[axis] * moved
-            totals[row] += push
+            totals[row] += rate * slopes[row, step]
             changes[row, step + 1] = change + remainder[row] * totals[row]

@@ -37,7 +37,8 @@ class Certificate:
     @property
     def useful_through(self) -> int:
         """The last step whose certified risk is no worse than the untrained network's risk."""
-        return int(np.flatnonzero(self.risk <= self.risk[0])[-1])
+        useful = np.isfinite(self.risk) & (self.risk <= self.risk[0])
+        return int(np.flatnonzero(useful).max(initial=0))
 
     @property
     def best_step(self) -> int:

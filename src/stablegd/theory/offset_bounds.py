@@ -110,7 +110,7 @@ class OffsetBounds:
         if self._margin < _LEAST_MARGIN:
             return self.distance
         share = self._first * self._root_moment * math.sqrt(self._horizon / (0.75 * self._margin))
-        return np.fmin(self.distance, self._neuron_pushes + share * self.distance)
+        return np.asarray(np.fmin(self.distance, self._neuron_pushes + share * self.distance))
 
     def _residual_curvature(self) -> Floats:
         """Return ε: the lesser of the bound that ignores signs, and the anchor's exact norm."""
