@@ -78,6 +78,18 @@ def as_vector(values: ArrayLike, size: int, name: str) -> Floats:
     return vector
 
 
+def as_weights(values: ArrayLike, n_rows: int) -> Floats:
+    """Return one weight of 0 or more for each row, not all of them 0."""
+    weights = as_vector(values, n_rows, "sample_weight")
+    if (weights < 0).any():
+        raise InputError(
+            f"sample_weight is negative in row {np.argmax(weights < 0)}. Use weights of 0 or more."
+        )
+    if not weights.any():
+        raise InputError("Every sample weight is zero. Give at least one row a weight above zero.")
+    return weights
+
+
 def as_count(value: object, name: str, minimum: int = 1) -> int:
     """Return a whole number that is at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:

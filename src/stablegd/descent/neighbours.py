@@ -46,17 +46,28 @@ class LeaveOneOut(Neighbours):
 class KFold(Neighbours):
     """Shuffled folds of nearly equal size. Each neighbour leaves one fold out.
 
-    Identical rows share a fold, and so do rows with the same label in `groups`.
+    Identical rows share a fold, and so do rows with the same label in `groups`. With `stratify`,
+    each of its classes is spread over the folds as evenly as that allows.
     """
 
     folds: int
     seed: int
     groups: Indices | None
+    stratify: Indices | None
 
-    def __init__(self, folds: int = 10, seed: int = 0, *, groups: ArrayLike | None = None) -> None:
+    def __init__(
+        self,
+        folds: int = 10,
+        seed: int = 0,
+        *,
+        groups: ArrayLike | None = None,
+        stratify: ArrayLike | None = None,
+    ) -> None:
         object.__setattr__(self, "folds", as_count(folds, "The number of folds", 2))
         object.__setattr__(self, "seed", as_count(seed, "The seed", 0))
         object.__setattr__(self, "groups", None if groups is None else _group_numbers(groups))
+        classes = None if stratify is None else _group_numbers(stratify, "stratify")
+        object.__setattr__(self, "stratify", classes)
 
     def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
         units = twin_numbers(inputs, targets)
@@ -71,6 +82,10 @@ class KFold(Neighbours):
             )
         # The largest units go first, each to the emptiest fold; equal ones come in shuffled order.
         shuffled = np.random.default_rng(self.seed).permutation(len(sizes))
+        if self.stratify is not None:
+            class_of = np.empty(len(sizes), np.intp)
+            class_of[units] = _one_per_row(self.stratify, len(inputs), "stratify")
+            shuffled = shuffled[np.argsort(class_of[shuffled], kind="stable")]
         fold_of, loads = np.empty(len(sizes), np.intp), [(0, fold) for fold in range(self.folds)]
         for unit in shuffled[np.argsort(-sizes[shuffled], kind="stable")]:
             load, fold_of[unit] = loads[0]
@@ -147,22 +162,22 @@ def _one_each(rows: Indices, n: int) -> list[Indices]:
     return list(rows[:, None])
 
 
-def _group_numbers(groups: ArrayLike) -> Indices:
+def _group_numbers(groups: ArrayLike, name: str = "groups") -> Indices:
     labels = np.asarray(groups, dtype=object)
     if labels.ndim != 1:
-        raise InputError(f"groups has shape {labels.shape}. Pass one label for each row.")
+        raise InputError(f"{name} has shape {labels.shape}. Pass one label for each row.")
     numbers: dict[Hashable, int] = {}
     for row, label in enumerate(labels):
         missing = not isinstance(label, str) and str(label) in ("None", "nan", "NaT", "<NA>")
         if missing or not isinstance(label, Hashable):
-            raise InputError(f"groups has no label in row {row}. Give every row a group.")
+            raise InputError(f"{name} has no label in row {row}. Give every row one.")
         numbers.setdefault(label, len(numbers))
     return frozen(np.array([numbers[label] for label in labels], np.intp))
 
 
-def _one_per_row(groups: Indices, n: int) -> Indices:
+def _one_per_row(groups: Indices, n: int, name: str = "groups") -> Indices:
     if len(groups) != n:
-        raise InputError(f"groups has {len(groups)} labels for {n} rows. Give one for each row.")
+        raise InputError(f"{name} has {len(groups)} labels for {n} rows. Give one for each row.")
     return groups
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablegd.base.arrays import Floats, Indices, as_inputs, frozen
+from stablegd.base.arrays import Floats, Indices, as_inputs, as_weights, frozen
 from stablegd.base.errors import InputError
 from stablegd.descent.neighbours import Neighbours, ReplaceOne
 from stablegd.models.leg import Rows
@@ -36,6 +36,7 @@ class Problem:
 
     Attributes:
         inputs, targets: All rows, in float64.
+        weights: Each row's weight over the sample's total, or None if they are all 1/n.
         shares: The full run's, then each neighbour's.
         held_rows: The neighbours' left-out rows, end to end.
         compared_rows: The held rows if they are not the whole sample, else none. The full run
@@ -47,6 +48,7 @@ class Problem:
     dtype: np.dtype[Any]
     inputs: Floats
     targets: Floats
+    weights: Floats | None
     n: int
     shares: list[Share]
     held_rows: Indices
@@ -59,8 +61,8 @@ class Problem:
         return slice(len(self.inputs) - len(self.test_rows))
 
     def rows(self) -> Rows:
-        """Return the rows as a leg takes them. Every run divides by n, as the papers do."""
-        weights = np.full(len(self.inputs), 1 / self.n)
+        """Return the rows as a leg takes them. Every run divides by the whole sample's weight."""
+        weights = np.full(len(self.inputs), 1 / self.n) if self.weights is None else self.weights
         return Rows(self.inputs.astype(self.dtype, copy=False), self.targets, weights, self.loss)
 
 
@@ -72,6 +74,7 @@ def pose(
     neighbours: Neighbours | None,
     test: tuple[ArrayLike, ArrayLike] | None,
     dtype: DTypeLike,
+    sample_weight: ArrayLike | None,
 ) -> Problem:
     """Check the caller's arguments and lay the rows out."""
     if not isinstance(neighbours, Neighbours | None):
@@ -104,9 +107,20 @@ def pose(
     shares = [Share(n, _NO_ROWS, _NO_ROWS, np.concatenate([test_rows, compared_rows]))]
     shares += [Share(n, rows, new, rows) for rows, new in zip(left_out, added, strict=True)]
     precision = _precision(dtype, inputs, targets, model.parameters)
-    return Problem(
-        model, loss, precision, inputs, targets, n, shares, held_rows, test_rows, compared_rows
-    )
+    weights = None
+    if sample_weight is not None:
+        weights = np.ones(len(inputs))
+        weights[:n] = _shares_of_weight(as_weights(sample_weight, n), held_rows)
+        weights[n:first_test_row] = weights[held_rows[: first_test_row - n]]
+    rows = held_rows, test_rows, compared_rows
+    return Problem(model, loss, precision, inputs, targets, weights, n, shares, *rows)
+
+
+def _shares_of_weight(weights: Floats, held_rows: Indices) -> Floats:
+    if len(held_rows) and not weights[held_rows].any():
+        raise InputError("Every left-out row has weight zero. Leave out rows that have weight.")
+    scaled = weights / weights.max()
+    return np.asarray(scaled / scaled.sum())
 
 
 def _precision(dtype: DTypeLike, *arrays: Floats) -> np.dtype[Any]:

@@ -28,6 +28,10 @@ class Run(Generic[ModelT]):
     y: Floats
     loss: Loss
     step_sizes: Floats
+    automatic_steps: bool
+    momenta: Floats | None
+    weight_decay: float
+    sample_weight: Floats | None
     neighbours: Neighbours | None
     dtype: str
 
@@ -36,6 +40,7 @@ class Run(Generic[ModelT]):
     stop_reason: StopReason
     best_step: int | None
     best_model: ModelT | None
+    best_neighbours: tuple[ModelT, ...] | None
     held_out_rows: Indices | None
     held_out_predictions: Floats | None
 
@@ -99,6 +104,25 @@ class Run(Generic[ModelT]):
             text += f", best_step={self.best_step}"
             text += f", best held_out_risk={self.held_out_risk[self.best_step]:.4g}"
         return text + ")"
+
+
+def beyond_plain_descent(run: Run[ModelT]) -> str | None:
+    """Name what a run uses that plain descent on the mean loss does not, if there is anything."""
+    used = {
+        "momentum": run.momenta is not None,
+        "weight decay": run.weight_decay > 0,
+        "row weights": run.sample_weight is not None and np.ptp(run.sample_weight) > 0,
+    }
+    return " and ".join(name for name, present in used.items() if present) or None
+
+
+def require_plain_descent(run: Run[ModelT]) -> None:
+    """Refuse a run that a derivation for plain descent does not cover."""
+    if extra := beyond_plain_descent(run):
+        raise InputError(
+            f"This is derived for plain descent, and the run uses {extra}. Train without that, or "
+            "measure the held-out risk with neighbours."
+        )
 
 
 def require_run(run: object) -> None:

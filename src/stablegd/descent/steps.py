@@ -1,7 +1,9 @@
 """Step sizes: the caller's, the theory's safe one, and one large enough to learn with."""
 
 import math
+import numbers
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +17,9 @@ from stablegd.models.smoothness import HasDerivativeBounds, Support, smoothness,
 from stablegd.models.two_layer import TwoLayerNet
 
 StepSize = float | ArrayLike | Callable[[int], float]
+Momentum = float | Literal["auto"]
+
+_MOST_MOMENTUM = 0.99
 
 
 def schedule(step_size: StepSize, steps: int) -> Floats:
@@ -34,6 +39,15 @@ def schedule(step_size: StepSize, steps: int) -> Floats:
             f"The step size at step {np.argmax(sizes < 0)} is negative. Use sizes of 0 or more."
         )
     return sizes[:steps].copy()
+
+
+def momentum_schedule(momentum: Momentum, steps: int) -> Floats | None:
+    """Return μ for each step, or None for plain descent. "auto" is min(0.99, t/(t + 3))."""
+    if isinstance(momentum, str) and momentum == "auto":
+        return np.minimum(_MOST_MOMENTUM, np.arange(steps) / (np.arange(steps) + 3))
+    if not isinstance(momentum, numbers.Real) or not 0 <= float(momentum) < 1:
+        raise InputError(f"momentum is {momentum!r}. Use 'auto', or a number from 0 to below 1.")
+    return np.full(steps, float(momentum)) if momentum else None
 
 
 def steps_within_horizon(step_sizes: Floats, n: int, exponent: float) -> int | None:

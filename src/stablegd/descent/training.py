@@ -1,37 +1,40 @@
 """`train`: check the request, drive the engine through its rounds, and assemble the Run."""
 
-import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablegd.base.arrays import Floats, as_count
+from stablegd.base.arrays import Floats, as_count, as_positive
 from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import DivergenceError, InputError
 from stablegd.base.memory import require_memory
-from stablegd.descent.distances import Distances, measure_distances
-from stablegd.descent.engine import Diverged, Engine
+from stablegd.descent.distances import Distances
+from stablegd.descent.engine import Diverged, Engine, Method
 from stablegd.descent.neighbours import Neighbours
 from stablegd.descent.problem import Problem, pose
+from stablegd.descent.rounds import ROUND_PREDICTIONS, Progress, run_rounds
 from stablegd.descent.run import ModelT, Run
-from stablegd.descent.steps import StepSize, safe_step_size, schedule, steps_within_horizon
+from stablegd.descent.sharpness import STEP_TIMES_SHARPNESS
+from stablegd.descent.steps import (
+    Momentum,
+    StepSize,
+    momentum_schedule,
+    safe_step_size,
+    schedule,
+    steps_within_horizon,
+)
 from stablegd.descent.workers import Workers
 from stablegd.models.losses import Loss, as_loss
 from stablegd.models.protocol import Model, require_model
 from stablegd.models.smoothness import Support
 from stablegd.spectrum.hessian import curvature
 
-Progress = Callable[[int, int], None]
-
-# A round or a leg should last about this long, so that progress shows and Ctrl-C is prompt.
-_ROUND_SECONDS = 0.5
-# Each leg ends with an extra forward pass, which is under 2% of a leg of this many steps.
-_EFFICIENT_STEPS = 32
-_ROUND_PREDICTIONS = 1 << 21
+# An automatic step that diverges between two probes is halved, and training begins again.
+_AUTOMATIC_ATTEMPTS = 4
 
 
 def train(
@@ -43,10 +46,14 @@ def train(
     steps: int = 100,
     neighbours: Neighbours | None = None,
     *,
+    momentum: Momentum = 0.0,
+    weight_decay: float = 0.0,
+    sample_weight: ArrayLike | None = None,
     patience: int | None = None,
     stop_exponent: float | None = None,
     test: tuple[ArrayLike, ArrayLike] | None = None,
     checkpoints: Iterable[int] | None = None,
+    keep_neighbours: bool = False,
     dtype: DTypeLike = "float64",
     n_jobs: int | None = None,
     progress: Progress | None = None,
@@ -60,17 +67,22 @@ def train(
         model: The start. It is not changed.
         X: Inputs (n, d).
         y: Targets (n,) or (n, k).
-        loss: "squared", "logistic", "pseudo_huber" or "log_cosh", or a loss object.
+        loss: "squared", "logistic", "pseudo_huber", "log_cosh" or "softmax", or a loss object.
         step_size: A constant, one value per step, or a function of the step number. The default
             is the safe step of the theorems, which is usually much too small to learn quickly.
+            "auto" is 0.8/λmax of the full run, measured as it goes, and it never grows.
         steps: The number of steps, or with a stopping rule the most.
         neighbours: The other runs to train, which give the held-out risk and the stability.
+        momentum: Nesterov's μ, or "auto" for min(0.99, t/(t + 3)) at step t.
+        weight_decay: Adds weight_decay·w to the gradient. The risks do not include its penalty.
+        sample_weight: (n,). The training and held-out risks become weighted means.
         patience: Stop once the held-out risk has not improved for this many steps.
         stop_exponent: α. Stop at the last step with ηT ≤ n^α, a rule that is fixed in advance and
             so is covered by the theorems.
         test: (X_test, y_test), scored by the full run at every step.
         checkpoints: The steps at which to keep the model and measure stability, besides the first
             and the last. The default is 1, 2, 4, 8 and so on.
+        keep_neighbours: Keep each neighbour's model at the best step, as `best_neighbours`.
         dtype: The working precision, "float32" or "float64".
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         progress: Called with the steps taken and the most steps, after each round.
@@ -82,7 +94,7 @@ def train(
     """
     require_model(model)
     steps = as_count(steps, "The number of steps", 0)
-    problem = pose(model, X, y, as_loss(loss), neighbours, test, dtype)
+    problem = pose(model, X, y, as_loss(loss), neighbours, test, dtype, sample_weight)
     if patience is not None:
         patience = as_count(patience, "patience")
         if neighbours is None:
@@ -94,20 +106,35 @@ def train(
         raise InputError(f"progress is {progress!r}. Pass a function of (steps taken, most steps).")
     marks = _checkpoint_steps(checkpoints, steps)
     workers = Workers(n_jobs, at_most=len(problem.shares))
-    _require_room(problem, steps, len(marks), workers.count)
-    step_sizes = schedule(_default_step(problem, steps) if step_size is None else step_size, steps)
+    # A velocity doubles a run's state, and kept neighbours add two copies and a float64 model.
+    copies = (2 if momentum else 1) * (3 if keep_neighbours else 1) + 2 * bool(keep_neighbours)
+    _require_room(problem, steps, len(marks), workers.count, copies)
+    decay = 0.0 if weight_decay == 0 else as_positive(weight_decay, "weight_decay")
+    automatic = isinstance(step_size, str) and step_size == "auto"
+    if automatic and stop_exponent is not None:
+        raise InputError("stop_exponent needs step sizes that are fixed in advance. Give a number.")
+    if step_size is None:
+        step_size = _default_step(problem, steps)
+    step_sizes = np.zeros(steps) if automatic else schedule(step_size, steps)
     horizon = None
     if stop_exponent is not None:
         horizon = steps_within_horizon(step_sizes, problem.n, stop_exponent)
     if horizon is not None:
         step_sizes, marks = step_sizes[:horizon], {min(mark, horizon) for mark in marks}
 
+    momenta = momentum_schedule(momentum, steps)
+
     with workers:
-        engine = Engine(problem, step_sizes, workers)
-        try:
-            kept, distances = _run_rounds(engine, workers, marks, patience, progress)
-        except Diverged as failure:
-            raise DivergenceError(failure.step, _step_to_suggest(problem, steps)) from None
+        for attempt in range(_AUTOMATIC_ATTEMPTS):
+            boldness = STEP_TIMES_SHARPNESS / 2**attempt if automatic else None
+            method = Method(step_sizes, momenta, decay, boldness)
+            engine = Engine(problem, method, workers, keep_neighbours)
+            try:
+                kept, distances = run_rounds(engine, workers, marks, patience, progress)
+                break
+            except Diverged as failure:
+                if not automatic or attempt == _AUTOMATIC_ATTEMPTS - 1:
+                    raise DivergenceError(failure.step, _step_to_suggest(problem, steps)) from None
         run = cast(Run[ModelT], _assemble(engine, neighbours, kept, distances))
 
     if run.steps == horizon:
@@ -119,7 +146,9 @@ def train(
             RuntimeWarning,
             stacklevel=2,
         )
-    if run.train_risk[-1] > 1.001 * run.train_risk[0] + np.finfo(problem.dtype).eps ** 2:
+    # Weight decay may raise the risk by as much as it lowers the penalty.
+    ceiling = run.train_risk[0] + decay * float(np.square(model.parameters).sum()) / 2
+    if run.train_risk[-1] > 1.001 * ceiling + np.finfo(problem.dtype).eps ** 2:
         warnings.warn(
             f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}, so "
             f"the step size is too large. A safe one is {_step_to_suggest(problem, steps):.3g}.",
@@ -138,13 +167,15 @@ def _checkpoint_steps(requested: Iterable[int] | None, steps: int) -> set[int]:
     return {0, steps} | {step for step in marks if step < steps}
 
 
-def _require_room(problem: Problem, steps: int, checkpoints: int, workers: int) -> None:
+def _require_room(
+    problem: Problem, steps: int, checkpoints: int, workers: int, copies: int
+) -> None:
     size, runs = problem.start.parameters.size, len(problem.shares)
-    weights = runs * size * problem.dtype.itemsize
+    weights = copies * runs * size * problem.dtype.itemsize
     models = 8 * size * (checkpoints + 8)
     # A worker holds a few copies of the weights, and a tile of activations for each neuron.
     scratch = 8 * workers * size * (8 + 200 / problem.start.n_features)
-    records = 8 * (12 * steps + 4 * _ROUND_PREDICTIONS * (runs > 1))
+    records = 8 * (12 * steps + 4 * ROUND_PREDICTIONS * (runs > 1))
     require_memory(
         weights + models + scratch + records + problem.inputs.nbytes,
         f"Training {runs:,} run(s) of {size:,} parameters for {steps:,} steps",
@@ -176,54 +207,6 @@ def _step_to_suggest(problem: Problem, steps: int) -> float:
     return 0.5 / (max(start.largest, -start.smallest) or 1.0)
 
 
-def _run_rounds(
-    engine: Engine,
-    workers: Workers,
-    marks: set[int],
-    patience: int | None,
-    progress: Progress | None,
-) -> tuple[dict[int, Model], list[Distances]]:
-    """Advance to the end, and return the full run's model and the distances at each checkpoint."""
-    start, steps = engine.problem.start, len(engine.step_sizes)
-    kept: dict[int, Model] = {}
-    distances: list[Distances] = []
-
-    def last_step() -> int:
-        # No round passes the earliest step at which patience could run out.
-        if patience is None:
-            return steps
-        return min(steps, patience + (engine.best.step if engine.best else 0))
-
-    def keep() -> None:
-        kept[engine.step] = start.with_parameters(engine.weights[0])
-        if len(engine.weights) > 1:
-            distances.append(measure_distances(start, engine.weights, workers))
-
-    keep()
-    if steps == 0:
-        engine.advance(0)
-    upcoming, length = sorted(marks - {0}, reverse=True), 1
-    while engine.step < last_step():
-        taken = min(length, upcoming[-1] - engine.step, last_step() - engine.step)
-        began = time.perf_counter()
-        engine.advance(taken)
-        length = _round_length(engine.problem, workers, (time.perf_counter() - began) / taken)
-        if engine.step == upcoming[-1] or engine.step == last_step():
-            upcoming.pop()
-            keep()
-        if progress is not None:
-            progress(engine.step, steps)
-    return kept, distances
-
-
-def _round_length(problem: Problem, workers: Workers, seconds_per_step: float) -> int:
-    in_a_round = _ROUND_SECONDS / max(seconds_per_step, 1e-9)
-    in_a_leg = in_a_round * len(problem.shares) / workers.count
-    watched = (len(problem.held_rows) + len(problem.shares[0].watched)) * problem.start.n_outputs
-    length = max(in_a_round, min(in_a_leg, _EFFICIENT_STEPS))
-    return max(1, int(min(length, _ROUND_PREDICTIONS / (watched + len(problem.shares)))))
-
-
 def _assemble(
     engine: Engine,
     neighbours: Neighbours | None,
@@ -241,18 +224,25 @@ def _assemble(
         return None if np.isnan(values).all() else values
 
     order = np.argsort(problem.held_rows, kind="stable")
+    method = engine.method
+    at_best = tuple(map(start.with_parameters, engine.weights_at_best_step(best))) if best else ()
     return Run(
         start=start,
         X=problem.inputs[: problem.n],
         y=like_predictions(problem.targets[: problem.n]),
         loss=problem.loss,
-        step_sizes=engine.step_sizes[:steps],
+        step_sizes=method.step_sizes[:steps],
+        automatic_steps=method.step_times_sharpness is not None,
+        momenta=None if method.momenta is None else method.momenta[:steps],
+        weight_decay=method.weight_decay,
+        sample_weight=None if problem.weights is None else problem.weights[: problem.n],
         neighbours=neighbours,
         dtype=problem.dtype.name,
         model=kept[steps],
-        stop_reason="completed" if steps == len(engine.step_sizes) else "no improvement",
+        stop_reason="completed" if steps == len(method.step_sizes) else "no improvement",
         best_step=best.step if best else None,
-        best_model=start.with_parameters(engine.weights_at_best_step(best)) if best else None,
+        best_model=at_best[0] if best else None,
+        best_neighbours=at_best[1:] or None,
         held_out_rows=problem.held_rows[order] if best else None,
         held_out_predictions=like_predictions(best.predictions[order]) if best else None,
         train_risk=engine.train_risk[entries],

@@ -1,6 +1,7 @@
 """Convex losses g(f, y), their derivatives in f, and the suprema that the theory needs.
 
-Predictions and targets are shaped (..., n, k), and a row's loss is the sum over its k outputs.
+Predictions and targets are shaped (..., n, k), and a row's loss is the sum over its k outputs,
+except for softmax, which couples them.
 """
 
 import math
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from stablegd.base.arrays import Floats, as_columns, as_positive, choose
+from stablegd.base.arrays import Floats, as_columns, as_floats, as_positive, choose
 from stablegd.base.errors import InputError
 
 
@@ -150,10 +151,53 @@ class LogCosh(RobustLoss):
         return np.asarray(change * (1 - np.tanh((f - y) / self.scale) ** 2))
 
 
+@dataclass(frozen=True)
+class Softmax(Loss):
+    """ln Σ_c exp(f_c) − f_y, for k ≥ 2 outputs. Labels 0 to k − 1 become rows of indicators."""
+
+    name = "softmax"
+
+    @property
+    def suprema(self) -> tuple[float, float, float]:
+        # Along a unit vector, g″ and g‴ are cumulants of a variable whose range is at most √2.
+        return 1.0, 1 / 2, math.sqrt(8) / (6 * math.sqrt(3))
+
+    def value(self, f: Floats, y: Floats) -> Floats:
+        shifted = f - f.max(axis=-1, keepdims=True)
+        return np.asarray(np.log(_per_row(np.exp(shifted))) - _per_row(y * shifted))
+
+    def first(self, f: Floats, y: Floats) -> Floats:
+        return np.asarray(special.softmax(f, axis=-1) - y)
+
+    def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        chances = special.softmax(f, axis=-1)
+        return np.asarray(chances * (change - _per_row(chances * change)[..., None]))
+
+    def targets(self, y: ArrayLike, n_rows: int, n_outputs: int, name: str = "y") -> Floats:
+        if n_outputs < 2:
+            raise InputError(
+                "The softmax loss needs one output for each class, and the model has 1. Build it "
+                "with n_outputs, or use the logistic loss for two classes."
+            )
+        given = as_floats(y, name)
+        if given.ndim == 2 and given.shape[1] > 1:
+            chances = as_columns(given, n_rows, n_outputs, name)
+        else:
+            chances = 1.0 * (as_columns(given, n_rows, 1, name) == np.arange(n_outputs))
+        wrong = (chances < 0).any(axis=1) | (np.abs(chances.sum(axis=1) - 1) > 1e-6)
+        if wrong.any():
+            raise InputError(
+                f"{name} has {given[np.argmax(wrong)]} in row {np.argmax(wrong)}. For the softmax "
+                f"loss, give class numbers from 0 to {n_outputs - 1}, or rows of probabilities."
+            )
+        return chances
+
+
 def _per_row(losses: Floats) -> Floats:
     return np.asarray(losses.sum(axis=-1))
 
 
+# The losses of one number, which are those that the theory covers
 LOSSES: dict[str, Loss] = {
     loss.name: loss for loss in (Squared(), Logistic(), PseudoHuber(), LogCosh())
 }
@@ -161,4 +205,6 @@ LOSSES: dict[str, Loss] = {
 
 def as_loss(loss: str | Loss) -> Loss:
     """Return the loss of that name, or the loss itself."""
-    return loss if isinstance(loss, Loss) else choose(loss, LOSSES, "loss")
+    if isinstance(loss, Loss):
+        return loss
+    return choose(loss, {**LOSSES, Softmax.name: Softmax()}, "loss")

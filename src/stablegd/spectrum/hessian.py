@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, as_count, as_inputs, as_positive
+from stablegd.base.arrays import Floats, as_count, as_inputs, as_positive, as_weights
 from stablegd.models.losses import Loss, as_loss
 from stablegd.models.protocol import HasCurvatureFloor, Model, Operator, require_model
 from stablegd.spectrum.lanczos import extreme_eigenvalues
@@ -46,6 +46,7 @@ def curvature(
     y: ArrayLike,
     loss: str | Loss = "squared",
     *,
+    sample_weight: ArrayLike | None = None,
     tolerance: float = 1e-9,
     max_products: int = 3000,
     chunk_rows: int | None = None,
@@ -57,6 +58,7 @@ def curvature(
     RuntimeWarning says so.
 
     Args:
+        sample_weight: (n,), for the weighted mean loss. There is then no `lower_bound`.
         tolerance: The largest residual accepted, as a fraction of the Hessian's norm.
         max_products: The most Hessian-vector products to spend on the iteration.
         chunk_rows: Work on this many rows at a time. That bounds the memory and gives the same
@@ -67,17 +69,23 @@ def curvature(
     loss, inputs = as_loss(loss), as_inputs(X, model.n_features)
     targets = loss.targets(y, len(inputs), model.n_outputs)
     tolerance = as_positive(tolerance, "tolerance")
+    weights = np.ones(len(inputs))
+    if sample_weight is not None:
+        weights = as_weights(sample_weight, len(inputs))
+    weights = weights / weights.sum()
     smallest, largest, products = extreme_eigenvalues(
-        model.hessian_operator(inputs, targets, loss)
+        model.hessian_operator(inputs, targets, loss, weights)
         if chunk_rows is None
-        else _chunked_hessian(model, inputs, targets, loss, as_count(chunk_rows, "chunk_rows")),
+        else _chunked_hessian(
+            model, inputs, targets, loss, weights, as_count(chunk_rows, "chunk_rows")
+        ),
         model.parameters.size,
         tolerance=tolerance,
         max_products=as_count(max_products, "max_products"),
         seed=as_count(seed, "The seed", 0),
     )
     floor = -np.inf
-    if isinstance(model, HasCurvatureFloor):
+    if isinstance(model, HasCurvatureFloor) and np.ptp(weights) == 0:
         floor = model.curvature_floor(inputs, targets, loss)
     result = Curvature(
         # Rounding alone can put a Ritz value below the floor, as a false negative eigenvalue.
@@ -101,11 +109,9 @@ def curvature(
 
 
 def _chunked_hessian(
-    model: Model, inputs: Floats, targets: Floats, loss: Loss, chunk_rows: int
+    model: Model, inputs: Floats, targets: Floats, loss: Loss, weights: Floats, chunk_rows: int
 ) -> Operator:
-    # Every row weighs 1/n. A mean of the chunks' means would overweight a short last chunk.
-    weights = np.full(len(inputs), 1 / len(inputs))
-
+    # Every row keeps its own weight. A mean of the chunks' means would overweight a short last one.
     def product(direction: Floats) -> Floats:
         total = np.zeros_like(direction)
         for start in range(0, len(inputs), chunk_rows):

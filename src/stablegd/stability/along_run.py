@@ -20,7 +20,13 @@ def curvature_along(
     """Measure the full run's `curvature` on its training data, at each of `run.checkpoints`."""
     require_run(run)
     measure = partial(
-        curvature, X=run.X, y=run.y, loss=run.loss, tolerance=tolerance, max_products=max_products
+        curvature,
+        X=run.X,
+        y=run.y,
+        loss=run.loss,
+        sample_weight=run.sample_weight,
+        tolerance=tolerance,
+        max_products=max_products,
     )
     with Workers(n_jobs, at_most=_MOST_WORKERS) as workers:
         return list(workers.map(measure, run.checkpoint_models))

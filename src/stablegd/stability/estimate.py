@@ -15,7 +15,7 @@ from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.descent.neighbours import LeaveOneOut, twin_numbers
 from stablegd.descent.replay import Replay
-from stablegd.descent.run import Run, require_run
+from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.descent.workers import Workers
 from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel
@@ -115,6 +115,7 @@ def estimate_leave_one_out(
         progress: Called with the steps taken by all the replayed runs, and their total.
     """
     require_run(run)
+    require_plain_descent(run)
     n, seed = len(run.X), as_count(seed, "The seed", 0)
     if run.start.n_outputs != 1:
         raise InputError(

@@ -11,7 +11,7 @@ from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.descent.replay import Replay
-from stablegd.descent.run import Run, require_run
+from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.models.losses import LOSSES
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.offset_bounds import OffsetBounds
@@ -64,6 +64,7 @@ def certify(run: Run[Any], *, progress: Callable[[int, int], None] | None = None
         InputError: The run is outside that setting.
     """
     require_run(run)
+    require_plain_descent(run)
     if reason := why_not_certifiable(run):
         raise InputError(f"{reason} Use estimate_leave_one_out, or train with neighbours.")
     shape = run.steps + 1, len(run.X)

@@ -8,7 +8,7 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, as_positive
 from stablegd.descent.neighbours import ReplaceOne
-from stablegd.descent.run import Run
+from stablegd.descent.run import Run, beyond_plain_descent
 from stablegd.models.losses import Logistic
 from stablegd.models.smoothness import HasDerivativeBounds, Support
 from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked, shown_above
@@ -32,6 +32,14 @@ class Setting:
         self.run, self.declared, self.n = run, declared, len(run.X)
         max_input_norm, max_target = declared.max_input_norm, declared.max_target
         self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
+        self.refusal: Hypothesis | None = None
+        if extra := beyond_plain_descent(run) or (run.automatic_steps and "automatic step sizes"):
+            self.refusal = self.fact(
+                "The run is plain descent on the mean loss, with step sizes given in advance",
+                False,
+                f"This run uses {extra}, which neither paper covers.",
+                "Train without that for a bound. The measurements hold either way.",
+            )
         inputs, targets = run.X, run.y.reshape(self.n, -1)
         self.sample = Support.of_sample(run.start, inputs, targets)
         if isinstance(run.neighbours, ReplaceOne):
@@ -111,6 +119,8 @@ class Setting:
         constants: Mapping[str, float] | None = None,
     ) -> Bound:
         """Attach a result's curve, or None if its formula has no meaning for this run."""
+        if self.refusal is not None:
+            curve, hypotheses = None, [self.refusal, *hypotheses]
         lower = result.quantity == "smallest eigenvalue"
         nothing = np.full(self.run.steps + 1, -np.inf if lower else np.inf)
         trivial = nothing

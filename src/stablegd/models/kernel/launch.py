@@ -9,13 +9,22 @@ from stablegd.models.kernel import loop
 from stablegd.models.kernel.workspace import new_workspace, pack, unpack
 from stablegd.models.layers import Layers
 from stablegd.models.leg import Leg, LegResult, Rows
-from stablegd.models.losses import LogCosh, Logistic, Loss, PseudoHuber, RobustLoss, Squared
+from stablegd.models.losses import (
+    LogCosh,
+    Logistic,
+    Loss,
+    PseudoHuber,
+    RobustLoss,
+    Softmax,
+    Squared,
+)
 
 _LOSS_CODES: dict[type[Loss], int] = {
     Squared: loop.SQUARED,
     Logistic: loop.LOGISTIC,
     PseudoHuber: loop.PSEUDO_HUBER,
     LogCosh: loop.LOG_COSH,
+    Softmax: loop.SOFTMAX,
 }
 
 

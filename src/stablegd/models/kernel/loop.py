@@ -17,7 +17,7 @@ from stablegd.base.compiled import compiled
 from stablegd.models.kernel.tiles import backward, forward
 from stablegd.models.kernel.workspace import BLOCK_ROWS, TILE_ROWS, Workspace
 
-SQUARED, LOGISTIC, PSEUDO_HUBER, LOG_COSH = range(4)
+SQUARED, LOGISTIC, PSEUDO_HUBER, LOG_COSH, SOFTMAX = range(5)
 
 # Helpers are only called from compiled code, and wrappers for Python would double the compile time.
 _helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
@@ -50,6 +50,17 @@ def _loss_and_slope(loss: int, scale: float, f: float, y: float) -> tuple[float,
     half = math.sinh(curved / 2)
     value = math.log1p(2 * half * half) + (size - curved)
     return scale * scale * value, scale * math.tanh(error / scale)
+
+
+@_helper
+def _log_sum_exp(sums: Floats, offset: int, scale: float) -> float:
+    """Return ln Σ_c exp(scale·sums[offset, c])."""
+    top, total = sums[offset, 0], 0.0
+    for output in range(sums.shape[1]):
+        top = max(top, sums[offset, output])
+    for output in range(sums.shape[1]):
+        total += math.exp(scale * (sums[offset, output] - top))
+    return float(scale * top + math.log(total))
 
 
 @_helper
@@ -126,13 +137,17 @@ def run_leg(
             count = _forward_tile(work, inputs, trained_rows, first)
             for offset in range(count):
                 row = trained_rows[first + offset]
+                level = _log_sum_exp(work.sums, offset, network_scale) if loss == SOFTMAX else 0.0
                 for output in range(outputs):
                     prediction = network_scale * work.sums[offset, output]
                     if watch_trained:
                         predictions[step, len(watched_rows) + first + offset, output] = prediction
-                    value, slope = _loss_and_slope(
-                        loss, loss_scale, prediction, targets[row, output]
-                    )
+                    target = targets[row, output]
+                    if loss == SOFTMAX:
+                        surprise = level - prediction
+                        value, slope = target * surprise, math.exp(-surprise) - target
+                    else:
+                        value, slope = _loss_and_slope(loss, loss_scale, prediction, target)
                     risk += weights[row] * value
                     largest_slope = max(largest_slope, abs(slope))
                     work.pulls[offset, output] = network_scale * weights[row] * slope

@@ -7,7 +7,7 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, as_count
 from stablegd.base.errors import InputError
-from stablegd.descent.run import Run, require_run
+from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.declared import Declared
@@ -63,6 +63,7 @@ def oracle(run: Run[Any], step: int | None = None) -> Oracle:
         InputError: The run is outside the paper's setting, or did not take that many steps.
     """
     require_run(run)
+    require_plain_descent(run)
     step = run.steps if step is None else as_count(step, "step", 0)
     if step > run.steps:
         raise InputError(f"step is {step}, but the run took {run.steps}. Use 0 to {run.steps}.")

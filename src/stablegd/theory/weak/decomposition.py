@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.descent.run import Run, require_run
+from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.models.protocol import Model
 from stablegd.theory.bound import Bound
 from stablegd.theory.declared import Constants, Declared
@@ -95,6 +95,7 @@ def decompose_error(
         max_input_norm, max_target, constants: As for `bounds`.
     """
     require_run(run)
+    require_plain_descent(run)
     with np.errstate(over="ignore", invalid="ignore"):
         setting = Setting(run, Declared(max_input_norm, max_target, constants=constants))
         sample = premises_of(setting, population=False)

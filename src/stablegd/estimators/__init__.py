@@ -1,0 +1,1 @@
+"""scikit-learn estimators, their intervals and suspect rows, and the model file."""
