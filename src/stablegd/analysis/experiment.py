@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from stablegd.analysis.dataset import Dataset
 from stablegd.analysis.held_out import train_main
 from stablegd.analysis.scores import Score, baseline_scores, score
 from stablegd.analysis.settings import Settings, StageProgress
@@ -23,7 +24,6 @@ from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.along_run import curvature_along
 from stablegd.stability.estimate import LeaveOneOutEstimate
-from stablegd.tables.encoding import Dataset
 from stablegd.theory.bound import Bound
 from stablegd.theory.certificate import certify, why_not_certifiable
 from stablegd.theory.evaluate import bounds

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
+from stablegd.analysis.dataset import Dataset, Target
 from stablegd.base.arrays import Floats, Indices
 from stablegd.models.losses import Logistic, Loss
-from stablegd.tables.encoding import Dataset, Target
 
 
 @dataclass(frozen=True)

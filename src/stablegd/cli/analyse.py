@@ -1,15 +1,13 @@
 """`stablegd analyse`. The numerical packages are imported only once the command runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Option
 
 from stablegd.base.errors import InputError
+from stablegd.cli import table_options as shared
 from stablegd.cli.terminal import progress_bar, say
-
-if TYPE_CHECKING:
-    from stablegd.tables.table import Table
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
 _SCHEMES: dict[str, Literal["auto", "loo"]] = {"auto": "auto", "loo": "loo"}
@@ -17,17 +15,14 @@ _SCHEMES: dict[str, Literal["auto", "loo"]] = {"auto": "auto", "loo": "loo"}
 
 def analyse(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the results.")],
-    file: Annotated[
-        Path | None,
-        Argument(metavar="[FILE]", help="A CSV file with a header.", show_default=False),
-    ] = None,
-    example: Annotated[
-        str | None, Option(metavar="NAME", help="In place of a file: diabetes or breast_cancer.")
-    ] = None,
-    target: Annotated[
-        str | None,
-        Option(metavar="COLUMN", help="What to predict.", show_default="the last column"),
-    ] = None,
+    file: shared.File = None,
+    example: shared.Example = None,
+    target: shared.Target = None,
+    task: shared.Task = None,
+    drop: shared.Drop = None,
+    id_column: shared.IdColumn = None,
+    categorical: shared.Categorical = None,
+    keep: shared.Keep = None,
     width: Annotated[int, Option(help="The number of neurons, which is even.")] = 1024,
     scaling: Annotated[float, Option(help="The output is divided by width^scaling.")] = 0.5,
     activation: Annotated[str, Option(help="tanh, sigmoid, erf, softplus or gelu.")] = "tanh",
@@ -51,22 +46,38 @@ def analyse(
     jobs: Annotated[
         int | None, Option(min=1, help="The number of threads.", show_default="all cores")
     ] = None,
+    separator: shared.Separator = None,
+    encoding: shared.Encoding = None,
+    sheet: shared.Sheet = None,
+    header: shared.Header = None,
+    decimal: shared.Decimal = None,
+    dates: shared.Dates = None,
+    missing: shared.Missing = None,
 ) -> None:
     """Train on a table, measure stability and curvature, and show the bounds beside them.
 
     Writes report.html, summary.json and curves.csv.
     """
-    if (file is None) == (example is None):
-        raise InputError("Give either a CSV file or --example NAME, such as --example diabetes.")
+    options = shared.read_options(separator, encoding, sheet, header, decimal, dates, missing)
     scheme = int(neighbours) if neighbours.isdecimal() else _SCHEMES.get(neighbours.lower())
     if scheme is None:
         raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, loo or auto.")
 
+    from stablegd.analysis.dataset import encode
     from stablegd.report.folder import check_folder, write_files
-    from stablegd.tables.encoding import encode
+    from stablegd.tables.task import prepare
 
     check_folder(out, _OUTPUTS, file)
-    data = encode(_table(file, example), target)
+    prepared = prepare(
+        shared.load_table(file, example, options),
+        target=target,
+        task=task,
+        drop=drop or (),
+        id_column=id_column,
+        categorical=categorical or (),
+        keep=keep or (),
+    )
+    data = encode(prepared)
 
     from stablegd.analysis import experiment
     from stablegd.analysis.settings import Settings
@@ -84,17 +95,8 @@ def analyse(
     write_files(out, dict(zip(_OUTPUTS, texts, strict=True)))
 
     say(f"{data.source}: {len(data.columns):,} rows, {data.target.task} of {data.target.name}.")
+    say(prepared.task_reason)
     for notice in analysis.notices:
         say(f"Note: {notice}")
     say("\n" + "\n\n".join(words.findings(analysis)))
     say(f"\nOpen {out / 'report.html'} for the figures.")
-
-
-def _table(file: Path | None, example: str | None) -> "Table":
-    if file is not None:
-        from stablegd.tables.reading import read_table
-
-        return read_table(file)
-    from stablegd.tables.examples import example_table
-
-    return example_table(example or "")

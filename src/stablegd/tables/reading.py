@@ -1,75 +1,107 @@
-"""Read a comma-separated UTF-8 file with a header."""
+"""Read a CSV, TSV, spreadsheet or Parquet file into a table of text."""
 
-import csv
-import io
-from collections import Counter
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from stablegd.base.errors import InputError
-from stablegd.base.memory import require_memory
-from stablegd.tables.table import Table, is_number
+from stablegd.tables.dates import date_orders
+from stablegd.tables.decoding import decode
+from stablegd.tables.delimited import split
+from stablegd.tables.header import is_value
+from stablegd.tables.layout import extract, name_columns
+from stablegd.tables.limits import MAX_BYTES, check_bytes
+from stablegd.tables.numbers import decimal_marks
+from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.spelling import MISSING_WORDS, fold
+from stablegd.tables.table import Table
+from stablegd.tables.typed_files import PARQUET_START, WORKBOOK_STARTS, read_parquet, read_sheet
 
-_SAVE_AS = "Save it as comma-separated UTF-8 text, with the column names in the first line."
-# A short cell takes about this many times its length as a Python string in a list.
-_BYTES_PER_BYTE = 25
+__all__ = ["Precedent", "ReadOptions", "read_table"]
 
-
-def read_table(path: Path) -> Table:
-    """Return the file's cells. Lines with nothing in them are passed over."""
-    records, lines = _records(_text(path), path.name)
-    if len(records) < 2:
-        content = "has a header but no rows" if records else "is empty"
-        raise InputError(f"{path.name} {content}. Give a header line and one line for each row.")
-    header = records[0]
-    if len(header) == 1 or any(mark in header[0] for mark in ";\t"):
-        raise InputError(
-            f"{path.name}, line {lines[0]}: the header does not list columns between commas, and "
-            f"at least one input and a target are needed. {_SAVE_AS}"
-        )
-    if sum(map(is_number, header)) > len(header) / 2 and header != [*map(str, range(len(header)))]:
-        raise InputError(
-            f"{path.name}, line {lines[0]}: this looks like data, not column names. "
-            "Add a first line that names the columns in words."
-        )
-    names = [name or f"column {number}" for number, name in enumerate(header, 1)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{path.name} has two columns named {repeated[0]!r}. Rename one.")
-    for record, line in zip(records, lines, strict=True):
-        if len(record) != len(header):
-            raise InputError(
-                f"{path.name}, line {line}: {len(record)} cell(s), but the header has "
-                f"{len(header)}. Give every row one cell per column, and quote any with a comma."
-            )
-    return Table(path.name, pd.DataFrame(records[1:], columns=names), np.array(lines[1:]))
+_MARKUP = re.compile(r'\s*(?:<[?!]|<html|<table|\{\s*"|\[\s*[{\[])', re.IGNORECASE)
+# A file's habits show in this many of a column's different cells.
+_TELLING_CELLS = 2000
 
 
-def _text(path: Path) -> str:
+def read_table(
+    path: Path, options: ReadOptions | None = None, precedent: Precedent | None = None
+) -> Table:
+    """Return the file's table. The format is told by the content, whatever the file's name.
+
+    For a file to predict, pass the training table's `Prepared.precedent`.
+    """
+    options, precedent = options or ReadOptions(), precedent or Precedent()
+    options = replace(options, missing=options.missing or precedent.missing)
+    source, content, separator = path.name, _content(path), None
+    header: list[str] | None
+    if options.sheet is not None and not content.startswith(WORKBOOK_STARTS):
+        raise InputError(f"{source} is not a workbook, so it has no sheets. Leave --sheet out.")
+    if content.startswith(PARQUET_START):
+        header, grid = read_parquet(content, source)
+        if not grid.rows:
+            raise InputError(f"{source} has no rows. Give a file with at least one.")
+    elif content.startswith(WORKBOOK_STARTS):
+        sheet = read_sheet(content, options.sheet, source)
+        header, grid = extract(sheet, options, precedent, source)
+    else:
+        text, notices = decode(content, options.encoding, source)
+        if _MARKUP.match(text):
+            raise InputError(f"{source} holds JSON, XML or HTML. Save the table as CSV or xlsx.")
+        grid, separator = split(text, options.separator, precedent, source)
+        header, grid = extract(replace(grid, notices=notices), options, precedent, source)
+
+    cells = np.array(grid.rows, dtype=object)
+    # Margins and trailing separators make columns with neither a name nor a cell.
+    used = [j for j in range(cells.shape[1]) if (header and header[j]) or any(cells[:, j])]
+    if header is None and precedent.columns:
+        used = list(range(used[-1] + 1))
+    names, notices = name_columns(header and [header[j] for j in used], len(used), precedent)
+    frame = pd.DataFrame(cells[:, used], columns=names, dtype=object)
+    options = replace(options, separator=separator)
+    lines = np.array(grid.lines, dtype=np.intp)
+    return _settled(Table(source, frame, lines, options, grid.notices + notices, precedent))
+
+
+def _content(path: Path) -> bytes:
     try:
-        require_memory(_BYTES_PER_BYTE * path.stat().st_size, f"Reading {path}", "Use fewer rows.")
-        text = path.read_bytes().decode("utf-8-sig")
+        check_bytes(path.name, path.stat().st_size)
+        with path.open("rb") as file:
+            # A pipe has no size to check beforehand.
+            content = file.read() if path.is_file() else file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         raise InputError(f"There is no file {path}. Check the path.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a readable file.") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path.name} is not UTF-8 text. {_SAVE_AS}")
-    return text
+    check_bytes(path.name, len(content))
+    return content
 
 
-def _records(text: str, source: str) -> tuple[list[list[str]], list[int]]:
-    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True)
-    records, lines, line = [], [], 1
-    try:
-        for record in reader:
-            if any(cells := [cell.strip() for cell in record]):
-                records.append(cells)
-                lines.append(line)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{source}, line {line}: {error}. Check its quotes. {_SAVE_AS}") from None
-    return records, lines
+def _settled(table: Table) -> Table:
+    """Note the decimal mark, the order of dates and the missing words that its columns show."""
+    marks, orders, missing = set(), set(), set()
+    for name in table.names:
+        distinct = list(pd.unique(table.text(name))[:_TELLING_CELLS])
+        absent = {cell for cell in distinct if cell.casefold() in MISSING_WORDS}
+        present = [cell for cell in distinct if cell and cell not in absent]
+        if 2 * sum(map(is_value, present[:25])) > len(present[:25]):
+            marks |= decimal_marks(present)
+            orders |= date_orders(present)
+            missing |= set(map(fold, absent))
+    options, precedent = table.options, table.precedent
+    # A file with another separator came from elsewhere, and may have another decimal mark.
+    if not marks and (options.separator == precedent.separator or len(table.names) == 1):
+        marks = {precedent.decimal} if precedent.decimal else marks
+    if options.separator is None:
+        # The numbers of a sheet were written here with a point, so only text can have a comma.
+        marks -= {","}
+    orders = orders or ({precedent.dates} if precedent.dates else orders)
+    options = replace(
+        options,
+        decimal=options.decimal or (marks.pop() if len(marks) == 1 else None),
+        dates=options.dates or (orders.pop() if len(orders) == 1 else None),
+    )
+    return replace(table, options=options, missing_words=frozenset(missing))

@@ -1,17 +1,30 @@
-"""A table as the user wrote it, and what its cells mean."""
+"""A table as the user wrote it."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Indices
 from stablegd.base.errors import InputError
+from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.spelling import Mask, Texts, fold, listed
 
-_MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
-# Digits with separators, a currency or a per cent sign: a number, but an ambiguous one.
-_DRESSED_NUMBER = r"[-+−(]?[$€£]?\s*\d[\d\s.,']*\s*[%$€£)]?"
+
+@dataclass(frozen=True)
+class Grid:
+    """A file's rows of stripped cells, titles and all, without the empty rows.
+
+    Attributes:
+        lines: Where each row starts in the file, counting from 1.
+    """
+
+    rows: list[list[str]]
+    lines: list[int]
+    notices: list[str]
 
 
 @dataclass(frozen=True)
@@ -20,75 +33,63 @@ class Table:
 
     Attributes:
         source: The file's or the example's name, for messages.
-        lines: Each row's line in the file.
+        lines: Each row's line in the file, or its row in a sheet or a Parquet file.
+        options: What was asked for, and what the file as a whole settled.
+        notices: What was decided in reading. `new_rows` adds its own.
+        precedent: For a file to predict, how the training file was read.
+        missing_words: The folded words that stand for missing cells in its numeric columns.
     """
 
     source: str
     cells: pd.DataFrame
     lines: Indices
+    options: ReadOptions = field(default_factory=ReadOptions)
+    notices: list[str] = field(default_factory=list)
+    precedent: Precedent = field(default_factory=Precedent)
+    missing_words: frozenset[str] = frozenset()
 
     @property
     def names(self) -> list[str]:
         return [str(name) for name in self.cells.columns]
 
+    def text(self, name: str) -> Texts:
+        return self.cells[name].to_numpy(dtype=object)
+
+    def matches(self, name: str) -> list[str]:
+        """Return the columns of that name: as written, or else in any case, or punctuation."""
+        if name in self.cells.columns:
+            return [name]
+        for key in (fold, _letters):
+            if (wanted := key(name)) and (alike := [n for n in self.names if key(n) == wanted]):
+                return alike
+        return []
+
     def find(self, name: str) -> str:
-        """Return the column of that name, in any letter case if only one matches."""
-        alike = [known for known in self.names if known.casefold() == name.strip().casefold()]
-        if name in self.names or len(alike) == 1:
-            return name if name in self.names else alike[0]
-        close = alike or get_close_matches(name, self.names, n=1)
-        listed = ", ".join(self.names[:20]) + (", ..." if len(self.names) > 20 else "")
-        hint = f"Did you mean {close[0]!r}?" if close else f"Choose one of: {listed}."
+        """Return the one column that matches the name, or for `last` or a number, that column."""
+        if len(alike := self.matches(name)) == 1:
+            return alike[0]
+        names = self.names
+        places = {str(place): known for place, known in enumerate(names, 1)} | {"last": names[-1]}
+        # Where names are numbers themselves, a number that is not among them is a slip.
+        if not alike and fold(name) in places and not any(map(str.isdecimal, names)):
+            return places[fold(name)]
+        close = alike or get_close_matches(name, names, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"Choose one of: {listed(names, 20)}."
         raise InputError(f"{self.source} has no column {name!r}. {hint}")
 
-    def keep_rows(self, kept: Indices) -> "Table":
-        return Table(self.source, self.cells.iloc[kept].reset_index(drop=True), self.lines[kept])
+    def keep_rows(self, kept: Indices) -> Self:
+        cells = self.cells.iloc[kept].reset_index(drop=True)
+        return replace(self, cells=cells, lines=self.lines[kept])
 
-    def missing(self, name: str) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
-        return self.cells[name].isin(_MISSING).to_numpy()
-
-    def numbers(self, name: str) -> Floats | None:
-        """Return a numeric column with NaN for its missing cells, or None for a text column.
-
-        A column of numbers with a few stray words is an error: as categories it would be misread.
-        """
-        text, present = self.cells[name], ~self.missing(name)
-        values = np.array([_number(cell) for cell in text])
-        values[~present] = np.nan
-        if np.isinf(values).any():
-            raise self._bad_cell(
-                name, np.isinf(values), "is infinite", "Correct or empty the cell."
-            )
-        stray = present & np.isnan(values)
-        if not stray.any():
-            return values
-        if text[stray].str.fullmatch(_DRESSED_NUMBER).all():
-            remedy = "Write numbers with a decimal point, and no grouping, currency or % sign."
-            raise self._bad_cell(name, stray, "is not a plain number", remedy)
-        numeric = values[present & ~stray]
-        few_words = stray.sum() <= max(1, present.sum() // 10) and len(numeric) > stray.sum()
-        if few_words or (len(numeric) > stray.sum() and len(np.unique(numeric)) > 20):
-            remedy = "Correct the cell, or empty it if the value is missing."
-            raise self._bad_cell(name, stray, "is not a number, unlike most of the column", remedy)
-        return None
-
-    def _bad_cell(
-        self, name: str, bad: np.ndarray[tuple[int, ...], np.dtype[np.bool_]], why: str, remedy: str
-    ) -> InputError:
-        row = int(np.argmax(bad))
+    def bad_cells(self, name: str, bad: Mask, why: str, remedy: str) -> InputError:
+        """Return the error for the first of these cells, with the lines of the next few."""
+        first, *others = np.flatnonzero(bad)
+        more = f" So it is on line(s) {listed(self.lines[others])}." if others else ""
         return InputError(
-            f"{self.source}, line {self.lines[row]}, column {name!r}: "
-            f"{self.cells[name].iloc[row][:40]!r} {why}. {remedy}"
+            f"{self.source}, line {self.lines[first]}, column {name!r}: "
+            f"{self.text(name)[first][:40]!r} {why}.{more} {remedy}"
         )
 
 
-def _number(cell: str) -> float:
-    try:
-        # Python reads 1_000 as a number, but in a table it is a code.
-        return np.nan if "_" in cell else float(cell.replace("−", "-"))
-    except ValueError:
-        return np.nan
-
-
-def is_number(cell: str) -> bool:
-    return bool(np.isfinite(_number(cell)))
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_.()\[\]-]+", "", fold(name))

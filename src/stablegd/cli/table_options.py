@@ -1,0 +1,140 @@
+"""The options that say how to read a table and use its columns, shared by the commands."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from stablegd.base.errors import InputError
+from stablegd.tables.options import SPACES, Precedent, ReadOptions
+
+if TYPE_CHECKING:
+    from stablegd.tables.table import Table
+
+# Every one of these defaults to None.
+File = Annotated[
+    Path | None,
+    Argument(metavar="[FILE]", help="A CSV, TSV, xlsx or Parquet file.", show_default=False),
+]
+Example = Annotated[
+    str | None, Option(metavar="NAME", help="In place of a file: diabetes or breast_cancer.")
+]
+
+Target = Annotated[
+    str | None,
+    Option("--target", metavar="COLUMN", help="What to predict.", show_default="the last column"),
+]
+Task = Annotated[
+    str | None,
+    Option("--task", help="regression or classification.", show_default="inferred"),
+]
+Drop = Annotated[
+    list[str] | None,
+    Option("--drop", metavar="COLUMN", help="A column not to use. Can be repeated."),
+]
+IdColumn = Annotated[
+    str | None, Option("--id", metavar="COLUMN", help="The column that names the rows.")
+]
+Groups = Annotated[
+    str | None,
+    Option("--groups", metavar="COLUMN", help="Rows that agree in it are held out together."),
+]
+Categorical = Annotated[
+    list[str] | None,
+    Option(
+        "--categorical", metavar="COLUMN", help="Read its numbers as categories. Can be repeated."
+    ),
+]
+Keep = Annotated[
+    list[str] | None,
+    Option(
+        "--keep",
+        metavar="COLUMN",
+        help="Use it as written, even if it looks like an ID or free text. Can be repeated.",
+    ),
+]
+
+Separator = Annotated[
+    str | None,
+    Option(
+        "--separator",
+        help="comma, semicolon, tab, space or one character.",
+        show_default="detected",
+    ),
+]
+Encoding = Annotated[
+    str | None, Option("--encoding", help="Such as utf-8 or cp1250.", show_default="detected")
+]
+Sheet = Annotated[
+    str | None,
+    Option("--sheet", metavar="NAME", help="A workbook's sheet.", show_default="the first table"),
+]
+Header = Annotated[
+    str | None,
+    Option(
+        "--header",
+        metavar="LINE",
+        help="The line of the column names, or none.",
+        show_default="detected",
+    ),
+]
+Decimal = Annotated[
+    str | None,
+    Option("--decimal", help="The decimal mark: point or comma.", show_default="detected"),
+]
+Dates = Annotated[
+    str | None, Option("--dates", help="day-first or month-first.", show_default="detected")
+]
+Missing = Annotated[
+    list[str] | None,
+    Option(
+        "--missing",
+        metavar="WORD",
+        help="Marks a missing cell; other words in text columns are then labels. Can be repeated.",
+    ),
+]
+
+_MARKS = {"comma": ",", "point": ".", "dot": ".", "semicolon": ";", "pipe": "|"}
+_MARKS |= {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
+
+
+def read_options(
+    separator: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    header: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    missing: list[str] | None = None,
+) -> ReadOptions:
+    """Gather the reading options as they were typed."""
+    line = "0" if header is not None and header.lower() == "none" else header
+    if line is not None and not line.isdecimal():
+        raise InputError(f"--header is {header!r}. Give the line of the column names, or none.")
+    return ReadOptions(
+        separator and _MARKS.get(separator.lower(), separator),
+        encoding,
+        sheet,
+        None if line is None else int(line),
+        decimal and _MARKS.get(decimal.lower(), decimal),
+        dates and dates.lower(),
+        tuple(missing or ()),
+    )
+
+
+def load_table(
+    file: Path | None,
+    example: str | None,
+    options: ReadOptions,
+    precedent: Precedent | None = None,
+) -> "Table":
+    """Read the file or the example. For a file to predict, pass the training table's precedent."""
+    if (file is None) == (example is None):
+        raise InputError("Give either a file or --example NAME, such as --example diabetes.")
+    if file is not None:
+        from stablegd.tables.reading import read_table
+
+        return read_table(file, options, precedent)
+    from stablegd.tables.examples import example_table
+
+    return example_table(example or "")

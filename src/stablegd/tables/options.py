@@ -1,0 +1,60 @@
+"""What can be said about a file before it is read. Both classes pass through JSON as dicts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stablegd.base.errors import InputError
+
+DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
+# As a separator, a space stands for any run of spaces and tabs.
+SPACES = " "
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a file. What is None is worked out from the file.
+
+    Attributes:
+        header: The line of the column names, or 0 if there are none.
+        decimal: "." or ",".
+        dates: DAY_FIRST or MONTH_FIRST.
+        missing: Words or codes that mark a missing cell. If any is given, no other word does so
+            in a column of text.
+    """
+
+    separator: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    header: int | None = None
+    decimal: str | None = None
+    dates: str | None = None
+    missing: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise InputError(
+                f"--separator is {self.separator!r}. Give one character, or comma, semicolon, tab "
+                "or space."
+            )
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"--decimal is {self.decimal!r}. Give point or comma.")
+        if self.dates not in (None, DAY_FIRST, MONTH_FIRST):
+            raise InputError(f"--dates is {self.dates!r}. Give {DAY_FIRST} or {MONTH_FIRST}.")
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """How a training file was read. It settles what a file to predict leaves open, and no more.
+
+    Attributes:
+        columns: All of the training file's, in order. They name a file that has no header.
+        categories: For each text input, its values as the model knows them.
+    """
+
+    columns: Sequence[str] = ()
+    target: str | None = None
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    separator: str | None = None
+    decimal: str | None = None
+    dates: str | None = None
+    missing: Sequence[str] = ()
