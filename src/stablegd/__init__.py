@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from stablegd.descent.neighbours import KFold, LeaveGroupOut, LeaveOneOut, ReplaceOne
     from stablegd.descent.run import Run
     from stablegd.descent.training import train
+    from stablegd.estimators.classifier import StableClassifier
+    from stablegd.estimators.model_file import load_model, save_model
+    from stablegd.estimators.regressor import StableRegressor
     from stablegd.models.linear import LinearModel
     from stablegd.models.losses import LogCosh, PseudoHuber
     from stablegd.models.protocol import Model
@@ -54,6 +57,8 @@ __all__ = [
     "PseudoHuber",
     "ReplaceOne",
     "Run",
+    "StableClassifier",
+    "StableRegressor",
     "Teacher",
     "ThreeLayerNet",
     "TooLargeError",
@@ -69,7 +74,9 @@ __all__ = [
     "interpolant",
     "limit_kernel",
     "linearise",
+    "load_model",
     "oracle",
+    "save_model",
     "tangent_kernel",
     "train",
 ]
@@ -79,6 +86,9 @@ _MODULES = {
     "descent.neighbours": ["KFold", "LeaveGroupOut", "LeaveOneOut", "ReplaceOne"],
     "descent.run": ["Run"],
     "descent.training": ["train"],
+    "estimators.classifier": ["StableClassifier"],
+    "estimators.model_file": ["load_model", "save_model"],
+    "estimators.regressor": ["StableRegressor"],
     "models.linear": ["LinearModel"],
     "models.losses": ["LogCosh", "PseudoHuber"],
     "models.protocol": ["Model"],

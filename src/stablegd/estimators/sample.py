@@ -1,0 +1,90 @@
+"""Merge identical rows, and decide which rows are held out together."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stablegd.base.arrays import Floats, Indices
+from stablegd.base.errors import InputError
+from stablegd.descent.neighbours import KFold, LeaveGroupOut, Neighbours, _linked, twin_numbers
+from stablegd.tables.codes import Mask, totals
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The m distinct rows among the n given, sorted, without their inputs.
+
+    Attributes:
+        distinct_of_row: (n,). Which distinct row each given row is.
+        targets: (m, k), as trained on.
+        weights: (m,). The sum over each row's copies. A row with none takes no part.
+        units: (m,). Rows with one number are not independent, since they share a group.
+        folds: (m,). The neighbour that did not train on the row.
+    """
+
+    distinct_of_row: Indices
+    targets: Floats
+    weights: Floats
+    units: Indices
+    folds: Indices
+
+    @property
+    def used(self) -> Mask:
+        """(m,). The rows that have weight."""
+        return self.weights > 0
+
+    @classmethod
+    def split(
+        cls,
+        inputs: Floats,
+        targets: Floats,
+        weights: Floats,
+        groups: ArrayLike | None,
+        neighbours: int | Literal["loo"],
+        stratified: bool,
+        seed: int,
+    ) -> tuple[Self, Floats, Neighbours]:
+        """Return the sample, its inputs (m, d), and the scheme for those rows that are used."""
+        distinct = twin_numbers(inputs, targets)
+        first = np.unique(distinct, return_index=True)[1]
+        inputs, targets, masses = inputs[first], targets[first], totals(distinct, weights)
+        used, weighted = masses > 0, weights > 0
+        labels = distinct if groups is None else _group_numbers(groups, len(distinct))
+
+        # Copies of a row in two groups tie those groups together.
+        units = np.zeros(len(first), np.intp)
+        units[distinct[weighted]] = _linked(_ranks(distinct[weighted]), _ranks(labels[weighted]))
+        count = int(units.max()) + 1
+        if count < 2:
+            raise InputError(
+                "The rows form one group, counting groups that share an identical row as one. "
+                "Give at least 2 separate groups."
+            )
+        scheme: Neighbours = LeaveGroupOut(units[used])
+        if neighbours != "loo":
+            classes = twin_numbers(targets[used, :0], targets[used]) if stratified else None
+            scheme = KFold(min(neighbours, count), seed, groups=units[used], stratify=classes)
+
+        folds, positions = np.zeros(len(first), np.intp), np.flatnonzero(used)
+        for fold, rows in enumerate(scheme.left_out(inputs[used], targets[used])):
+            folds[positions[rows]] = fold
+        # No run saw a row without weight, but it must still go to the run that missed its group.
+        fold_of_label = np.zeros(labels.max() + 1, np.intp)
+        fold_of_label[labels[weighted]] = folds[distinct[weighted]]
+        folds[~used] = fold_of_label[labels[first[~used]]]
+        return cls(distinct, targets, masses, units, folds), inputs, scheme
+
+
+def _group_numbers(groups: ArrayLike, n_rows: int) -> Indices:
+    numbers = LeaveGroupOut(groups).groups
+    if len(numbers) != n_rows:
+        raise InputError(
+            f"groups has {len(numbers)} labels for {n_rows} rows. Give one for each row."
+        )
+    return numbers
+
+
+def _ranks(numbers: Indices) -> Indices:
+    return np.unique(numbers, return_inverse=True)[1]
