@@ -1,4 +1,4 @@
-"""Check what scikit-learn's callers pass as X and y."""
+"""Check what scikit-learn's callers pass as X, y and sample_weight."""
 
 import warnings
 from contextlib import suppress
@@ -10,7 +10,11 @@ from numpy.typing import NDArray
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_array, validate_data
 
+from stablegd.base.arrays import Floats, as_weights
 from stablegd.base.errors import InputError
+
+# Sums of weights must not overflow.
+_HEAVIEST = 1e100
 
 
 def as_frame(estimator: object, X: Any, *, reset: bool) -> pd.DataFrame:
@@ -61,6 +65,18 @@ def as_target(y: Any, n_rows: int) -> NDArray[Any]:
             "Fill in the value or drop the row."
         )
     return values
+
+
+def as_row_weights(sample_weight: Any, n_rows: int) -> Floats:
+    """Return one weight for each row, which is 1 by default."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if hasattr(sample_weight, "__array__"):
+        sample_weight = np.asarray(sample_weight)
+    weights = as_weights(sample_weight, n_rows)
+    if weights.max() > _HEAVIEST:
+        raise InputError(f"sample_weight reaches {weights.max():.3g}. Scale the weights down.")
+    return weights
 
 
 def _as_matrix(X: Any) -> Any:

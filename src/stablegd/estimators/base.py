@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from stablegd.base.arrays import Floats, as_count, as_weights
+from stablegd.base.arrays import Floats, as_count
 from stablegd.base.errors import InputError
-from stablegd.estimators.arguments import as_frame, as_target
+from stablegd.estimators.arguments import as_frame, as_row_weights, as_target
 from stablegd.estimators.fitted import Fitted, outputs_by_fold
 from stablegd.estimators.recipe import DEFAULT_STEPS, DEFAULT_WIDTH, Recipe, StageProgress, learn
 from stablegd.estimators.sample import Sample
@@ -87,11 +87,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             delattr(self, name)
         recipe, neighbours = self._recipe(), self._neighbours()
         frame = as_frame(self, X, reset=True)
-        n = len(frame)
-        given = as_target(y, n)
-        weights = np.ones(n) if sample_weight is None else as_weights(sample_weight, n)
-        if weights.max() > 1e100:
-            raise InputError(f"sample_weight reaches {weights.max():.3g}. Scale the weights down.")
+        given, weights = as_target(y, len(frame)), as_row_weights(sample_weight, len(frame))
         if np.count_nonzero(weights) < 2:
             raise InputError("There is only 1 sample to learn from. Give at least 2 rows.")
         target = self._encode_target(given, weights)

@@ -1,0 +1,54 @@
+"""Quick estimators and synthetic tables. Every setting is given, so no default matters."""
+
+import numpy as np
+import pandas as pd
+
+import stablegd as sg
+
+SETTINGS = {
+    "width": 16,
+    "activation": "tanh",
+    "weight_decay": 0.0,
+    "max_steps": 60,
+    "neighbours": 5,
+    "n_jobs": 1,
+    "random_state": 0,
+}
+
+
+def regressor(**changes):
+    return sg.StableRegressor(**SETTINGS | changes)
+
+
+def classifier(**changes):
+    return sg.StableClassifier(**SETTINGS | changes)
+
+
+def curve(n=60, seed=0, noise=0.1):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, (n, 3))
+    return X, np.sin(2 * X[:, 0]) + X[:, 1] + noise * rng.normal(size=n)
+
+
+def blobs(n=60, classes=3, seed=0):
+    y = np.arange(n) % classes
+    angles = 2 * np.pi * y / classes
+    centres = 4 * np.column_stack([np.cos(angles), np.sin(angles)])
+    return centres + np.random.default_rng(seed).normal(size=(n, 2)), y
+
+
+def mixed(n=60, seed=0):
+    """A number with missing cells, a text, a date, a boolean and a constant, and a target."""
+    rng = np.random.default_rng(seed)
+    size, days = rng.uniform(1, 9, n).round(2), rng.integers(0, 700, n)
+    colour = rng.choice(["red", "green", "blå"], n)
+    frame = pd.DataFrame(
+        {
+            "size": np.where(np.arange(n) % 7 == 0, np.nan, size),
+            "colour": colour,
+            "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D"),
+            "coated": rng.random(n) < 0.5,
+            "site": 4.0,
+        }
+    )
+    return frame, size / 4 + 2 * (colour == "red") + days / 350 + 0.1 * rng.normal(size=n)

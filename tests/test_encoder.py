@@ -1,0 +1,165 @@
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from small_fits import mixed
+
+from stablegd import InputError
+from stablegd.tables.codes import weighted_median
+from stablegd.tables.encoder import Encoder
+
+
+def fit(columns, weights=None, evened=False):
+    frame = pd.DataFrame(columns)
+    return Encoder.fit(frame, np.ones(len(frame)) if weights is None else weights, evened=evened)
+
+
+def inputs(columns, **options):
+    return fit(columns, **options).transform(pd.DataFrame(columns)).inputs
+
+
+def test_numbers_are_standardised_and_indicators_only_centred():
+    x, text = np.array([1.0, 2, 4, 8, 16, 32]), np.array(list("aabbbb"))
+    indicators = 1.0 * (text[:, None] == np.array(["a", "b"]))
+    plain = np.column_stack([(x - x.mean()) / x.std(), indicators - indicators.mean(axis=0)])
+    expected = np.column_stack([plain / np.sqrt(plain.var(axis=0).sum()), np.full(6, 0.5)])
+    assert_allclose(inputs({"x": x, "text": text}), expected, atol=1e-14)
+
+
+@pytest.mark.parametrize("evened", [False, True])
+def test_weighted_training_rows_are_centred_with_a_mean_squared_norm_of_one(evened):
+    frame, weights = mixed()[0], np.random.default_rng(0).random(60)
+    encoded = inputs(frame, weights=weights, evened=evened)[:, :-1]
+    assert_allclose(np.average(encoded, axis=0, weights=weights), 0, atol=1e-12)
+    assert np.average((encoded**2).sum(axis=1), weights=weights) == pytest.approx(1)
+
+
+def test_every_column_is_described_and_the_used_ones_have_blocks():
+    encoder = fit(mixed()[0])
+    assert encoder.kinds == {"size": "number", "colour": "text", "day": "date", "coated": "number"}
+    assert list(encoder.blocks.values()) == [slice(0, 2), slice(2, 5), slice(5, 6), slice(6, 7)]
+    assert encoder.descriptions["site"] == "Set aside: it is constant."
+    assert "9 missing cell(s) with the median, and marked" in encoder.descriptions["size"]
+    assert encoder.cautions == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whole_weights_equal_repeated_rows(seed):
+    frame, weights = mixed(30, seed)[0], np.random.default_rng(seed).integers(0, 4, 30)
+    repeated = frame.loc[frame.index.repeat(weights)].sample(frac=1, random_state=0)
+    assert fit(frame, weights, evened=True).codes == fit(repeated, evened=True).codes
+    values = np.random.default_rng(seed).normal(size=30)
+    for scale in (1, 0.1):
+        assert weighted_median(values, scale * weights) == np.median(values.repeat(weights))
+
+
+def test_a_constant_is_set_aside_despite_rounding_and_a_tiny_column_is_scaled():
+    tiny = np.array([1e-12, 2e-12, 3e-12])
+    columns = {"same": [0.1] * 3, "rounded": [0.3, 0.1 + 0.2, 0.3], "tiny": tiny, "none": None}
+    assert np.std(columns["same"]) > 0
+    assert list(fit(columns).kinds) == ["tiny"]
+    assert_allclose(inputs(columns)[:, 0], np.sqrt(1.5) * np.array([-1, 0, 1]), atol=1e-12)
+
+
+def test_a_few_missing_cells_get_the_median_and_no_indicator():
+    assert_allclose(inputs({"x": [1, 2, np.nan, 10]}), inputs({"x": [1, 2, 2, 10]}))
+
+
+def test_a_column_that_is_constant_where_present_keeps_its_indicator():
+    assert_allclose(inputs({"x": [7.0] * 5 + [np.nan] * 5})[:, 0], [-1] * 5 + [1] * 5)
+
+
+DAYS = pd.Series(pd.to_datetime(["2020-01-01", "2020-01-02", None, "2020-01-04", "2020-01-01"]))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.array([0, 1, None, 3, 0], "Int64"),
+        pd.array([0, 1, None, 3, 0], "Float32"),
+        pd.Series([False, Decimal(1), pd.NA, np.int8(3), 0.0], dtype=object),
+        DAYS,
+        DAYS.astype("datetime64[s]").dt.tz_localize("Asia/Tokyo"),
+        DAYS.dt.to_period("D"),
+        DAYS.dt.date,
+        DAYS - DAYS[0],
+    ],
+    ids=lambda column: str(column.dtype),
+)
+def test_quantities_of_every_dtype_agree(column):
+    assert_allclose(inputs({"x": column}), inputs({"x": [0, 1, np.nan, 3, 0]}), atol=1e-9)
+
+
+def test_booleans_are_zero_and_one():
+    expected = inputs({"x": [1, 0, np.nan, 1]})
+    assert_array_equal(inputs({"x": pd.array([True, False, None, True], "boolean")}), expected)
+
+
+def test_dates_outside_the_nanosecond_range_are_read():
+    days = [datetime.date(1500, 1, day) for day in (1, 2, 4)]
+    assert_allclose(inputs({"x": days}), inputs({"x": [1, 2, 4]}), atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_texts_of_every_dtype_agree_and_missing_is_a_category(dtype):
+    encoder = fit({"x": pd.Series(["NA", "None", None] * 2, dtype=dtype)})
+    assert encoder.codes["x"].categories == ("", "NA", "None")
+
+
+def test_numeric_categories_match_whether_integers_or_floats():
+    encoder = fit({"x": pd.Categorical([1, 2, 3] * 2)})
+    assert encoder.kinds == {"x": "text"}
+    assert encoder.transform(pd.DataFrame({"x": [1.0, 3.0, 4.0]})).unseen == {"x": 1}
+
+
+def test_too_many_texts_keep_their_commonest_or_are_set_aside():
+    names = [f"row {number}" for number in range(40)]
+    encoder = fit({"id": names, "town": ["Ely"] * 8 + ["Hull"] * 5 + names[:27]})
+    assert encoder.codes.keys() == {"town"}
+    assert encoder.codes["town"].categories == ("Ely", "Hull")
+    assert_allclose(encoder.codes["town"].shares, np.array([8, 5, 27]) / 40)
+    assert "40 different texts are too many" in encoder.cautions[0]
+    assert "the commonest of 29 texts" in encoder.cautions[1]
+    crowded = fit({"x": [f"town {number % 150}" for number in range(900)]})
+    assert len(crowded.codes["x"].categories) == 100
+
+
+def test_a_stray_word_among_numbers_is_named_by_row():
+    encoder = fit({"x": [1, 2] * 5 + ["?"] + [1, 2]})
+    assert "row 10 (counting from 0) has '?'" in encoder.cautions[0]
+
+
+def test_new_rows_report_what_training_did_not_prepare_for():
+    encoder = fit({"x": [0.0, 1, 2, 3], "text": list("aabb")})
+    new = encoder.transform(pd.DataFrame({"text": ["c", None, "a"], "x": [3.5, np.nan, -1.7e308]}))
+    assert new.unseen == {"text": 1}
+    assert new.far_rows.tolist() == [False, False, True]
+    assert_array_equal(new.inputs[:2, 1:3], 0)
+    assert np.isfinite(new.inputs).all()
+    assert len(new.notices) == 4
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [
+        ({"x": [1, "many"], "day": DAYS[:2]}, "'x' has 'many' in row 1 .* a number"),
+        ({"x": [1, np.inf], "day": DAYS[:2]}, "'x' has 'inf' in row 1"),
+        ({"x": [1, 2], "day": [20200101, 20200102]}, "'day' has '20200101' in row 0 .* a date"),
+        ({"x": [1, 2], "day": ["2020-01-01", "soon"]}, "'day' has 'soon' in row 1"),
+        ({"x": DAYS[:2], "day": DAYS[:2]}, "'x' has .* in row 0 .* a number"),
+        ({"x": [1, 2]}, "no column 'day'"),
+    ],
+)
+def test_a_cell_of_the_wrong_kind_is_named(new, message):
+    with pytest.raises(InputError, match=message):
+        fit({"x": range(5), "day": DAYS}).transform(pd.DataFrame(new))
+
+
+def test_tables_that_cannot_be_encoded_are_refused():
+    with pytest.raises(InputError, match=r"no usable input column.*'x' aside: it is constant"):
+        fit({"x": [1, 1]})
+    with pytest.raises(InputError, match="Two columns are named 'x'"):
+        fit(pd.DataFrame(np.eye(2), columns=["x", "x"]))
