@@ -8,6 +8,8 @@ import typer
 from stablegd import __version__
 from stablegd.base.errors import InputError
 from stablegd.cli.analyse import analyse
+from stablegd.cli.fit import fit
+from stablegd.cli.predict import predict
 from stablegd.cli.study import study
 from stablegd.cli.terminal import say
 from stablegd.cli.verify import verify
@@ -19,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (analyse, verify, study):
+for command in (fit, predict, analyse, verify, study):
     app.command()(command)
 
 

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from stablegd.base.errors import InputError
@@ -10,30 +11,60 @@ from stablegd.base.errors import InputError
 
 def check_folder(folder: Path, names: Iterable[str], source: Path | None = None) -> None:
     """Refuse, before any work is done, a folder that cannot take the files or would lose data."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise InputError(f"{existing} is a file, not a folder. Give --out a folder.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write to {existing}. Give --out a folder that you can write to.")
-    for path in (folder / name for name in names):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Move it, or give --out another folder.")
-        if source is not None and path.exists() and source.exists() and path.samefile(source):
-            raise InputError(f"The output would replace {source}. Give --out another folder.")
+    with _explained(folder):
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not existing.is_dir():
+            raise InputError(f"{existing} is a file, not a folder. Give --out a folder.")
+        if not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(
+                f"Cannot write to {existing}. Give --out a folder that you can write to."
+            )
+        for path in (folder / name for name in names):
+            if path.is_dir():
+                raise InputError(f"{path} is a folder. Move it, or give --out another folder.")
+            if _same(path, source):
+                raise InputError(f"The output would replace {source}. Give --out another folder.")
+
+
+def check_file(path: Path, sources: Iterable[Path]) -> Path:
+    """The same for one file. Return where it really is, so that a link is not itself replaced."""
+    with _explained(path):
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "not an ordinary file"
+            raise InputError(f"{path} is {kind}. Give --out a file, such as predictions.csv.")
+        for source in sources:
+            if _same(path, source):
+                raise InputError(f"The output would replace {source}. Give --out another file.")
+        path = Path(os.path.realpath(path))
+    check_folder(path.parent, ())
+    return path
 
 
 def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
     """Write every file in full to one side, and only then move them all into place."""
-    try:
+    with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
             for name, content in files.items():
                 encoded = content.encode(errors="replace") if isinstance(content, str) else content
-                Path(staging, name).write_bytes(encoded)
+                with Path(staging, name).open("wb") as stream:
+                    stream.write(encoded)
+                    stream.flush()
+                    os.fsync(stream.fileno())
             for name in files:
                 Path(staging, name).replace(folder / name)
+
+
+def _same(path: Path, source: Path | None) -> bool:
+    return source is not None and path.exists() and os.path.exists(source) and path.samefile(source)
+
+
+@contextmanager
+def _explained(place: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Free some space, or give --out another "
+            f"Cannot write to {place}: {error.strerror}. Free some space, or give --out another "
             "folder."
         ) from None

@@ -11,18 +11,9 @@ from stablegd.report.drawing import as_svg
 
 
 def report_html(analysis: Analysis) -> str:
-    """Render the page. All of the user's text is escaped, and none of it enters a figure."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("stablegd.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        number=words.number, verdict=words.verdict, count="{:,}".format, image=_data_address
-    )
-    return environment.get_template("report.html").render(
+    """Render the page of an analysis."""
+    return render(
+        "report.html",
         analysis=analysis,
         findings=words.findings(analysis),
         held_out=words.held_out_phrase(analysis),
@@ -31,6 +22,25 @@ def report_html(analysis: Analysis) -> str:
         has_oracle=any(b.quantity == "oracle" and b.applies for b in analysis.safe.bounds),
         figures=figures,
     )
+
+
+def render(template: str, **values: object) -> str:
+    """Fill in a template. All of the user's text is escaped, and none of it enters a figure."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("stablegd.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        number=words.number,
+        verdict=words.verdict,
+        count="{:,}".format,
+        percent="{:.0%}".format,
+        image=_data_address,
+    )
+    return environment.get_template(template).render(**values)
 
 
 def _data_address(figure: Figure) -> str:

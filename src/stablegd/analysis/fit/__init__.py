@@ -1,0 +1,1 @@
+"""What `stablegd fit` measures about a fitted estimator."""

@@ -1,0 +1,130 @@
+"""`stablegd fit`. The numerical packages are imported only once the command runs."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from stablegd.base.errors import InputError
+from stablegd.cli import table_options as shared
+from stablegd.cli.notices import warnings_into
+from stablegd.cli.terminal import progress_bar, say
+from stablegd.report.folder import check_folder, write_files
+
+MODEL_NAME = "model.stablegd"
+# The model is moved into place last, so a folder that has a new model has its report too.
+_OUTPUTS = ("summary.json", "curves.csv", "rows.csv", "report.html", MODEL_NAME)
+
+
+def fit(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the model and its report.")],
+    file: shared.File = None,
+    example: shared.Example = None,
+    target: shared.Target = None,
+    task: shared.Task = None,
+    groups: shared.Groups = None,
+    drop: shared.Drop = None,
+    id_column: shared.IdColumn = None,
+    categorical: shared.Categorical = None,
+    keep: shared.Keep = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a model that is already in the folder.")
+    ] = False,
+    width: Annotated[
+        int | None,
+        Option(min=2, help="The number of neurons, which is even.", show_default="the estimators'"),
+    ] = None,
+    activation: Annotated[
+        str, Option(help="tanh, sigmoid, erf, softplus or gelu, or auto to choose.")
+    ] = "auto",
+    steps: Annotated[
+        int | None,
+        Option(min=1, help="The most steps for each setting.", show_default="the estimators'"),
+    ] = None,
+    neighbours: Annotated[
+        str, Option(help="A number of folds, or loo to leave out one row or group at a time.")
+    ] = "10",
+    seed: Annotated[int, Option(min=0, help="Draws the start, the folds and the shuffles.")] = 0,
+    jobs: Annotated[
+        int | None, Option(min=1, help="The number of threads.", show_default="all cores")
+    ] = None,
+    separator: shared.Separator = None,
+    encoding: shared.Encoding = None,
+    sheet: shared.Sheet = None,
+    header: shared.Header = None,
+    decimal: shared.Decimal = None,
+    dates: shared.Dates = None,
+    missing: shared.Missing = None,
+) -> None:
+    """Train a model on a table, and report its error and the rows to check again.
+
+    Writes model.stablegd, report.html, summary.json, curves.csv and rows.csv.
+    """
+    options = shared.read_options(separator, encoding, sheet, header, decimal, dates, missing)
+    scheme = int(neighbours) if neighbours.isdecimal() else neighbours.lower()
+    if scheme != "loo" and not (isinstance(scheme, int) and scheme >= 2):
+        raise InputError(f"--neighbours is {neighbours!r}. Give 2 or more folds, or loo.")
+    check_folder(out, _OUTPUTS, file)
+    _protect_model(out, overwrite)
+
+    from stablegd.tables.task import prepare
+
+    notices: list[str] = []
+    with warnings_into(notices):
+        data = prepare(
+            shared.load_table(file, example, options),
+            target=target,
+            task=task,
+            drop=drop or (),
+            id_column=id_column,
+            groups=groups,
+            categorical=categorical or (),
+            keep=keep or (),
+        )
+
+    from stablegd.analysis.fit.assessment import assess
+    from stablegd.estimators.classifier import StableClassifier
+    from stablegd.estimators.model_file import model_bytes
+    from stablegd.estimators.regressor import StableRegressor
+    from stablegd.report.fit import page, records, words
+
+    kind = StableRegressor if data.task == "regression" else StableClassifier
+    estimator = kind(activation=activation, n_jobs=jobs, random_state=seed)
+    sizes = {"width": width, "max_steps": steps, "neighbours": scheme}
+    estimator.set_params(**{name: size for name, size in sizes.items() if size is not None})
+    with progress_bar() as progress:
+        with warnings_into(notices):
+            estimator._fit(data.frame, data.y, None, data.groups, progress)
+            assessment = assess(data, estimator, progress)
+        notices = list(dict.fromkeys([*data.notices, *assessment.notices, *notices]))
+        progress("Drawing the report", 0, None)
+        contents = (
+            records.summary_json(assessment, notices),
+            records.curves_csv(assessment),
+            records.rows_csv(assessment),
+            page.report_html(assessment, notices),
+            model_bytes(estimator, {"id": data.id_name, "precedent": asdict(data.precedent)}),
+        )
+    # Another fit may have finished there meanwhile.
+    _protect_model(out, overwrite)
+    write_files(out, dict(zip(_OUTPUTS, contents, strict=True)))
+
+    say(f"{data.source}: {len(data.frame):,} rows, {data.task} of {data.target_name}.")
+    say("\n" + "\n\n".join(words.findings(assessment)) + "\n")
+    for notice in notices:
+        say(f"Note: {notice}")
+    say(
+        ("\n" if notices else "")
+        + f"Open {out / 'report.html'} for the figures and the rows to check again. "
+        f"The model is {out / MODEL_NAME}, for `stablegd predict`."
+    )
+
+
+def _protect_model(out: Path, overwrite: bool) -> None:
+    if not overwrite and os.path.lexists(out / MODEL_NAME):
+        raise InputError(
+            f"{out / MODEL_NAME} already exists. Give --overwrite to replace it, or give --out "
+            "another folder."
+        )

@@ -1,0 +1,133 @@
+"""`stablegd predict`. The numerical packages are imported only once the command runs."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from stablegd.base.errors import InputError
+from stablegd.cli import table_options as shared
+from stablegd.cli.fit import MODEL_NAME
+from stablegd.cli.notices import warnings_into
+from stablegd.cli.terminal import say
+from stablegd.report.fit.sheets import Column, sheet
+from stablegd.report.folder import check_file, write_files
+from stablegd.tables.options import Precedent
+
+if TYPE_CHECKING:
+    from stablegd.tables.encoder import Encoder
+    from stablegd.tables.table import Table
+
+_CONFIDENCE = 0.9
+_NOT_CSV = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".tsv", ".stablegd")
+
+
+def predict(
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="The folder that fit wrote, or a model file.")
+    ],
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="The rows to predict: CSV, TSV, xlsx or Parquet.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="The CSV file to write.")],
+    confidence: Annotated[
+        float | None,
+        Option(
+            help="The share of true values that the intervals aim to cover.",
+            show_default=str(_CONFIDENCE),
+        ),
+    ] = None,
+    id_column: shared.IdColumn = None,
+    separator: shared.Separator = None,
+    encoding: shared.Encoding = None,
+    sheet_name: shared.Sheet = None,
+    header: shared.Header = None,
+    decimal: shared.Decimal = None,
+    dates: shared.Dates = None,
+    missing: shared.Missing = None,
+) -> None:
+    """Predict every row of a table, with intervals or with the probability of each class."""
+    options = shared.read_options(separator, encoding, sheet_name, header, decimal, dates, missing)
+    if confidence is not None and not 0 < confidence < 1:
+        raise InputError(f"--confidence is {confidence:g}. Give a share below 1, such as 0.9.")
+    model = _model_file(model)
+    place = check_file(out, (file, model))
+    if out.suffix.lower() in _NOT_CSV:
+        raise InputError(
+            f"Predictions are CSV, not {out.suffix}. Give --out a name ending in .csv."
+        )
+
+    from stablegd.estimators.model_file import read_model
+    from stablegd.tables.task import new_rows
+
+    estimator, notes = read_model(model)
+    encoder, level, notices = estimator._fitted.encoder, confidence or _CONFIDENCE, list[str]()
+    with warnings_into(notices):
+        table = shared.load_table(file, None, options, _precedent(notes, encoder))
+        # The estimator expects the columns that it set aside too, and does not read them.
+        frame = new_rows(table, encoder.kinds).reindex(columns=list(encoder.descriptions))
+        ids = _ids(table, id_column, notes.get("id"), notices)
+        # A model that was fitted on an array knows its columns as x0, x1 and so on.
+        estimator.feature_names_in_ = frame.columns.to_numpy(dtype=object)
+        if estimator._fitted.classes is None:
+            lower, upper = estimator.predict_interval(frame, level).T
+            predictions, extras = estimator.predict(frame), [("lower", lower), ("upper", upper)]
+            meaning = f"lower and upper are estimated to cover {100 * level:g}% of the true values."
+        else:
+            chances, labels = estimator.predict_proba(frame), estimator.classes_.astype(str)
+            predictions = labels[chances.argmax(axis=1)]
+            extras = [(f"probability_{c}", p) for c, p in zip(labels, chances.T, strict=True)]
+            meaning = "Each class has a column with its estimated probability."
+            if confidence is not None:
+                notices.append("--confidence was not used, since classes have no intervals.")
+    notices += _extrapolated(table, encoder.transform(frame).far_rows)
+    write_files(place.parent, {place.name: sheet([("prediction", predictions), *extras], ids)})
+
+    say(f"Wrote {len(frame):,} prediction(s) to {out}. {meaning}")
+    for notice in (*table.notices, *notices):
+        say(f"Note: {notice}")
+
+
+def _model_file(path: Path) -> Path:
+    if not os.path.isdir(path):
+        return path
+    if not os.path.lexists(path / MODEL_NAME):
+        raise InputError(
+            f"{path} has no {MODEL_NAME}. Name a folder that `stablegd fit` wrote, or a model file."
+        )
+    return path / MODEL_NAME
+
+
+def _precedent(notes: dict[str, Any], encoder: "Encoder") -> Precedent:
+    """Say how the training file was read. A model from `save_model` knows only its own columns."""
+    from stablegd.tables.codes import TextCode
+
+    texts = {name: code for name, code in encoder.codes.items() if isinstance(code, TextCode)}
+    known = {
+        "columns": list(encoder.descriptions),
+        "categories": {name: [*filter(None, code.categories)] for name, code in texts.items()},
+        **notes.get("precedent", {}),
+    }
+    return Precedent(**{f.name: known[f.name] for f in fields(Precedent) if f.name in known})
+
+
+def _ids(table: "Table", asked: str | None, usual: str | None, notices: list[str]) -> Column | None:
+    if asked is not None:
+        name = table.find(asked)
+    elif usual is None:
+        return None
+    elif len(alike := table.matches(usual)) == 1:
+        name = alike[0]
+    else:
+        notices.append(f"No column {usual!r} names the rows, so match them by order, or give --id.")
+        return None
+    return name, table.text(name)
+
+
+def _extrapolated(table: "Table", far_rows: Any) -> list[str]:
+    from stablegd.tables.spelling import listed
+
+    lines = table.lines[far_rows]
+    return [f"The extrapolated rows are on line(s) {listed(lines, 20)}."] if len(lines) else []

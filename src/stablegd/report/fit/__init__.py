@@ -1,0 +1,1 @@
+"""The outputs of `stablegd fit` and `stablegd predict`."""
