@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
+from stablegd.tables.limits import MAX_CATEGORIES
 from stablegd.tables.scaling import NumericScale
 
-MAX_CATEGORIES = 100
 # The fewest rows that earn missing cells an indicator, or one of too many texts a category.
 ENOUGH_ROWS = 5
 # A value is far if it lies outside the training range by this share of the range.
