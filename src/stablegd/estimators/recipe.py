@@ -1,22 +1,54 @@
 """How an estimator trains: a very few settings, and the one with the lowest held-out risk wins."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from stablegd.base.arrays import Floats
+import numpy as np
+
+from stablegd.base.arrays import Floats, choose
 from stablegd.descent.neighbours import Neighbours
 from stablegd.descent.run import Run
 from stablegd.descent.training import train
+from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.two_layer import TwoLayerNet
 
 # Called with a stage's name, the work done, and the work in all (None if unknown).
 StageProgress = Callable[[str, int, int | None], None]
 
-DEFAULT_WIDTH = 128
+DEFAULT_WIDTH = 256
 DEFAULT_STEPS = 2000
 _PATIENCE = 200
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """One way to start and train a network.
+
+    Attributes:
+        input_gain: Inputs are multiplied by this in training, which makes the hidden layer learn
+            faster than the output layer.
+        reach: The spread of a neuron's sum at the start, on a row of length 1.
+        output_size: The size of each output weight at the start.
+        decay: The weight decay, times the number of rows.
+    """
+
+    name: str
+    activation: str
+    input_gain: float
+    reach: float
+    output_size: float = 1.0
+    decay: float = 0.0
+    width: int | None = None
+
+
+_BOUNDED = _Setting("tanh", "tanh", input_gain=1.75, reach=1.5, decay=0.003)
+_UNBOUNDED = _Setting("gelu", "gelu", input_gain=3.0, reach=1.0)
+# Large output weights keep every sum tiny, where tanh is a straight line. So a table that is simply
+# linear gets the fit that it deserves, for little extra time.
+_LINEAR = _Setting("linear", "tanh", input_gain=1.0, reach=0.001, output_size=50.0, width=8)
 
 
 @dataclass(frozen=True)
@@ -70,41 +102,54 @@ def learn(
 
     The loss is "squared" on a standardised target, "logistic" on ±1, or "softmax" on indicators.
     """
-    runs: list[tuple[Trial, Run[TwoLayerNet]]] = []
-    for activation in ("tanh", "gelu") if recipe.activation == "auto" else (recipe.activation,):
-        net = TwoLayerNet.random(
-            inputs.shape[1],
-            recipe.width,
-            recipe.seed,
-            activation=activation,
-            trained="both",
-            n_outputs=targets.shape[1],
+    tried = []
+    for setting in _settings(recipe):
+        start = TwoLayerNet.random(
+            inputs.shape[1], setting.width or recipe.width, recipe.seed, n_outputs=targets.shape[1]
         )
+        hidden = start.hidden * (setting.reach / setting.input_gain)
+        output = start.output * setting.output_size
+        decay = recipe.weight_decay
         run = train(
-            net,
-            inputs,
+            TwoLayerNet(hidden, output, setting.activation, trained="both"),
+            inputs * setting.input_gain,
             targets,
             loss,
             "auto",
             recipe.max_steps,
             neighbours,
             momentum="auto",
-            weight_decay=0.0 if recipe.weight_decay == "auto" else recipe.weight_decay,
+            weight_decay=setting.decay / len(inputs) if decay == "auto" else decay,
             sample_weight=weights,
             patience=_PATIENCE,
             checkpoints=[],
             keep_neighbours=True,
             dtype="float32",
             n_jobs=recipe.n_jobs,
-            progress=partial(progress, f"Training with {activation}"),
+            progress=partial(progress, f"Training ({setting.name})"),
         )
-        assert run.held_out_risk is not None
-        assert run.best_step is not None
-        lowest = float(run.held_out_risk[run.best_step])
-        runs.append((Trial(net.activation, run.weight_decay, lowest, run.best_step), run))
-    runs.sort(key=lambda entry: entry[0].held_out_risk)
-    run, trials = runs[0][1], tuple(trial for trial, _ in runs)
+        tried.append(_outcome(run, setting))
+    tried.sort(key=lambda learnt: learnt.trials[0].held_out_risk)
+    return replace(tried[0], trials=tuple(learnt.trials[0] for learnt in tried))
+
+
+def _settings(recipe: Recipe) -> list[_Setting]:
+    name = choose(recipe.activation, {name: name for name in ("auto", *ACTIVATIONS)}, "activation")
+    if name == "auto":
+        return [_BOUNDED, _UNBOUNDED, _LINEAR]
+    like = _UNBOUNDED if math.isinf(ACTIVATIONS[name].max_value) else _BOUNDED
+    return [replace(like, name=name, activation=name)]
+
+
+def _outcome(run: Run[TwoLayerNet], setting: _Setting) -> Learnt:
+    """Move the input gain into the hidden weights, so that the networks take plain inputs."""
     assert run.best_model is not None
     assert run.best_neighbours is not None
     assert run.held_out_risk is not None
-    return Learnt(run.best_model, run.best_neighbours, run.train_risk, run.held_out_risk, trials)
+    model, *neighbours = (
+        TwoLayerNet(net.hidden * setting.input_gain, net.output, net.activation, trained="both")
+        for net in (run.best_model, *run.best_neighbours)
+    )
+    best = int(np.argmin(run.held_out_risk))
+    trial = Trial(setting.name, run.weight_decay, float(run.held_out_risk[best]), best)
+    return Learnt(model, tuple(neighbours), run.train_risk, run.held_out_risk, (trial,))
