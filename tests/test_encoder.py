@@ -12,9 +12,9 @@ from stablegd.tables.codes import weighted_median
 from stablegd.tables.encoder import Encoder
 
 
-def fit(columns, weights=None, evened=False):
+def fit(columns, weights=None):
     frame = pd.DataFrame(columns)
-    return Encoder.fit(frame, np.ones(len(frame)) if weights is None else weights, evened=evened)
+    return Encoder.fit(frame, np.ones(len(frame)) if weights is None else weights)
 
 
 def inputs(columns, **options):
@@ -29,10 +29,9 @@ def test_numbers_are_standardised_and_indicators_only_centred():
     assert_allclose(inputs({"x": x, "text": text}), expected, atol=1e-14)
 
 
-@pytest.mark.parametrize("evened", [False, True])
-def test_weighted_training_rows_are_centred_with_a_mean_squared_norm_of_one(evened):
+def test_weighted_training_rows_are_centred_with_a_mean_squared_norm_of_one():
     frame, weights = mixed()[0], np.random.default_rng(0).random(60)
-    encoded = inputs(frame, weights=weights, evened=evened)[:, :-1]
+    encoded = inputs(frame, weights=weights)[:, :-1]
     assert_allclose(np.average(encoded, axis=0, weights=weights), 0, atol=1e-12)
     assert np.average((encoded**2).sum(axis=1), weights=weights) == pytest.approx(1)
 
@@ -50,7 +49,7 @@ def test_every_column_is_described_and_the_used_ones_have_blocks():
 def test_whole_weights_equal_repeated_rows(seed):
     frame, weights = mixed(30, seed)[0], np.random.default_rng(seed).integers(0, 4, 30)
     repeated = frame.loc[frame.index.repeat(weights)].sample(frac=1, random_state=0)
-    assert fit(frame, weights, evened=True).codes == fit(repeated, evened=True).codes
+    assert fit(frame, weights).codes == fit(repeated).codes
     values = np.random.default_rng(seed).normal(size=30)
     for scale in (1, 0.1):
         assert weighted_median(values, scale * weights) == np.median(values.repeat(weights))

@@ -50,7 +50,7 @@ class Dataset:
 
 def encode(prepared: Prepared) -> Dataset:
     target = _target(prepared)
-    encoder = Encoder.fit(prepared.frame, np.ones(len(prepared.y)), evened=False)
+    encoder = Encoder.fit(prepared.frame, np.ones(len(prepared.y)))
     inputs = encoder.transform(prepared.frame).inputs
     columns = inputs[:, :-1] * np.sqrt(sum(code.variance for code in encoder.codes.values()))
     notices = [*prepared.notices, *encoder.notices]

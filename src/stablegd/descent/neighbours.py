@@ -72,7 +72,7 @@ class KFold(Neighbours):
     def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
         units = twin_numbers(inputs, targets)
         if self.groups is not None:
-            units = _linked(units, _one_per_row(self.groups, len(inputs)))
+            units = linked(units, _one_per_row(self.groups, len(inputs)))
         sizes = np.bincount(units)
         if len(sizes) < self.folds:
             kind = "distinct rows" if self.groups is None else "separate groups"
@@ -181,7 +181,7 @@ def _one_per_row(groups: Indices, n: int, name: str = "groups") -> Indices:
     return groups
 
 
-def _linked(first: Indices, second: Indices) -> Indices:
+def linked(first: Indices, second: Indices) -> Indices:
     """Number the sets of rows that are joined by sharing either of two labels."""
     n = len(first)
     links = sparse.coo_array((np.ones(n), (first, n + second)), shape=(2 * n, 2 * n))

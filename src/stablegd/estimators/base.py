@@ -91,7 +91,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         if np.count_nonzero(weights) < 2:
             raise InputError("There is only 1 sample to learn from. Give at least 2 rows.")
         target = self._encode_target(given, weights)
-        encoder = Encoder.fit(frame, weights, evened=True)
+        encoder = Encoder.fit(frame, weights)
         sample, inputs, scheme = Sample.split(
             encoder.transform(frame).inputs,
             target.values,

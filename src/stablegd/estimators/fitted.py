@@ -23,7 +23,7 @@ class Fitted:
 
     Attributes:
         outputs: (m, k). Each distinct row through the network that never saw it.
-        target_scale: A regressor's. It is linear.
+        target_scale: A regressor's.
         classes: A classifier's labels, sorted.
         seed: What `random_state` gave.
     """

@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
-from stablegd.descent.neighbours import KFold, LeaveGroupOut, Neighbours, _linked, twin_numbers
+from stablegd.descent.neighbours import KFold, LeaveGroupOut, Neighbours, linked, twin_numbers
 from stablegd.tables.codes import Mask, totals
+
+_CHANCE_REPEATS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,8 @@ class Sample:
     ) -> tuple[Self, Floats, Neighbours]:
         """Return the sample, its inputs (m, d), and the scheme for those rows that are used."""
         distinct = twin_numbers(inputs, targets)
+        if _repeat_by_chance(inputs[weights > 0], distinct[weights > 0]):
+            distinct = np.arange(len(distinct))
         first = np.unique(distinct, return_index=True)[1]
         inputs, targets, masses = inputs[first], targets[first], totals(distinct, weights)
         used, weighted = masses > 0, weights > 0
@@ -55,26 +59,39 @@ class Sample:
 
         # Copies of a row in two groups tie those groups together.
         units = np.zeros(len(first), np.intp)
-        units[distinct[weighted]] = _linked(_ranks(distinct[weighted]), _ranks(labels[weighted]))
+        units[distinct[weighted]] = linked(_ranks(distinct[weighted]), _ranks(labels[weighted]))
         count = int(units.max()) + 1
         if count < 2:
             raise InputError(
                 "The rows form one group, counting groups that share an identical row as one. "
                 "Give at least 2 separate groups."
             )
-        scheme: Neighbours = LeaveGroupOut(units[used])
+        folds, positions = units.copy(), np.flatnonzero(used)
         if neighbours != "loo":
             classes = twin_numbers(targets[used, :0], targets[used]) if stratified else None
-            scheme = KFold(min(neighbours, count), seed, groups=units[used], stratify=classes)
-
-        folds, positions = np.zeros(len(first), np.intp), np.flatnonzero(used)
-        for fold, rows in enumerate(scheme.left_out(inputs[used], targets[used])):
-            folds[positions[rows]] = fold
+            dealer = KFold(min(neighbours, count), seed, groups=units[used], stratify=classes)
+            # Positions stand in for the inputs, since it is settled above which rows are copies.
+            for fold, rows in enumerate(dealer.left_out(1.0 * positions[:, None], targets[used])):
+                folds[positions[rows]] = fold
+        scheme = LeaveGroupOut(folds[used])
+        folds[used] = scheme.groups
         # No run saw a row without weight, but it must still go to the run that missed its group.
         fold_of_label = np.zeros(labels.max() + 1, np.intp)
         fold_of_label[labels[weighted]] = folds[distinct[weighted]]
         folds[~used] = fold_of_label[labels[first[~used]]]
         return cls(distinct, targets, masses, units, folds), inputs, scheme
+
+
+def _repeat_by_chance(inputs: Floats, distinct: Indices) -> bool:
+    """Say whether equal rows are separate observations of a few possible values, and no copies.
+
+    Then most rows have inputs that also occur with another target. Holding out all rows with one
+    target would leave only the others at those inputs, and nothing could be learnt.
+    """
+    if len(distinct) < _CHANCE_REPEATS * len(first := np.unique(distinct, return_index=True)[1]):
+        return False
+    cells = twin_numbers(inputs, inputs[:, :0])
+    return bool(np.mean(np.bincount(cells[first])[cells] > 1) > 0.5)
 
 
 def _group_numbers(groups: ArrayLike, n_rows: int) -> Indices:

@@ -50,7 +50,7 @@ class NumberCode:
     flagged: bool
 
     @classmethod
-    def fit(cls, kind: Kind, values: Floats, weights: Floats, counts: Floats, evened: bool) -> Self:
+    def fit(cls, kind: Kind, values: Floats, weights: Floats, counts: Floats) -> Self:
         """Learn from values, not all missing. `counts` are the rows that each stands for."""
         missing = np.isnan(values)
         median = weighted_median(values[~missing], weights[~missing])
@@ -59,8 +59,7 @@ class NumberCode:
         scale = None
         # 0.1 + 0.2 and 0.3 differ only by rounding, which scaling would blow up.
         if high - low > 4 * np.spacing(max(-low, high)):
-            rule = NumericScale.evened if evened else NumericScale.standard
-            scale = rule(distinct, totals(place, weights))
+            scale = NumericScale.standard(distinct, totals(place, weights))
         present, absent = totals(missing.astype(np.intp), weights, 2)
         flagged = bool(min(counts[missing].sum(), counts[~missing].sum()) >= ENOUGH_ROWS)
         return cls(kind, low, median, high, scale, float(absent / (present + absent)), flagged)

@@ -56,11 +56,8 @@ class Encoder:
     cautions: list[str]
 
     @classmethod
-    def fit(cls, frame: pd.DataFrame, weights: Floats, *, evened: bool) -> Self:
-        """Learn from rows with weights (n,). A whole weight acts as that many copies of its row.
-
-        `evened` picks `NumericScale.evened` over `NumericScale.standard`.
-        """
+    def fit(cls, frame: pd.DataFrame, weights: Floats) -> Self:
+        """Learn from rows with weights (n,). A whole weight acts as that many copies of its row."""
         if frame.columns.has_duplicates:
             name = frame.columns[frame.columns.duplicated()][0]
             raise InputError(f"Two columns are named {name!r}. Rename or drop one of them.")
@@ -79,8 +76,8 @@ class Encoder:
                 read = seconds_of if kind == "date" else numbers_of
                 # Rows without weight are blanked first, so that messages number rows as given.
                 values = read(column if used.all() else column.where(used))[used]
-                code = NumberCode.fit(kind, values, weights, counts, evened)
-                encoder._add_number(name, code, int(np.isnan(values).sum()), evened)
+                code = NumberCode.fit(kind, values, weights, counts)
+                encoder._add_number(name, code, int(np.isnan(values).sum()))
         if not encoder.codes:
             raise InputError(
                 f"There is no usable input column. {' '.join(encoder.notices[:5])} "
@@ -150,7 +147,7 @@ class Encoder:
         self.descriptions[name] = f"Set aside: {reason}."
         self.notices.append(f"Set {name!r} aside: {reason}.")
 
-    def _add_number(self, name: str, code: NumberCode, missing: int, evened: bool) -> None:
+    def _add_number(self, name: str, code: NumberCode, missing: int) -> None:
         if not code.width:
             return self._set_aside(name, "it is constant")
         self.codes[name] = code
@@ -159,8 +156,7 @@ class Encoder:
             self.notices.append(f"Used only whether {name!r} is missing: it is otherwise constant.")
             return None
         what = "A date, read as elapsed time and" if code.kind == "date" else "A number,"
-        how = "standardised, and evened out by rank" if evened else "standardised"
-        self.descriptions[name] = f"{what} {how}."
+        self.descriptions[name] = f"{what} standardised."
         if missing:
             flag = ", and marked them with an indicator" if code.flagged else ""
             filled = f"Filled {missing:,} missing cell(s)"

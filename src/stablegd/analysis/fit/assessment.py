@@ -138,7 +138,7 @@ def _targets(fitted: Fitted) -> Floats:
 
 def _standardised(data: Prepared) -> Floats:
     """Encode the columns without the network's evening out, under which no model stays linear."""
-    encoder = Encoder.fit(data.frame, np.ones(len(data.frame)), evened=False)
+    encoder = Encoder.fit(data.frame, np.ones(len(data.frame)))
     variance = sum(code.variance for code in encoder.codes.values())
     return encoder.transform(data.frame).inputs[:, :-1] * math.sqrt(variance)
 
