@@ -183,3 +183,10 @@ def test_bad_input_gives_one_line_and_writes_nothing(flags, cause, table, tmp_pa
 def test_the_input_is_never_replaced(table, tmp_path, capsys):
     (file := tmp_path / "rows.csv").write_bytes(table.read_bytes())
     assert "would replace" in refusal(capsys, "fit", file, "--out", tmp_path, "--overwrite")
+
+
+def test_a_network_that_trails_the_linear_model_is_said_to(table, tmp_path, capsys):
+    assert command("fit", table, "--out", tmp_path, *QUICK, "--steps", "1") == 0
+    found = summary(tmp_path)
+    assert found["held_out_rmse"] > found["baselines"]["linear"]["held_out_rmse"]
+    assert "no better than the linear model" in capsys.readouterr().out

@@ -16,6 +16,7 @@ from stablegd.report.folder import check_folder, write_files
 MODEL_NAME = "model.stablegd"
 # The model is moved into place last, so a folder that has a new model has its report too.
 _OUTPUTS = ("summary.json", "curves.csv", "rows.csv", "report.html", MODEL_NAME)
+_MOST_NOTICES = 40
 
 
 def fit(
@@ -98,7 +99,8 @@ def fit(
         with warnings_into(notices):
             estimator._fit(data.frame, data.y, None, data.groups, progress)
             assessment = assess(data, estimator, progress)
-        notices = list(dict.fromkeys([*data.notices, *assessment.notices, *notices]))
+        # Warnings come first, or the routine notices would bury them.
+        notices = list(dict.fromkeys([*notices, *data.notices, *assessment.notices]))
         progress("Drawing the report", 0, None)
         contents = (
             records.summary_json(assessment, notices),
@@ -113,8 +115,10 @@ def fit(
 
     say(f"{data.source}: {len(data.frame):,} rows, {data.task} of {data.target_name}.")
     say("\n" + "\n\n".join(words.findings(assessment)) + "\n")
-    for notice in notices:
+    for notice in notices[:_MOST_NOTICES]:
         say(f"Note: {notice}")
+    if len(notices) > _MOST_NOTICES:
+        say(f"The report has {len(notices) - _MOST_NOTICES:,} more notice(s).")
     say(
         ("\n" if notices else "")
         + f"Open {out / 'report.html'} for the figures and the rows to check again. "

@@ -16,7 +16,6 @@ from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.model_file import Estimator
 from stablegd.estimators.recipe import StageProgress
 from stablegd.estimators.suspects import class_numbers
-from stablegd.tables.encoder import Encoder
 from stablegd.tables.task import Prepared
 
 # With momentum the risk ripples, so a run that is still improving need not end on its lowest point.
@@ -104,11 +103,13 @@ def assess(data: Prepared, estimator: Estimator, progress: StageProgress) -> Ass
     network = score(fitted.outputs[fitted.sample.distinct_of_row], fitted)
 
     progress("Fitting a linear model", 0, None)
+    inputs, blocks = fitted.encoder.transform(data.frame).inputs, fitted.encoder.blocks
+    # Logistic regression's default penalty suits columns of variance 1.
+    columns = inputs[:, :-1] * math.sqrt(sum(c.variance for c in fitted.encoder.codes.values()))
     baselines = baseline_values if fitted.classes is None else baseline_logits
-    linear, constant = (score(f, fitted) for f in baselines(_standardised(data), targets, folds))
+    linear, constant = (score(f, fitted) for f in baselines(columns, targets, folds))
 
     progress("Shuffling the columns", 0, None)
-    inputs, blocks = fitted.encoder.transform(data.frame).inputs, fitted.encoder.blocks
     shuffles = shuffle_columns(
         fitted.learnt.neighbours, folds, inputs, targets, blocks, fitted.loss, fitted.seed
     )
@@ -134,13 +135,6 @@ def assess(data: Prepared, estimator: Estimator, progress: StageProgress) -> Ass
 
 def _targets(fitted: Fitted) -> Floats:
     return fitted.sample.targets[fitted.sample.distinct_of_row]
-
-
-def _standardised(data: Prepared) -> Floats:
-    """Encode the columns without the network's evening out, under which no model stays linear."""
-    encoder = Encoder.fit(data.frame, np.ones(len(data.frame)))
-    variance = sum(code.variance for code in encoder.codes.values())
-    return encoder.transform(data.frame).inputs[:, :-1] * math.sqrt(variance)
 
 
 def _as_error(risks: Floats, fitted: Fitted) -> Floats:

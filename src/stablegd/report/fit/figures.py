@@ -15,6 +15,8 @@ from stablegd.report.fit.words import neighbours_phrase
 SUSPECTS_SHOWN = 10
 # More points than this are drawn as a picture, which keeps the page small.
 _MOST_SHAPES = 1500
+# On a linear axis, a risk that falls by more than this factor would lie along the bottom.
+_LOGARITHMIC_FALL = 20
 
 
 def risks(assessment: Assessment) -> Figure:
@@ -32,7 +34,12 @@ def risks(assessment: Assessment) -> Figure:
     panel.axhline(constant, color=GREY, lw=1, alpha=0.5, label="constant, held out (measured)")
     # Overfitting can run far above the start, which would flatten the part that matters.
     start = max(learnt.held_out_risk[0], constant)
-    panel.set_ylim(0, min(1.05 * panel.get_ylim()[1], 2 * start))
+    lowest = learnt.held_out_risk[best]
+    if 0 < _LOGARITHMIC_FALL * lowest < start:
+        panel.set_yscale("log")
+        panel.set_ylim(lowest / 10, 2 * start)
+    else:
+        panel.set_ylim(0, min(1.05 * panel.get_ylim()[1], 2 * start))
     panel.set_ylabel("risk (mean loss)")
     drawing.step_axis(panel, len(learnt.train_risk) - 1, first=0)
     drawing.legend_below(panel, columns=2)

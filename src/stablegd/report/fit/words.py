@@ -67,11 +67,12 @@ def _error_to_expect(assessment: Assessment) -> str:
         )
     text += " Each ± is an estimated standard error."
     measure = "By log-loss" if assessment.classes else "On this table"
-    for rival, other in (("a constant", constant), ("the linear model", linear)):
-        if network.risk >= other.risk:
-            return f"{text} {measure} the network is no better than {rival}."
-        if network.risk + network.risk_se >= other.risk:
-            return f"{text} {measure} the network leads {rival} by less than one standard error."
+    if network.risk >= min(constant.risk, linear.risk):
+        rival = "a constant" if network.risk >= constant.risk else "the linear model"
+        return f"{text} {measure} the network is no better than {rival}."
+    if network.risk + network.risk_se >= min(constant.risk, linear.risk):
+        rival = "a constant" if constant.risk < linear.risk else "the linear model"
+        return f"{text} {measure} the network leads {rival} by less than one standard error."
     return text
 
 
