@@ -61,7 +61,7 @@ def test_rows_that_repeat_by_chance_are_learnt_from(groups):
     generator = np.random.default_rng(0)
     X = generator.integers(0, 2, (600, 1))
     y = generator.random(600) < 0.2 + 0.6 * X[:, 0]
-    model = sg.StableClassifier(width=16, max_steps=60, random_state=0).fit(X, y, groups=groups)
+    model = classifier(width=16, max_steps=60).fit(X, y, groups=groups)
     np.testing.assert_allclose(model.predict_proba([[0], [1]])[:, 1], [0.2, 0.8], atol=0.07)
     assert model.held_out_risk_ == pytest.approx(0.5, abs=3 * model.held_out_risk_se_)
 

@@ -69,7 +69,7 @@ def curvature(
     loss, inputs = as_loss(loss), as_inputs(X, model.n_features)
     targets = loss.targets(y, len(inputs), model.n_outputs)
     tolerance = as_positive(tolerance, "tolerance")
-    weights = np.ones(len(inputs))
+    weights: Floats = np.ones(len(inputs))
     if sample_weight is not None:
         weights = as_weights(sample_weight, len(inputs))
     weights = weights / weights.sum()
