@@ -34,7 +34,7 @@ def results(out):
 
     with (out / "curves.csv").open() as file:
         curves = list(csv.DictReader(file))
-    return json.loads((out / "summary.json").read_text(), parse_constant=refuse), curves
+    return json.loads((out / "summary.json").read_bytes(), parse_constant=refuse), curves
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +124,26 @@ def test_one_seed_gives_the_same_files_on_any_number_of_threads(out, table, tmp_
         assert (tmp_path / path.name).read_bytes() == path.read_bytes()
 
 
+def test_the_reading_options_give_the_clean_table_s_results(out, sample, tmp_path):
+    rows = [f"{i};{a};{i % 7};{y};{b}" for i, (a, b, y) in enumerate(np.c_[sample])]
+    text = "\n".join(["Prices;of;our;own;making", "tag;a;junk;price;größe", *rows, "60;1;1;void;1"])
+    (path := tmp_path / "messy.txt").write_bytes(text.replace(".", ",").encode("cp850"))
+    flags = ["--separator", "semicolon", "--encoding", "cp850", "--header", 2, "--decimal", "comma"]
+    flags += ["--missing", "void", "--id", "tag", "--drop", "junk", "--target", "PRICE"]
+    assert command("analyse", path, "--out", tmp_path, *QUICK, *flags, "--task", "regression") == 0
+    summary, curves = results(tmp_path)
+    assert summary["features"] == ["a", "größe"]
+    assert curves == results(out)[1]
+
+
+def test_codes_for_many_classes_are_taken_as_numbers_with_a_notice(sample, tmp_path):
+    path = write_table(tmp_path / "codes.csv", list("aby"), [*sample[0].T, [0, 1, 2] * 20])
+    assert command("analyse", path, "--out", tmp_path, *QUICK) == 0
+    summary, _ = results(tmp_path)
+    assert summary["task"] == "regression"
+    assert "look like codes" in summary["notices"][0]
+
+
 def test_it_says_when_the_risk_was_still_falling(table, tmp_path, capsys):
     assert command("analyse", table, "--out", tmp_path, "--width", 32, "--steps", 1) == 0
     assert "still falling" in capsys.readouterr().out
@@ -177,7 +197,10 @@ def test_every_option_reaches_the_run(table, tmp_path):
     ("flags", "message"),
     [
         (["--target", "nothing"], "no column 'nothing'"),
-        (["--example", "diabetes"], "either a CSV file or --example"),
+        (["--example", "diabetes"], "either a file or --example"),
+        (["--decimal", "dash"], "Give point or comma"),
+        (["--header", "first"], "line of the column names, or none"),
+        (["--task", "classification"], "60 classes.*--task regression"),
         (["--step", "1000"], "diverged at step 1.*--step"),
         (["--step", "1000", "--trained", "both"], "diverged at step .*safe step size"),
         (["--step", "nan"], "step size is nan"),
@@ -212,14 +235,14 @@ def test_bad_paths_are_refused_and_nothing_is_lost(table, tmp_path, capsys):
 
 def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, monkeypatch, capsys):
     (tmp_path / "summary.json").write_text("earlier")
-    write = Path.write_bytes
+    opened = Path.open
 
-    def fail_on_the_page(path, content):
-        if path.name == "report.html":
+    def fail_on_the_page(path, *arguments, **options):
+        if path.name == "report.html" and path.parent.is_relative_to(tmp_path):
             raise OSError(28, "No space left on device")
-        return write(path, content)
+        return opened(path, *arguments, **options)
 
-    monkeypatch.setattr(Path, "write_bytes", fail_on_the_page)
+    monkeypatch.setattr(Path, "open", fail_on_the_page)
     assert command("analyse", table, "--out", tmp_path, *QUICK) == 1
     assert "No space left" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

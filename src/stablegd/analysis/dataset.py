@@ -9,7 +9,7 @@ import pandas as pd
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.tables.encoder import Encoder
-from stablegd.tables.numbers import read_numbers
+from stablegd.tables.numbers import is_number, read_numbers
 from stablegd.tables.scaling import NumericScale
 from stablegd.tables.task import Prepared
 
@@ -50,11 +50,25 @@ class Dataset:
 
 def encode(prepared: Prepared) -> Dataset:
     target = _target(prepared)
-    encoder = Encoder.fit(prepared.frame, np.ones(len(prepared.y)))
-    inputs = encoder.transform(prepared.frame).inputs
+    frame, notices = prepared.frame.copy(), list(prepared.notices)
+    # Left to the encoder, missing numbers would get indicators too. Here a number is one input.
+    for name, column in prepared.frame.items():
+        if column.dtype != object and (missing := column.isna().sum()):
+            frame[name] = column.fillna(column.median())
+            notices.append(f"Filled {missing:,} missing cell(s) of {name!r} with its median.")
+    encoder = Encoder.fit(frame, np.ones(len(frame)))
+    inputs = encoder.transform(frame).inputs
     columns = inputs[:, :-1] * np.sqrt(sum(code.variance for code in encoder.codes.values()))
-    notices = [*prepared.notices, *encoder.notices]
+    notices += encoder.notices
     return Dataset(prepared.source, inputs, columns, target, list(encoder.kinds), notices)
+
+
+def has_many_codes(prepared: Prepared) -> bool:
+    """Whether the target is more than two classes, all of them named by numbers."""
+    if prepared.task == "regression":
+        return False
+    classes = set(prepared.y)
+    return len(classes) > 2 and all(map(is_number, classes))
 
 
 def _target(prepared: Prepared) -> Target:

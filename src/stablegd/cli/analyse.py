@@ -1,5 +1,6 @@
 """`stablegd analyse`. The numerical packages are imported only once the command runs."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -63,20 +64,29 @@ def analyse(
     if scheme is None:
         raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, loo or auto.")
 
-    from stablegd.analysis.dataset import encode
+    from stablegd.analysis.dataset import encode, has_many_codes
     from stablegd.report.folder import check_folder, write_files
     from stablegd.tables.task import prepare
 
     check_folder(out, _OUTPUTS, file)
-    prepared = prepare(
+    columns = partial(
+        prepare,
         shared.load_table(file, example, options),
         target=target,
-        task=task,
         drop=drop or (),
         id_column=id_column,
         categorical=categorical or (),
         keep=keep or (),
     )
+    prepared = columns(task=task)
+    reason = prepared.task_reason
+    if task is None and has_many_codes(prepared):
+        prepared = columns(task="regression")
+        reason = (
+            f"The values of {prepared.target_name!r} look like codes for classes, but the papers "
+            "cover only two, so they were taken as numbers. For classes, use stablegd fit."
+        )
+        prepared.notices.append(reason)
     data = encode(prepared)
 
     from stablegd.analysis import experiment
@@ -95,7 +105,8 @@ def analyse(
     write_files(out, dict(zip(_OUTPUTS, texts, strict=True)))
 
     say(f"{data.source}: {len(data.columns):,} rows, {data.target.task} of {data.target.name}.")
-    say(prepared.task_reason)
+    if reason not in analysis.notices:
+        say(reason)
     for notice in analysis.notices:
         say(f"Note: {notice}")
     say("\n" + "\n\n".join(words.findings(analysis)))

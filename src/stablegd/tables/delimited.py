@@ -3,21 +3,22 @@
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
-
 
 from stablegd.base.errors import InputError
 from stablegd.tables.limits import MAX_COLUMNS, check_shape
+from stablegd.tables.numbers import is_number
 from stablegd.tables.options import SPACES, Precedent
+from stablegd.tables.profile import usual_width
 from stablegd.tables.spelling import fold
 from stablegd.tables.table import Grid
 
 # In order of preference, where the sniffer cannot tell them apart.
 _SEPARATORS = ("\t", ";", ",", "|", SPACES)
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n|$)', re.IGNORECASE)
+_DECIMAL_COMMAS = re.compile(r"\d,\d+ +-?\d+(?:,\d|$| )")
 _SAMPLE_LINES, _SNIFFED_CELLS = 300, 2000
 # A separator that no line holds, for a file of one column.
 _NO_SEPARATOR = "\0"
@@ -34,7 +35,7 @@ def split(text: str, separator: str | None, precedent: Precedent, source: str) -
     separator = separator or _sniff(sample, precedent, source)
     if separator == SPACES:
         text = _single_spaced(text)
-    check_shape(source, n_lines, _usual_width(_loosely(sample, separator)))
+    check_shape(source, n_lines, usual_width(_loosely(sample, separator)))
 
     quoting: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
     mark = re.escape(separator)
@@ -76,12 +77,12 @@ def _ends_closed(text: str) -> bool:
 def _sniff(sample: list[str], precedent: Precedent, source: str) -> str:
     """Offer the sniffer the separators that cut most lines into equally many cells."""
     sample = [line for line in sample if not line.startswith("# ")] or sample
-    if sample and fold(sample[0].strip('"')) in map(fold, precedent.columns):
+    if sample and _is_one_column(sample, precedent):
         return _NO_SEPARATOR
     shares: dict[str, float] = {}
     for separator in _SEPARATORS:
         rows = _loosely(sample, separator)
-        if (width := _usual_width(rows)) > 1:
+        if (width := usual_width(rows)) > 1:
             if width > MAX_COLUMNS and separator != SPACES:
                 check_shape(source, 1, width)
             shares[separator] = sum(len(row) == width for row in rows) / len(rows)
@@ -91,6 +92,11 @@ def _sniff(sample: list[str], precedent: Precedent, source: str) -> str:
     candidates = [separator for separator, share in shares.items() if share >= 0.8 * best]
     if len(candidates) == 1:
         return candidates[0]
+    # To the sniffer, the commas of 1,5 2,5 3,5 look like separators.
+    if set(candidates) == {",", SPACES} and all(
+        _DECIMAL_COMMAS.search(line) for line in sample[-5:]
+    ):
+        return SPACES
     # Most files never need it, and it takes a tenth of a second to import.
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
@@ -100,13 +106,25 @@ def _sniff(sample: list[str], precedent: Precedent, source: str) -> str:
     def consistency(separator: str) -> float:
         rows = _loosely(sample, separator)
         # Written out again, the rows have no padding and no cut in the middle of a quote.
-        kept = rows[-max(2, _SNIFFED_CELLS // _usual_width(rows)) :]
+        kept = rows[-max(2, _SNIFFED_CELLS // usual_width(rows)) :]
         csv.writer(written := io.StringIO(), delimiter=separator).writerows(kept)
         dialect = SimpleDialect(separator, '"', "")
         scores = detector.compute_consistency_scores(written.getvalue(), [dialect])
         return float(scores[dialect].Q or 0)
 
     return max(candidates, key=consistency)
+
+
+def _is_one_column(sample: list[str], precedent: Precedent) -> bool:
+    """Whether the commas or spaces of a file to predict lie inside its only column's cells."""
+    known = [*precedent.columns, *chain.from_iterable(precedent.categories.values())]
+    if fold(sample[0].strip('"')) in map(fold, known):
+        return True
+    return (
+        precedent.decimal == ","
+        and len(precedent.columns) == 2
+        and all(is_number(line.strip()) for line in sample)
+    )
 
 
 def _loosely(sample: list[str], separator: str) -> list[list[str]]:
@@ -123,12 +141,6 @@ def _loosely(sample: list[str], separator: str) -> list[list[str]]:
 
     rows = ([cell.strip() for cell in row] for row in islice(until_error(), _SAMPLE_LINES))
     return [row for row in rows if any(row)]
-
-
-def _usual_width(rows: list[list[str]]) -> int:
-    counts = Counter(map(len, rows))
-    # Titles and comments are short, so a long row counts for more.
-    return max(counts, key=lambda width: (counts[width] * min(width, 3), width), default=1)
 
 
 def _single_spaced(text: str) -> str:

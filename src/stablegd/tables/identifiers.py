@@ -21,7 +21,11 @@ _ID_NAME = re.compile(
 _COUNTER_NAME = re.compile(
     rf"(?:{_THINGS})|index|idx|key|no|nr|num|number|#|rownames|unnamed.*|.* (?:no|nr|#|key|code)"
 )
-_VAGUE_NAME = re.compile(r"column \d+|x|v 1|0|n|.*(?:id|index|number|num)")
+_VAGUE_NAME = re.compile(r"column \d+|v 1|0|.*(?:id|index|number|num)")
+_MEASURE_NAME = re.compile(
+    r"\b(?:age|time|(?:second|minute|hour|day|week|month|year|cycle)s?|dose|temp|temperature|"
+    r"angle|depth|distance|height|length|weight|mass|size|speed|count|score|percent)\b"
+)
 _TEXT_NAME = re.compile(r"(?:.* )?(?:comments?|notes?|remarks?|descriptions?)")
 _NEARLY_ALL = 0.9
 
@@ -55,9 +59,11 @@ def why_not_numbers(name: str, numbers: Floats, *, is_first: bool) -> str | None
         return None
     if _COUNTER_NAME.fullmatch(words(name)):
         return reason
-    if distinct < len(values):
+    if distinct < len(values) or _MEASURE_NAME.search(words(name)):
         return None
-    if _VAGUE_NAME.fullmatch(words(name)) and fullness >= (0.2 if is_first else 0.5):
+    # R gives its row names the name X.
+    vague = _VAGUE_NAME.fullmatch(words(name)) or (name == "X" and low <= distinct)
+    if vague and fullness >= (0.2 if is_first else 0.5):
         # Among a few dozen rows, measurements can be all different by chance.
         unlikely = distinct * fullness > 10 or (np.diff(values) > 0).all()
         if unlikely and (is_first or not name.startswith("column ")):

@@ -3,13 +3,16 @@
 import re
 import unicodedata
 from collections import Counter
+from itertools import pairwise, repeat
 
 import numpy as np
 
+from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.tables.header import COMMENT_MARKS, Profile, find_header, is_value
+from stablegd.tables.header import find_header
 from stablegd.tables.numbers import read_numbers
 from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.profile import COMMENT_MARKS, Profile, is_value
 from stablegd.tables.spelling import fold, listed
 from stablegd.tables.table import Grid
 
@@ -27,6 +30,7 @@ def extract(
     if not grid.rows:
         raise InputError(f"{source} is empty. Give a header line and one line for each row.")
     profile = Profile.of(grid.rows, options)
+    _drop_lone_comment_mark(grid.rows, profile)
     place, start = find_header(grid, profile, options, precedent, source)
     header = None if place is None else _uncommented(grid.rows[place])
     end = _end_of_data(grid, start, profile)
@@ -48,11 +52,22 @@ def extract(
                 f"Skipped {len(skipped):,} line(s) {what}: {listed(grid.lines[i] for i in skipped)}"
                 f" (the first begins {next(filter(None, grid.rows[skipped[0]]))[:40]!r})."
             )
+    if (
+        place is not None
+        and options.header is None
+        and 2 * profile.count(grid.rows[place])[0] > len(profile.valued)
+    ):
+        notices.append(
+            f"Took the numbers on line {grid.lines[place]} as column names. If they are data, give "
+            "--header none."
+        )
     rows, lines = [grid.rows[i] for i in kept], [grid.lines[i] for i in kept]
     if header is not None and _lacks_name_for_row_names(header, rows):
         header = ["", *header]
         notices.append("The header is one name short, so the first column was taken as row names.")
-    return header, Grid(_equally_long(header, rows, lines, profile, source), lines, notices)
+    return header, Grid(
+        _equally_long(header, rows, lines, profile, source), lines, notices, grid.typed
+    )
 
 
 def name_columns(
@@ -84,6 +99,17 @@ def name_columns(
     return names, notices[:10]
 
 
+def _drop_lone_comment_mark(rows: list[list[str]], profile: Profile) -> None:
+    """Between spaces, the # before a header is a cell of its own."""
+    for row, following in pairwise(rows):
+        if row[0] != "#":
+            return
+        if len(row) == profile.width + 1 and following[0] != "#":
+            values, words = profile.count(following)
+            if values and not words and row[-1]:
+                del row[0]
+
+
 def _uncommented(header: list[str]) -> list[str]:
     """NumPy writes its header as a comment."""
     return [header[0].removeprefix("# ") if header[0][2:5] != "of " else header[0], *header[1:]]
@@ -93,9 +119,11 @@ def _interrupts(row: list[str], header: list[str] | None, profile: Profile) -> b
     """Whether a row among the data is a comment, a subtotal or the header again."""
     first = row[0]
     if first.startswith(COMMENT_MARKS) and fold(first) not in profile.missing:
-        return row == header or (not profile.count(row)[0] and not profile.known_labels(row))
+        if profile.count(row)[0] or profile.known_labels(row):
+            return False
+        return bool(profile.valued) or len(row) != profile.width or not profile.spans(row)
     if row == header:
-        return bool(profile.valued)
+        return bool(profile.count(row)[1] or (profile.labels and not profile.known_labels(row)))
     if first[-5:].lower() != "total" and first[:5].lower() != "total":
         return False
     label = fold(first)
@@ -142,7 +170,12 @@ def _is_summary(rows: list[list[str]], start: int, end: int, profile: Profile) -
             or bool(_TOTAL.fullmatch(label))
             or _adds_up(rows[start:end], profile, means=True)
         )
-    return not row[0] and _adds_up(rows[start:end], profile, means=False)
+    # With no label, zeros alone prove nothing.
+    return (
+        not row[0]
+        and any(map(str.strip, row, repeat("0.,")))
+        and _adds_up(rows[start:end], profile, means=False)
+    )
 
 
 def _adds_up(rows: list[list[str]], profile: Profile, *, means: bool) -> bool:
@@ -157,10 +190,10 @@ def _adds_up(rows: list[list[str]], profile: Profile, *, means: bool) -> bool:
     return bool(agreed) and all(agreed)
 
 
-def _is_total(values: np.ndarray, means: bool) -> bool:
+def _is_total(values: Floats, means: bool) -> bool:
     above = values[:-1][np.isfinite(values[:-1])]
-    if np.count_nonzero(above) < 3:
-        return bool(len(above) >= 3 and values[-1] == above.sum() and not means)
+    if len(above) < 3:
+        return False
     totals = [above.sum(), above.mean()] if means else [above.sum()]
     return bool(np.isclose(totals, values[-1], rtol=1e-3, atol=0).any())
 

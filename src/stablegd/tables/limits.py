@@ -8,7 +8,7 @@ MAX_ROWS = 2_000_000
 MAX_COLUMNS = 10_000
 MAX_CELLS = 50_000_000
 MAX_TRAINING_ROWS = 200_000
-MAX_CATEGORIES = 100
+MAX_CATEGORIES = 1000
 MAX_CLASSES = 100
 
 # A short cell as a Python string, with its places in a row's list and in the frame.

@@ -26,12 +26,16 @@ _DIGITS = {
     )
     for mark, other in (".,", ",.")
 }
+# The full-width forms of East Asian keyboards, and the typesetter's minus signs.
+_TO_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | dict.fromkeys(
+    map(ord, "−–"), 0x2D
+)
 _INFINITE = re.compile(r"[-+]?(?:inf|infinity|∞)", re.IGNORECASE)
 
 
 def read_number(cell: str, decimal: str) -> tuple[float, str]:
     """Return the value and the sign or unit beside it. The value is NaN if there is no number."""
-    cell = cell.replace("−", "-").replace("–", "-").removeprefix("'")
+    cell = (cell if cell.isascii() else cell.translate(_TO_ASCII)).removeprefix("'")
     if not (parts := _DRESSED.fullmatch(cell)):
         return (math.inf if _INFINITE.fullmatch(cell) else math.nan), ""
     sign = _SIGNS.get(parts["before"] + parts["after"] + parts["close"] + parts["end"])

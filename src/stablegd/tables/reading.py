@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,13 @@ from stablegd.base.errors import InputError
 from stablegd.tables.dates import date_orders
 from stablegd.tables.decoding import decode
 from stablegd.tables.delimited import split
-from stablegd.tables.header import is_value
 from stablegd.tables.layout import extract, name_columns
 from stablegd.tables.limits import MAX_BYTES, check_bytes
 from stablegd.tables.numbers import decimal_marks
 from stablegd.tables.options import Precedent, ReadOptions
-from stablegd.tables.spelling import MISSING_WORDS, fold
-from stablegd.tables.table import Table
+from stablegd.tables.profile import is_value
+from stablegd.tables.spelling import MISSING_WORDS, fold, listed
+from stablegd.tables.table import Grid, Table
 from stablegd.tables.typed_files import PARQUET_START, WORKBOOK_STARTS, read_parquet, read_sheet
 
 __all__ = ["Precedent", "ReadOptions", "read_table"]
@@ -54,6 +55,8 @@ def read_table(
         grid, separator = split(text, options.separator, precedent, source)
         header, grid = extract(replace(grid, notices=notices), options, precedent, source)
 
+    if precedent.columns:
+        grid = _with_empty_rows_told(grid)
     cells = np.array(grid.rows, dtype=object)
     # Margins and trailing separators make columns with neither a name nor a cell.
     used = [j for j in range(cells.shape[1]) if (header and header[j]) or any(cells[:, j])]
@@ -63,7 +66,10 @@ def read_table(
     frame = pd.DataFrame(cells[:, used], columns=names, dtype=object)
     options = replace(options, separator=separator)
     lines = np.array(grid.lines, dtype=np.intp)
-    return _settled(Table(source, frame, lines, options, grid.notices + notices, precedent))
+    typed = frozenset(name for name, j in zip(names, used, strict=True) if j in grid.typed)
+    return _settled(
+        Table(source, frame, lines, options, grid.notices + notices, precedent, typed=typed)
+    )
 
 
 def _content(path: Path) -> bytes:
@@ -80,6 +86,26 @@ def _content(path: Path) -> bytes:
     return content
 
 
+def _with_empty_rows_told(grid: Grid) -> Grid:
+    """Predictions are matched to rows by order, so an empty row must not vanish unnoticed."""
+    gaps = [
+        line
+        for row, (start, following) in zip(grid.rows, pairwise(grid.lines), strict=False)
+        if following > start + 1
+        for line in range(start + 1 + "".join(row).count("\n"), following)
+    ]
+    if not gaps:
+        return grid
+    notice = f"Line(s) {listed(gaps)} hold no data, and get no prediction."
+    # In a file of one column, that is how a missing cell looks, unless it is double spaced.
+    if len(grid.rows[0]) == 1 and (len(gaps) == 1 or len(gaps) < len(grid.rows) - 1):
+        by_line = dict(zip(grid.lines, grid.rows, strict=True))
+        lines = sorted([*grid.lines, *gaps])
+        grid = replace(grid, rows=[by_line.get(line, [""]) for line in lines], lines=lines)
+        notice = f"Read line(s) {listed(gaps)} as missing cells."
+    return replace(grid, notices=[*grid.notices, notice])
+
+
 def _settled(table: Table) -> Table:
     """Note the decimal mark, the order of dates and the missing words that its columns show."""
     marks, orders, missing = set(), set(), set()
@@ -88,16 +114,13 @@ def _settled(table: Table) -> Table:
         absent = {cell for cell in distinct if cell.casefold() in MISSING_WORDS}
         present = [cell for cell in distinct if cell and cell not in absent]
         if 2 * sum(map(is_value, present[:25])) > len(present[:25]):
-            marks |= decimal_marks(present)
+            marks |= set() if name in table.typed else decimal_marks(present)
             orders |= date_orders(present)
             missing |= set(map(fold, absent))
     options, precedent = table.options, table.precedent
     # A file with another separator came from elsewhere, and may have another decimal mark.
     if not marks and (options.separator == precedent.separator or len(table.names) == 1):
         marks = {precedent.decimal} if precedent.decimal else marks
-    if options.separator is None:
-        # The numbers of a sheet were written here with a point, so only text can have a comma.
-        marks -= {","}
     orders = orders or ({precedent.dates} if precedent.dates else orders)
     options = replace(
         options,

@@ -11,7 +11,10 @@ import pandas as pd
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import InputError
 from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.profile import is_value
 from stablegd.tables.spelling import Mask, Texts, fold, listed
+
+_NEAR_THE_TOP = 25
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,13 @@ class Grid:
 
     Attributes:
         lines: Where each row starts in the file, counting from 1.
+        typed: The places of the columns in which the file itself holds fractions, and not text.
     """
 
     rows: list[list[str]]
     lines: list[int]
     notices: list[str]
+    typed: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Table:
         notices: What was decided in reading. `new_rows` adds its own.
         precedent: For a file to predict, how the training file was read.
         missing_words: The folded words that stand for missing cells in its numeric columns.
+        typed: The columns whose numbers were written out here, and so have a decimal point.
     """
 
     source: str
@@ -47,6 +53,7 @@ class Table:
     notices: list[str] = field(default_factory=list)
     precedent: Precedent = field(default_factory=Precedent)
     missing_words: frozenset[str] = frozenset()
+    typed: frozenset[str] = frozenset()
 
     @property
     def names(self) -> list[str]:
@@ -84,7 +91,13 @@ class Table:
     def bad_cells(self, name: str, bad: Mask, why: str, remedy: str) -> InputError:
         """Return the error for the first of these cells, with the lines of the next few."""
         first, *others = np.flatnonzero(bad)
-        more = f" So it is on line(s) {listed(self.lines[others])}." if others else ""
+        more = f" See also line(s) {listed(self.lines[others])}." if others else ""
+        if (
+            first < _NEAR_THE_TOP
+            and len(self.names) > 1
+            and not any(map(is_value, self.cells.iloc[first]))
+        ):
+            remedy += f" If that line names the columns, give --header {self.lines[first]}."
         return InputError(
             f"{self.source}, line {self.lines[first]}, column {name!r}: "
             f"{self.text(name)[first][:40]!r} {why}.{more} {remedy}"

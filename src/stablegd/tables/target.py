@@ -13,6 +13,7 @@ from stablegd.base.errors import InputError
 from stablegd.tables.categories import as_categories
 from stablegd.tables.identifiers import why_not_categories, words
 from stablegd.tables.limits import MAX_CLASSES
+from stablegd.tables.spelling import fold
 from stablegd.tables.table import Table
 from stablegd.tables.values import MOST_CODES, Column, as_numbers, kind_of
 
@@ -55,7 +56,10 @@ def read_target(table: Table, name: str, task: Task | None, *, as_written: bool)
             )
         numbers, notices = as_numbers(column)
         return Target(numbers, task, asked, notices)
-    if kind == "number":
+    # Once the missing words are declared, any other one among codes is a class.
+    declared = set(map(fold, table.options.missing))
+    has_labels = declared and task and any(fold(cell) not in declared for cell in column.absent)
+    if kind == "number" and not has_labels:
         try:
             numbers, notices = as_numbers(column, "For classes, give --task classification.")
         except InputError:

@@ -12,12 +12,13 @@ from stablegd.base.arrays import Indices, choose
 from stablegd.base.errors import InputError
 from stablegd.tables import identifiers
 from stablegd.tables.categories import as_categories, as_known_categories
-from stablegd.tables.limits import MAX_CATEGORIES, MAX_TRAINING_ROWS
+from stablegd.tables.inputs import read_input
+from stablegd.tables.limits import MAX_TRAINING_ROWS
 from stablegd.tables.options import Precedent
 from stablegd.tables.spelling import Texts, listed, truth
 from stablegd.tables.table import Table
 from stablegd.tables.target import Task, check_target, read_target
-from stablegd.tables.values import MOST_CODES, Column, Kind, as_dates, as_numbers, kind_of
+from stablegd.tables.values import Column, Kind, as_dates, as_numbers
 
 MIN_ROWS = 10
 _TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
@@ -108,15 +109,13 @@ def prepare(
         if column in roles:
             set_aside[column] = roles[column]
         elif column != name:
-            values, reason, said = _read_input(table, column, column in as_text, column in kept)
+            values, reason, said = read_input(table, column, column in as_text, column in kept)
             if reason is None:
                 inputs[column] = values
                 notices += said
             else:
                 set_aside[column] = reason
-                optional = reason not in ("it is empty", "it is constant")
-                hint = " To use it, give --keep." if optional else ""
-                notices.append(f"Set {column!r} aside: {reason}.{hint}")
+                notices.append(" ".join([f"Set {column!r} aside: {reason}.", *said]))
     if not inputs:
         reasons = " ".join(f"Set {c!r} aside: {why}." for c, why in list(set_aside.items())[:5])
         raise InputError(
@@ -201,43 +200,6 @@ def _target_name(table: Table, target: str | None, roles: Mapping[str, str]) -> 
             "--target, --drop, --id and --groups."
         )
     return name
-
-
-def _read_input(
-    table: Table, name: str, as_text: bool, kept: bool
-) -> tuple[NDArray[Any], str | None, list[str]]:
-    """Return a column's values, the reason to set it aside if there is one, and notices."""
-    column, reason = Column.of(table, name), None
-    kind = "text" if as_text else kind_of(column)
-    # Codes for a few sites or batches are categories, and an ID may mix numbers with words.
-    is_id = identifiers.names_an_id(name) and not kept and kind == "number"
-    if is_id and not any("." in cell.removesuffix(".0") or "," in cell for cell in column.cells):
-        if len(column.cells) <= MOST_CODES:
-            kind = "text"
-        elif not all(map(str.isdecimal, column.cells)):
-            return table.text(name), identifiers.IDENTIFIER, []
-    values: NDArray[Any]
-    otherwise = "Or name the column with --categorical or --drop."
-    if kind == "text":
-        values, notices = as_categories(table, name, as_written=kept)
-    else:
-        values, notices = (as_numbers if kind == "number" else as_dates)(column, otherwise)
-    present = values[~pd.isna(values)]
-    count = len(pd.unique(present))
-    if not count:
-        return values, "it is empty", []
-    if kind == "text" and not (kept or as_text):
-        reason = identifiers.why_not_categories(name, values)
-    elif kind == "number" and not kept and len(table.names) > 2:
-        reason = identifiers.why_not_numbers(name, values, is_first=name == table.names[0])
-    # One mark or none, as in a column of ticks, is two categories.
-    if count == 1 and (kind != "text" or len(present) == len(values)):
-        reason = "it is constant"
-    if kind == "text" and reason is None and count > MAX_CATEGORIES:
-        reason = f"it has {count:,} categories, and the limit is {MAX_CATEGORIES}"
-        if kept or as_text:
-            raise InputError(f"Cannot use {name!r}: {reason}. Merge the rare ones, or drop it.")
-    return values, reason, notices
 
 
 def _group_numbers(table: Table, name: str, notices: list[str]) -> Indices:

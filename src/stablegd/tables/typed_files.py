@@ -44,7 +44,9 @@ def read_sheet(content: bytes, wanted: str | None, source: str) -> Grid:
     chosen = next(sheet for sheet in sheets if 5 * sheet.height * sheet.width >= largest)
     check_shape(source, chosen.height, chosen.width)
 
-    cells = [list(map(_text, row)) for row in chosen.to_python(skip_empty_area=False)]
+    values = chosen.to_python(skip_empty_area=False)
+    typed = {j for row in values for j, v in enumerate(row) if isinstance(v, float) and v % 1}
+    cells = [list(map(_text, row)) for row in values]
     # A cell merged downwards holds its value for every row that it spans.
     for (top, left), (bottom, _) in chosen.merged_cell_ranges or ():
         for row in cells[top + 1 : bottom + 1]:
@@ -53,7 +55,8 @@ def read_sheet(content: bytes, wanted: str | None, source: str) -> Grid:
     lines = [line for line, row in enumerate(cells, 1) if any(row)]
     others = [sheet.name for sheet in sheets if sheet is not chosen]
     notice = f"Read the sheet {chosen.name!r}. Choose another with --sheet: {listed(others)}."
-    return Grid([cells[line - 1] for line in lines], lines, [notice] if others else [])
+    rows = [cells[line - 1] for line in lines]
+    return Grid(rows, lines, [notice] if others else [], frozenset(typed))
 
 
 def read_parquet(content: bytes, source: str) -> tuple[list[str], Grid]:
@@ -67,8 +70,10 @@ def read_parquet(content: bytes, source: str) -> tuple[list[str], Grid]:
         table = file.read()
         index = (table.schema.pandas_metadata or {}).get("index_columns", [])
         order = sorted(range(table.num_columns), key=lambda j: table.column_names[j] not in index)
-        columns = []
-        for column in map(table.column, order):
+        columns, typed = [], set()
+        for place, column in enumerate(map(table.column, order)):
+            if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
+                typed.add(place)
             if pa.types.is_floating(column.type) or pa.types.is_timestamp(column.type):
                 # Arrow writes a float32 with its own shortest digits: 0.1, not 0.10000000149.
                 column = column.cast(pa.string())
@@ -80,7 +85,7 @@ def read_parquet(content: bytes, source: str) -> tuple[list[str], Grid]:
         ) from None
     names = [re.sub(r"^__index_level_\d+__$", "", table.column_names[j]) for j in order]
     rows = [list(row) for row in zip(*columns, strict=True)]
-    return names, Grid(rows, list(range(1, len(rows) + 1)), [])
+    return names, Grid(rows, list(range(1, len(rows) + 1)), [], frozenset(typed))
 
 
 def _text(value: Any) -> str:

@@ -76,7 +76,10 @@ def kind_of(column: Column) -> Kind:
     if all(truth(cell) is not None or cell in ("0", "1") for cell in cells) and words:
         return "text"
     few_words = words <= max(1, counts.sum() // 10) and words < counts.sum() - words
-    return "number" if few_words or (many and (~numbers).sum() <= MOST_CODES) else "text"
+    # Codes such as 1, 2, 3 and 4+ recur, and measurements seldom do.
+    scattered = words < counts.sum() - words < 2 * numbers.sum()
+    measured = (many or scattered) and (~numbers).sum() <= MOST_CODES
+    return "number" if few_words or measured else "text"
 
 
 def as_numbers(column: Column, otherwise: str = "") -> tuple[Floats, list[str]]:
@@ -98,7 +101,7 @@ def as_numbers(column: Column, otherwise: str = "") -> tuple[Floats, list[str]]:
             remedy = f"Correct it, or give --missing {word[:40]!r} if it marks a missing value."
         column.refuse(stray, why, f"{remedy} {otherwise}".strip())
 
-    notices = _unit_notices(column, values, units)
+    notices = _unit_notices(column, values, units, otherwise)
     other = "," if decimal == "." else "."
     if other in "".join(cells):
         place = next(place for place, cell in enumerate(cells) if other in cell)
@@ -115,7 +118,7 @@ def as_dates(column: Column, otherwise: str = "") -> tuple[NDArray[np.datetime64
         order = orders.pop()
     remedy = f"Say which, with --dates {DAY_FIRST} or --dates {MONTH_FIRST}."
     moments = [read_date(cell, order) for cell in column.cells]
-    if order is None and any(cell[:2].isdecimal() or cell[:1].isdecimal() for cell in column.cells):
+    if order is None:
         swapped = [
             moment if cell[:4].isdecimal() else read_date(cell, MONTH_FIRST)
             for cell, moment in zip(column.cells, moments, strict=True)
@@ -146,15 +149,13 @@ def as_dates(column: Column, otherwise: str = "") -> tuple[NDArray[np.datetime64
 def _decimal_mark(column: Column) -> str:
     options, cells = column.table.options, column.cells
     joined = "".join(cells)
-    if "," not in joined and (options.separator is None or "." not in joined):
+    if column.name in column.table.typed or ("," not in joined and "." not in joined):
         return "."
-    if options.decimal and options.separator is not None:
+    if options.decimal:
         return options.decimal
     if marks := decimal_marks(cells):
         # Where cells disagree, the commoner way wins and the others are reported.
         return min(sorted(marks)[::-1], key=lambda m: np.isnan(read_numbers(cells, m)[0]).sum())
-    if options.decimal:
-        return options.decimal
     # Only files with semicolons are likely to group thousands with a point.
     if "," in joined or options.separator == ";":
         point, comma = (read_numbers(cells, mark)[0] for mark in ".,")
@@ -166,7 +167,7 @@ def _decimal_mark(column: Column) -> str:
     return "."
 
 
-def _unit_notices(column: Column, values: Floats, units: list[str]) -> list[str]:
+def _unit_notices(column: Column, values: Floats, units: list[str], otherwise: str) -> list[str]:
     found = Counter(units)
     if not any(found):
         return []
@@ -181,16 +182,20 @@ def _unit_notices(column: Column, values: Floats, units: list[str]) -> list[str]
     column.refuse(
         odd,
         "differs in its sign or unit from most of the column",
-        "Write all of the column in one unit.",
+        f"Write all of the column in one unit. {otherwise}".strip(),
     )
     place = units.index(unit)
     return [f"In {column.name!r}, read {column.cells[place]!r} as {values[place]:.15g}."]
 
 
 def _missing_notices(column: Column) -> list[str]:
-    return (
-        [f"In {column.name!r}, read {listed(column.absent)} as missing."] if column.absent else []
-    )
+    if not column.absent:
+        return []
+    table = column.table
+    lines = table.lines[(column.places < 0) & (table.text(column.name) != "")]
+    return [
+        f"In {column.name!r}, read {listed(column.absent)} as missing, on line(s) {listed(lines)}."
+    ]
 
 
 def _sentinel_notices(name: str, numbers: Floats) -> list[str]:
