@@ -18,36 +18,38 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh")).splitlines()
-    words = [shlex.split(line, comments=True) for line in lines]
-    return [line[1:] for line in words if line and Path(line[0]).name == "stablegd"]
+def examples(page):
+    return re.findall(r"^```(pycon|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "pycon")], ids=lambda p: p.name)
-def test_python_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
+def run_commands(text):
+    for words in (shlex.split(line, comments=True) for line in text.splitlines()):
+        if words and Path(words[0]).name == "stablegd":
+            with pytest.raises(SystemExit) as stop:
+                main(words[1:])
+            assert stop.value.code == 0, words
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda p: p.name)
+def test_examples_run_in_order_and_print_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    test = doctest.DocTestParser().get_doctest(
-        "\n".join(blocks(page, "pycon")), {}, page.name, "", 0
-    )
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    failed, attempted = runner.run(test)
-    assert attempted
-    assert not failed
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda p: p.name)
-def test_commands_succeed(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for arguments in commands(page):
-        with pytest.raises(SystemExit) as stop:
-            main(arguments)
-        assert stop.value.code == 0, arguments
+    names = {}
+    for language, text in examples(page):
+        if language == "sh":
+            run_commands(text)
+            continue
+        test = doctest.DocTestParser().get_doctest(text, names, page.name, "", 0)
+        failed, attempted = runner.run(test, clear_globs=False)
+        assert attempted
+        assert not failed
+        names = test.globs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_no_example_escapes_and_no_link_is_broken(page):
-    assert not blocks(page, "python"), "write examples as pycon blocks, which are executed"
+    unexecuted = blocks(page, "python") + blocks(page, "console")
+    assert not unexecuted, "write examples as pycon or sh blocks, which are executed"
     links = re.findall(
         r"\]\((?!https?:)([^)#\s]+)[^)]*\)", re.sub(r"`[^`]*`", "", page.read_text())
     )

@@ -81,7 +81,7 @@ def summary_json(analysis: Analysis) -> str:
             "bounds": _bounds(analysis.safe),
         },
     }
-    return json.dumps(_plain(summary), indent=2, allow_nan=False) + "\n"
+    return json.dumps(plain_values(summary), indent=2, allow_nan=False) + "\n"
 
 
 def _bounds(trial: Trial) -> list[dict[str, Any]]:
@@ -103,12 +103,12 @@ def _bounds(trial: Trial) -> list[dict[str, Any]]:
     ]
 
 
-def _plain(value: Any) -> Any:
+def plain_values(value: Any) -> Any:
     """Replace NumPy's scalars by Python's, and infinities by null."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_values(item) for item in value]
     if isinstance(value, np.generic):
         value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else value

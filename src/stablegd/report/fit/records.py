@@ -8,7 +8,7 @@ from stablegd.analysis.fit.baselines import Score
 from stablegd.analysis.fit.calibration import LEVEL
 from stablegd.report.fit.sheets import Column, sheet
 from stablegd.report.fit.words import findings, neighbours_phrase
-from stablegd.report.records import FORMAT_VERSION, _plain
+from stablegd.report.records import FORMAT_VERSION, plain_values
 
 
 def summary_json(assessment: Assessment, notices: list[str]) -> str:
@@ -69,7 +69,7 @@ def summary_json(assessment: Assessment, notices: list[str]) -> str:
         },
         "trials": [{"kind": "measured", **asdict(trial)} for trial in fitted.learnt.trials],
     }
-    return json.dumps(_plain(summary), indent=2, allow_nan=False) + "\n"
+    return json.dumps(plain_values(summary), indent=2, allow_nan=False) + "\n"
 
 
 def curves_csv(assessment: Assessment) -> str:
