@@ -1,4 +1,4 @@
-"""Time `stablegd analyse` with its defaults and an empty kernel cache, and take its peak memory."""
+"""Time a command with its defaults and an empty kernel cache, and take its peak memory."""
 
 import argparse
 import json
@@ -29,14 +29,16 @@ def measure(*arguments: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help="CSV files to run after the built-in examples")
+    parser.add_argument("--command", choices=["analyse", "fit"], default="analyse")
+    options = parser.parse_args()
     sources = [["--example", "diabetes"], ["--example", "breast_cancer"]]
-    sources += [[file] for file in parser.parse_args().files]
+    sources += [[file] for file in options.files]
     print(f"stablegd --help: {measure('--help')[0]:.2f} s\n")
     print("| Table | Rows | Seconds | Peak MB | Held-out error | Linear model |")
     print("|---|---|---|---|---|---|")
     for source in sources:
         with tempfile.TemporaryDirectory() as out:
-            seconds, megabytes = measure("analyse", *source, "--out", out)
+            seconds, megabytes = measure(options.command, *source, "--out", out)
             summary = json.loads(Path(out, "summary.json").read_text())
         error = "held_out_rmse" if summary["task"] == "regression" else "held_out_error_rate"
         print(

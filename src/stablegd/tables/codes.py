@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
-from stablegd.tables.limits import MAX_CATEGORIES
 from stablegd.tables.scaling import NumericScale
 
 # The fewest rows that earn missing cells an indicator, or one of too many texts a category.
 ENOUGH_ROWS = 5
+_MOST_INDICATORS = 100
 # A value is far if it lies outside the training range by this share of the range.
 _FAR = 0.5
 # In standard deviations. Scaled values stop here, so that nothing after them overflows.
@@ -110,9 +110,9 @@ class TextCode:
         distinct, place = np.unique(texts, return_inverse=True)
         masses, sizes = totals(place, weights), np.bincount(place, counts)
         kept = np.ones(len(distinct), bool)
-        if len(distinct) > max(2, min(MAX_CATEGORIES, sizes.sum() / 2)):
+        if len(distinct) > max(2, min(_MOST_INDICATORS, sizes.sum() / 2)):
             kept = sizes >= ENOUGH_ROWS
-            kept[np.argsort(-sizes, kind="stable")[MAX_CATEGORIES:]] = False
+            kept[np.argsort(-sizes, kind="stable")[_MOST_INDICATORS:]] = False
         pooled = [] if kept.all() else [masses[~kept].sum()]
         shares = np.append(masses[kept], pooled) / masses.sum()
         return cls(tuple(distinct[kept]), tuple(shares.tolist()))
