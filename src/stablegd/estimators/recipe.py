@@ -103,7 +103,7 @@ def learn(
     The loss is "squared" on a standardised target, "logistic" on ±1, or "softmax" on indicators.
     """
     tried = []
-    for setting in _settings(recipe):
+    for setting in _settings(recipe, loss):
         start = TwoLayerNet.random(
             inputs.shape[1], setting.width or recipe.width, recipe.seed, n_outputs=targets.shape[1]
         )
@@ -133,11 +133,13 @@ def learn(
     return replace(tried[0], trials=tuple(learnt.trials[0] for learnt in tried))
 
 
-def _settings(recipe: Recipe) -> list[_Setting]:
+def _settings(recipe: Recipe, loss: str) -> list[_Setting]:
+    # A boundary between classes gains from sharper bends than a smooth target does.
+    unbounded = _UNBOUNDED if loss == "squared" else replace(_UNBOUNDED, reach=3.0)
     name = choose(recipe.activation, {name: name for name in ("auto", *ACTIVATIONS)}, "activation")
     if name == "auto":
-        return [_BOUNDED, _UNBOUNDED, _LINEAR]
-    like = _UNBOUNDED if math.isinf(ACTIVATIONS[name].max_value) else _BOUNDED
+        return [_BOUNDED, unbounded, _LINEAR]
+    like = unbounded if math.isinf(ACTIVATIONS[name].max_value) else _BOUNDED
     return [replace(like, name=name, activation=name)]
 
 
