@@ -1,0 +1,1 @@
+"""The monitor for a user's own PyTorch training loop."""
