@@ -1,4 +1,4 @@
-"""Both ends of a symmetric operator's spectrum, by Lanczos with full reorthogonalisation.
+"""Both ends of a symmetric operator's spectrum, by Lanczos with partial reorthogonalisation.
 
 A network's smallest eigenvalue sits beside a dense cluster near zero, far below a few large ones.
 A long basis captures the large ones once and then resolves the cluster as if they were absent.
@@ -6,7 +6,8 @@ ARPACK's short restarted basis discards them at each restart, needs one solve fo
 judges convergence relative to the eigenvalue, which fails at 0.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,34 +22,53 @@ _SHORTEST_BASIS, _LONGEST_BASIS = 24, 600
 
 @dataclass(frozen=True)
 class Eigenvalue:
-    """A Ritz value λ, and the residual ‖Av − λv‖ within which of λ a true eigenvalue lies."""
+    """A Ritz value λ and its unit vector v. A true eigenvalue is within ‖Av − λv‖ of λ."""
 
     value: float
     residual: float
     converged: bool
+    vector: Floats = field(repr=False, compare=False)
 
 
 def extreme_eigenvalues(
-    operator: Operator, size: int, *, tolerance: float, max_products: int, seed: int
+    operator: Operator,
+    size: int,
+    *,
+    tolerance: float,
+    max_products: int,
+    seed: int,
+    start: Sequence[Floats] = (),
 ) -> tuple[Eigenvalue, Eigenvalue, int]:
     """Return the smallest and largest eigenvalue, and the number of products used.
 
     A value has converged when its residual is at most `tolerance` times the operator's norm. Ritz
     values lie inside the spectrum, so neither is a bound on it. Two products beyond
     `max_products` measure the final residuals.
+
+    `start` holds unit vectors thought to lie near the ends, such as those of a similar operator.
+    They are added to a standard normal vector with a weight of only 1/√tolerance. With much more,
+    an old eigenvector would pass the test of convergence before a new extreme had shown itself.
+    At this weight, a new one that is further out by δ adds about δ·√tolerance to the residual, or
+    more, so it is not overlooked unless δ is below about √tolerance times the norm.
     """
     capacity = min(size, int(np.clip(_BASIS_BYTES // (8 * size), _SHORTEST_BASIS, _LONGEST_BASIS)))
     require_memory(
         1.5 * 8 * capacity * size, f"The curvature of {size:,} parameters", "Use a smaller model."
     )
     basis, projected = np.empty((capacity, size)), np.zeros((capacity, capacity))
-    remainder: Floats = np.random.default_rng(seed).standard_normal(size)
+    generator = np.random.default_rng(seed)
+    remainder: Floats = generator.standard_normal(size)
+    for guess in start:
+        # The sign is chosen so that the two parts cannot cancel.
+        remainder += np.copysign(tolerance**-0.5, guess @ remainder) * guess
+    drift = _Drift(size, min(1e-8, tolerance / 1000), generator)
     length, used, next_check, norm = float(np.linalg.norm(remainder)), 0, 1, 0.0
 
     for products in range(1, max_products + 1):
-        basis[used] = remainder / length
+        newest = np.divide(remainder, length, out=basis[used])
         used += 1
-        remainder, overlaps = _orthogonalise(_product(operator, basis[used - 1]), basis[:used])
+        drift.include(newest)
+        remainder, overlaps = _orthogonalise(_product(operator, newest), basis[:used], drift)
         projected[used - 1, :used] = overlaps
         length = float(np.linalg.norm(remainder))
         norm = max(norm, float(np.abs(overlaps).max()))
@@ -69,16 +89,47 @@ def extreme_eigenvalues(
             basis[: len(kept)] = rotation[:, kept].T @ basis
             used = len(kept)
             projected[:used, :used] = np.diag(values[kept])
+            drift.restart(basis[:used])
 
     def measured(index: int) -> Eigenvalue:
         vector = rotation[:, index] @ basis[:used]
+        vector /= np.linalg.norm(vector)
         residual = float(np.linalg.norm(operator(vector) - values[index] * vector))
-        return Eigenvalue(float(values[index]), residual, residual <= tolerance * norm)
+        return Eigenvalue(float(values[index]), residual, residual <= tolerance * norm, vector)
 
     return measured(0), measured(-1), products + 2
 
 
-def _orthogonalise(vector: Floats, basis: Floats) -> tuple[Floats, Floats]:
+class _Drift:
+    """Says when a new vector is no longer orthogonal to the basis, without reading the basis.
+
+    With many parameters, a pass over the basis costs as much as a product. The overlap with a
+    random combination of the basis has the size of all the overlaps together, and costs one vector.
+    """
+
+    def __init__(self, size: int, limit: float, generator: np.random.Generator) -> None:
+        # Two combinations, since one is now and then nearly blind to the drift.
+        self._combinations = np.zeros((2, size))
+        self._limit, self._generator, self._again = limit, generator, False
+
+    def include(self, vector: Floats) -> None:
+        for combination in self._combinations:
+            combination += self._generator.standard_normal() * vector
+
+    def restart(self, basis: Floats) -> None:
+        self._combinations = self._generator.standard_normal((2, len(basis))) @ basis
+
+    def needs_a_pass(self, vector: Floats) -> bool:
+        """Passes come in pairs, as each vector inherits from the two before it."""
+        if self._again:
+            self._again = False
+            return True
+        overlap = np.abs(self._combinations @ vector).max()
+        self._again = bool(overlap > self._limit * np.linalg.norm(vector))
+        return self._again
+
+
+def _orthogonalise(vector: Floats, basis: Floats, drift: _Drift) -> tuple[Floats, Floats]:
     """Return the part of a vector outside the basis, and its overlaps with the basis.
 
     Almost all of it lies along the last two vectors. With those gone, one pass over the rest loses
@@ -87,6 +138,8 @@ def _orthogonalise(vector: Floats, basis: Floats) -> tuple[Floats, Floats]:
     overlaps = np.zeros(len(basis))
     overlaps[-2:] = basis[-2:] @ vector
     vector = vector - overlaps[-2:] @ basis[-2:]
+    if not drift.needs_a_pass(vector):
+        return vector, overlaps
     for _ in range(3):
         before, more = np.linalg.norm(vector), basis @ vector
         vector, overlaps = vector - more @ basis, overlaps + more
