@@ -27,10 +27,15 @@ def panels(*titles: str, height: float = 4.3) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(9.6, height), layout="constrained")
     axes = list(figure.subplots(1, len(titles), squeeze=False)[0])
     for panel, title in zip(axes, titles, strict=True):
-        panel.set_title(title, loc="left", fontsize=11)
-        panel.grid(color="#e6e6e6")
-        panel.spines[["top", "right"]].set_visible(False)
+        dress(panel, title)
     return figure, axes
+
+
+def dress(panel: Axes, title: str) -> None:
+    """Give a panel its title, grid and frame."""
+    panel.set_title(title, loc="left", fontsize=11)
+    panel.grid(color="#e6e6e6")
+    panel.spines[["top", "right"]].set_visible(False)
 
 
 def step_axis(panel: Axes, steps: int, first: int = 1) -> None:
