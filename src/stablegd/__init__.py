@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stablegd.models.linear import LinearModel
     from stablegd.models.losses import LogCosh, PseudoHuber
     from stablegd.models.protocol import Model
+    from stablegd.models.pytorch.entry import from_torch
     from stablegd.models.three_layer import ThreeLayerNet
     from stablegd.models.two_layer import TwoLayerNet
     from stablegd.spectrum.hessian import Curvature, curvature
@@ -71,6 +72,7 @@ __all__ = [
     "curvature_along",
     "decompose_error",
     "estimate_leave_one_out",
+    "from_torch",
     "interpolant",
     "limit_kernel",
     "linearise",
@@ -92,6 +94,7 @@ _MODULES = {
     "models.linear": ["LinearModel"],
     "models.losses": ["LogCosh", "PseudoHuber"],
     "models.protocol": ["Model"],
+    "models.pytorch.entry": ["from_torch"],
     "models.three_layer": ["ThreeLayerNet"],
     "models.two_layer": ["TwoLayerNet"],
     "spectrum.hessian": ["Curvature", "curvature"],

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -20,8 +21,18 @@ _Array = TypeVar("_Array", bound=NDArray[Any])
 _CHUNK_ELEMENTS = 1 << 20
 
 
+def without_tensor(values: Any) -> Any:
+    """Turn a PyTorch tensor on any device into an array, and leave anything else as it is."""
+    torch = sys.modules.get("torch")
+    if not isinstance(values, getattr(torch, "Tensor", ())):
+        return values
+    values = values.detach().cpu().to_dense()
+    return (values.double() if values.is_floating_point() else values).numpy(force=True)
+
+
 def as_floats(values: ArrayLike, name: str) -> Floats:
     """Return a C-ordered float64 array, or say which entry is not a finite number."""
+    values = without_tensor(values)
     try:
         if np.iscomplexobj(values):
             raise TypeError("complex values")

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from stablegd.base.arrays import Floats, Indices, as_count, as_floats, frozen
+from stablegd.base.arrays import Floats, Indices, as_count, frozen
 from stablegd.base.errors import InputError
+from stablegd.base.rows import as_rows, columns_of
 
 
 class Neighbours(ABC):
@@ -120,8 +121,8 @@ class ReplaceOne(Neighbours):
     y: Floats
     rows: Indices
 
-    def __init__(self, X: ArrayLike, y: ArrayLike, rows: ArrayLike | None = None) -> None:
-        inputs = np.atleast_1d(as_floats(X, "ReplaceOne's X"))
+    def __init__(self, X: object, y: ArrayLike, rows: ArrayLike | None = None) -> None:
+        inputs = as_rows(X, "ReplaceOne's X")
         numbers = _row_numbers(np.arange(len(inputs)) if rows is None else rows)
         if len(numbers) != len(inputs):
             raise InputError(
@@ -129,7 +130,7 @@ class ReplaceOne(Neighbours):
                 "Give one example for each row to replace."
             )
         object.__setattr__(self, "X", frozen(inputs))
-        object.__setattr__(self, "y", frozen(as_floats(y, "ReplaceOne's y")))
+        object.__setattr__(self, "y", frozen(as_rows(y, "ReplaceOne's y")))
         object.__setattr__(self, "rows", numbers)
 
     def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
@@ -138,8 +139,13 @@ class ReplaceOne(Neighbours):
 
 def twin_numbers(inputs: Floats, targets: Floats) -> Indices:
     """Number the distinct rows, so that rows with equal inputs and targets share a number."""
-    _, numbers = np.unique(np.hstack([inputs, targets]), axis=0, return_inverse=True)
-    return numbers.ravel()
+
+    def numbered(matrix: Floats) -> Indices:
+        return np.unique(matrix, axis=0, return_inverse=True)[1].ravel()
+
+    # Large ids could merge as floats, so their ranks stand in for them.
+    parts = [*columns_of(inputs), targets]
+    return numbered(np.column_stack([p if p.dtype.kind == "f" else numbered(p) for p in parts]))
 
 
 def _row_numbers(rows: ArrayLike) -> Indices:

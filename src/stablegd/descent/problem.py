@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablegd.base.arrays import Floats, Indices, as_inputs, as_weights, frozen
+from stablegd.base.arrays import Floats, Indices, as_weights, frozen
 from stablegd.base.errors import InputError
+from stablegd.base.rows import columns_of, form_of, in_precision
 from stablegd.descent.neighbours import Neighbours, ReplaceOne
+from stablegd.models.examples import HasOwnPrecision, read_examples
 from stablegd.models.leg import Rows
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
@@ -35,7 +37,7 @@ class Problem:
     """The sample's n rows, then any replacements, then any test rows, and each run's share.
 
     Attributes:
-        inputs, targets: All rows, in float64.
+        inputs, targets: All rows along the first axis, with any floats in float64.
         weights: Each row's weight over the sample's total, or None if they are all 1/n.
         shares: The full run's, then each neighbour's.
         held_rows: The neighbours' left-out rows, end to end.
@@ -63,12 +65,12 @@ class Problem:
     def rows(self) -> Rows:
         """Return the rows as a leg takes them. Every run divides by the whole sample's weight."""
         weights = np.full(len(self.inputs), 1 / self.n) if self.weights is None else self.weights
-        return Rows(self.inputs.astype(self.dtype, copy=False), self.targets, weights, self.loss)
+        return Rows(in_precision(self.inputs, self.dtype), self.targets, weights, self.loss)
 
 
 def pose(
     model: Model,
-    X: ArrayLike,
+    X: object,
     y: ArrayLike,
     loss: Loss,
     neighbours: Neighbours | None,
@@ -85,11 +87,18 @@ def pose(
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
 
-    def examples(inputs: ArrayLike, targets: ArrayLike, owner: str) -> tuple[Floats, Floats]:
-        checked = as_inputs(inputs, model.n_features, f"{owner}X")
-        return checked, loss.targets(targets, len(checked), model.n_outputs, f"{owner}y")
+    def examples(inputs: object, targets: object, owner: str) -> tuple[Floats, Floats]:
+        more = read_examples(model, inputs, targets, loss, owner)[2:]
+        for name, new, old in zip("Xy", more, parts[0], strict=True):
+            if form_of(new) != form_of(old):
+                raise InputError(
+                    f"{owner}{name} has rows of {new.dtype} shaped {new.shape[1:]}, but {name} has "
+                    f"rows of {old.dtype} shaped {old.shape[1:]}. Pass both in the same form."
+                )
+        return more
 
-    parts = [examples(X, y, "")]
+    model, loss, inputs, targets = read_examples(model, X, y, loss)
+    parts = [(inputs, targets)]
     n = len(parts[0][0])
     left_out = [] if neighbours is None else neighbours.left_out(*parts[0])
     added = [_NO_ROWS] * len(left_out)
@@ -106,7 +115,7 @@ def pose(
     test_rows = np.arange(first_test_row, len(inputs))
     shares = [Share(n, _NO_ROWS, _NO_ROWS, np.concatenate([test_rows, compared_rows]))]
     shares += [Share(n, rows, new, rows) for rows, new in zip(left_out, added, strict=True)]
-    precision = _precision(dtype, inputs, targets, model.parameters)
+    precision = _precision(dtype, model, *columns_of(inputs), targets, model.parameters)
     weights = None
     if sample_weight is not None:
         weights = np.ones(len(inputs))
@@ -123,7 +132,7 @@ def _shares_of_weight(weights: Floats, held_rows: Indices) -> Floats:
     return np.asarray(scaled / scaled.sum())
 
 
-def _precision(dtype: DTypeLike, *arrays: Floats) -> np.dtype[Any]:
+def _precision(dtype: DTypeLike, model: Model, *arrays: Floats) -> np.dtype[Any]:
     precision: np.dtype[Any] | None
     try:
         precision = np.dtype(dtype)
@@ -131,7 +140,14 @@ def _precision(dtype: DTypeLike, *arrays: Floats) -> np.dtype[Any]:
         precision = None
     if precision is None or precision not in (np.float32, np.float64):
         raise InputError(f"dtype is {dtype!r}. Use 'float32' or 'float64'.")
-    largest = max(float(np.abs(array).max()) for array in arrays)
+    if isinstance(model, HasOwnPrecision):
+        if precision.itemsize < model.precision.itemsize:
+            raise InputError(
+                "dtype is float32, but a module runs in its own dtype, which is float64. "
+                "Call module.float() instead."
+            )
+        precision = model.precision
+    largest = max(float(np.abs(array).max()) for array in arrays if array.dtype.kind == "f")
     if largest > float(np.finfo(precision.name).max) ** 0.45:
         raise InputError(
             f"The data or the weights reach {largest:.3g}, whose square is too large for "

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from stablegd.base.arrays import Floats
+from stablegd.base.rows import in_precision
 from stablegd.descent.run import Run
 from stablegd.models.leg import Leg, Rows, advance
 
@@ -24,7 +25,7 @@ class Replay:
         n, precision = len(run.X), np.dtype(dtype or run.dtype)
         self._run, self.step = run, 0
         self.parameters: Floats = run.start.parameters.astype(precision)
-        inputs = run.X.astype(precision, copy=False)
+        inputs = in_precision(run.X, precision)
         self._rows = Rows(inputs, run.y.reshape(n, -1), np.full(n, 1 / n), run.loss)
         self._left_out = np.array([] if without is None else [without], np.intp)
         self._trained = np.delete(np.arange(n), self._left_out)

@@ -4,8 +4,9 @@
 `advance`, which must agree with it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -19,7 +20,7 @@ class Rows:
     """Every row that any run sees, in the working precision, with the loss that scores them.
 
     Attributes:
-        inputs: (N, d).
+        inputs: (N, d), or whatever rows the model reads.
         targets: (N, k).
         weights: (N,), each row's weight over the full sample's total weight.
     """
@@ -98,13 +99,49 @@ def advance(model: Model, rows: Rows, leg: Leg) -> LegResult:
     return advance_plainly(model, rows, leg)
 
 
+class Sight(NamedTuple):
+    """What a model shows at one iterate.
+
+    Attributes:
+        fitted, slopes: f and g′ at the trained rows, (rows, k).
+        watched: f at the watched rows.
+        gradient: Returns ∇R. It is called only if a step follows.
+    """
+
+    fitted: Floats
+    slopes: Floats
+    watched: Floats
+    gradient: Callable[[], Floats]
+
+
 def advance_plainly(model: Model, rows: Rows, leg: Leg) -> LegResult:
     """Advance a run through the model protocol alone."""
-    steps, watched = len(leg.step_sizes), rows.inputs[leg.watched_rows]
-    inputs, targets = rows.inputs[leg.trained_rows], rows.targets[leg.trained_rows]
-    weights = rows.weights[leg.trained_rows]
+    inputs, watched = rows.inputs[leg.trained_rows], rows.inputs[leg.watched_rows]
+    targets, weights = rows.targets[leg.trained_rows], rows.weights[leg.trained_rows, None]
+
+    def look(parameters: Floats, last: bool) -> Sight:
+        current = model.with_parameters(parameters)
+        fitted = current.predict(inputs).reshape(len(inputs), -1)
+        slopes = rows.loss.first(fitted, targets)
+        seen = current.predict(watched).reshape(len(watched), -1) if len(watched) else fitted[:0]
+        return Sight(
+            fitted,
+            slopes,
+            seen,
+            lambda: current.jacobian_transpose_product(inputs, weights * slopes),
+        )
+
+    return take_steps(look, rows, leg, model.n_outputs)
+
+
+def take_steps(
+    look: Callable[[Floats, bool], Sight], rows: Rows, leg: Leg, n_outputs: int
+) -> LegResult:
+    """Take a leg's steps. `look` is given each iterate, and whether it is the last."""
+    steps, watched = len(leg.step_sizes), len(leg.watched_rows)
+    targets, weights = rows.targets[leg.trained_rows], rows.weights[leg.trained_rows]
     risks, largest_slopes = np.full(steps + 1, np.nan), np.full(steps + 1, np.nan)
-    predictions = np.full((steps + 1, leg.predicted, model.n_outputs), np.nan)
+    predictions = np.full((steps + 1, leg.predicted, n_outputs), np.nan)
     step_lengths = np.full(steps, np.nan)
     parameters = leg.parameters
     velocity = np.zeros_like(parameters) if leg.velocity is None else leg.velocity
@@ -113,21 +150,16 @@ def advance_plainly(model: Model, rows: Rows, leg: Leg) -> LegResult:
         for step in range(steps + 1):
             if not np.isfinite(parameters).all():
                 break
-            current = model.with_parameters(parameters)
-            fitted = current.predict(inputs).reshape(targets.shape)
-            slopes = rows.loss.first(fitted, targets)
-            risks[step] = weights @ rows.loss.value(fitted, targets)
-            largest_slopes[step] = np.abs(slopes).max()
-            if len(watched):
-                seen = current.predict(watched).reshape(len(watched), -1)
-                predictions[step, : len(watched)] = seen
+            sight = look(parameters, step == steps)
+            risks[step] = weights @ rows.loss.value(sight.fitted, targets)
+            largest_slopes[step] = np.abs(sight.slopes).max()
+            predictions[step, :watched] = sight.watched
             if leg.watch_trained:
-                predictions[step, len(watched) :] = fitted
+                predictions[step, watched:] = sight.fitted
             if step == steps or not np.isfinite(risks[step]):
                 break
 
-            direction = current.jacobian_transpose_product(inputs, weights[:, None] * slopes)
-            direction = direction + leg.weight_decay * parameters
+            direction = sight.gradient() + leg.weight_decay * parameters
             if leg.momenta is not None:
                 velocity = (leg.momenta[step] * velocity + direction).astype(parameters.dtype)
                 direction = direction + leg.momenta[step] * velocity

@@ -6,8 +6,9 @@ except for softmax, which couples them.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,12 +16,14 @@ from scipy import special
 
 from stablegd.base.arrays import Floats, as_columns, as_floats, as_positive, choose
 from stablegd.base.errors import InputError
+from stablegd.models.pytorch.entry import torch_loss
 
 
 class Loss(ABC):
-    """A non-negative loss that is convex in the prediction."""
+    """A loss of each row. All but a user's own are non-negative, and convex in the prediction."""
 
     name: ClassVar[str]
+    convex: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -203,8 +206,14 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def as_loss(loss: str | Loss) -> Loss:
-    """Return the loss of that name, or the loss itself."""
+# A name, a loss, or a PyTorch function of (outputs, targets) that gives each row's loss
+LossLike = str | Loss | Callable[..., Any]
+
+
+def as_loss(loss: LossLike) -> Loss:
+    """Return the loss of that name or of that PyTorch function, or the loss itself."""
     if isinstance(loss, Loss):
         return loss
+    if callable(loss) and not (isinstance(loss, type) and issubclass(loss, Loss)):
+        return torch_loss(loss)
     return choose(loss, {**LOSSES, Softmax.name: Softmax()}, "loss")

@@ -6,9 +6,10 @@ from typing import Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, as_inputs, as_vector
+from stablegd.base.arrays import Floats, as_vector
 from stablegd.base.errors import InputError
-from stablegd.models.losses import Loss, as_loss
+from stablegd.models.examples import read_examples
+from stablegd.models.losses import Loss
 
 Operator = Callable[[Floats], Floats]
 
@@ -73,10 +74,8 @@ class Residuals:
     def __init__(
         self, model: Model, X: ArrayLike, y: ArrayLike, loss: str | Loss, weights: ArrayLike | None
     ) -> None:
-        self.inputs = as_inputs(X, model.n_features)
+        _, self._loss, self.inputs, self._targets = read_examples(model, X, y, loss)
         n = len(self.inputs)
-        self._loss = as_loss(loss)
-        self._targets = self._loss.targets(y, n, model.n_outputs)
         self._predictions = model.predict(self.inputs).reshape(n, -1)
         shares = np.full(n, 1 / n) if weights is None else as_vector(weights, n, "weights")
         self._weights = shares[:, None]
@@ -119,5 +118,5 @@ def require_model(model: object) -> None:
     if not isinstance(model, Model):
         raise InputError(
             f"Expected a model, but got {type(model).__name__}. Pass a TwoLayerNet, a LinearModel, "
-            "or an object that meets the stablegd.Model protocol."
+            "from_torch(module), or an object that meets the stablegd.Model protocol."
         )

@@ -48,9 +48,20 @@ class Support:
 
     @classmethod
     def of_sample(cls, model: Model, inputs: Floats, targets: Floats) -> "Support":
-        """Take the maxima over a sample of inputs (n, d) and targets (n, k)."""
-        errors = model.predict(inputs).reshape(targets.shape) - targets
-        return cls(*(float(np.linalg.norm(a, axis=1).max()) for a in (inputs, targets, errors)))
+        """Take the maxima over a sample of inputs and targets (n, k).
+
+        Packed inputs have no norm, and class numbers no error. Those maxima are infinite.
+        """
+
+        def longest(rows: Floats) -> float:
+            return float(np.linalg.norm(rows.reshape(len(rows), -1), axis=1).max())
+
+        predictions = model.predict(inputs).reshape(len(inputs), -1)
+        return cls(
+            math.inf if inputs.dtype.names else longest(inputs),
+            longest(targets),
+            longest(predictions - targets) if predictions.shape == targets.shape else math.inf,
+        )
 
 
 @dataclass(frozen=True)

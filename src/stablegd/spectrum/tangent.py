@@ -4,22 +4,22 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, as_inputs
+from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
+from stablegd.models.examples import read_inputs
 from stablegd.models.protocol import HasTangentKernel, Model, require_model
 
 # A block of this side takes 8 MB, like the package's other temporaries.
 _BLOCK_SIDE = 1024
 
 
-def tangent_kernel(model: Model, X: ArrayLike, other: ArrayLike | None = None) -> Floats:
+def tangent_kernel(model: Model, X: object, other: object = None) -> Floats:
     """Return J(X)·J(other)ᵀ in float64, where J = ∂f/∂w in the trained parameters.
 
     It is not divided by the number of rows, so it is n times Richards & Kuzborskij's K̂. The
-    Jacobian is never formed.
+    whole Jacobian is never formed.
 
     Args:
         other: The inputs for the columns. The default is X, which gives a symmetric result.
@@ -28,8 +28,9 @@ def tangent_kernel(model: Model, X: ArrayLike, other: ArrayLike | None = None) -
         (n, n′) for one output, and (n, k, n′, k) for k outputs.
     """
     require_model(model)
-    inputs, k = as_inputs(X, model.n_features), model.n_outputs
-    others = inputs if other is None else as_inputs(other, model.n_features, "other")
+    model, inputs = read_inputs(model, X)
+    others = inputs if other is None else read_inputs(model, other, "other")[1]
+    k = model.n_outputs
     require_memory(
         8 * len(inputs) * len(others) * k * k,
         f"The tangent kernel of {len(inputs):,} by {len(others):,} rows",

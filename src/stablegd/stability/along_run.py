@@ -13,7 +13,7 @@ _MOST_WORKERS = 4
 def curvature_along(
     run: Run[ModelT],
     *,
-    tolerance: float = 1e-9,
+    tolerance: float | None = None,
     max_products: int = 3000,
     n_jobs: int | None = None,
 ) -> list[Curvature]:

@@ -1,0 +1,76 @@
+"""Rows of any shape and kind, held as one NumPy array whose first axis is the rows.
+
+Several inputs for each row become the fields of a structured array, which slices, concatenates and
+pickles like any other. Whole numbers and booleans keep their kind, since they may be ids or masks.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stablegd.base.arrays import as_floats, without_tensor
+from stablegd.base.errors import InputError
+
+Packed = NDArray[Any]
+
+
+def as_rows(values: object, name: str) -> Packed:
+    """Pack an array or a tensor, or a dict or a tuple of them, and check every number."""
+    if isinstance(values, np.ndarray) and values.dtype.names:
+        values = {key: values[key] for key in values.dtype.names}
+    elif isinstance(values, tuple) and values and all(getattr(v, "ndim", 0) for v in values):
+        values = {position_name(index): value for index, value in enumerate(values)}
+    if not isinstance(values, Mapping):
+        return _as_array(values, name)
+    if not values or not all(isinstance(key, str) and key for key in values):
+        raise InputError(f"{name} has the keys {list(values)}. Name each input with a string.")
+    fields = {key: _as_array(value, f"{name}'s {key}") for key, value in sorted(values.items())}
+    lengths = {key: len(field) for key, field in fields.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(
+            f"The parts of {name} differ in length: {lengths}. Give each one entry for every row, "
+            "along its first axis."
+        )
+    layout = [(key, field.dtype, field.shape[1:]) for key, field in fields.items()]
+    packed = np.empty(max(lengths.values()), layout)
+    for key, field in fields.items():
+        packed[key] = field
+    return packed
+
+
+def position_name(index: int) -> str:
+    """Name the field that holds one entry of a tuple."""
+    return f"[{index}]"
+
+
+def columns_of(rows: Packed) -> list[Packed]:
+    """Return each input of the rows as a matrix (n, entries)."""
+    parts = [rows[key] for key in rows.dtype.names] if rows.dtype.names else [rows]
+    return [part.reshape(len(rows), -1) for part in parts]
+
+
+def form_of(rows: Packed) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Return what rows must share if they are to be concatenated without a conversion."""
+    return rows.dtype, rows.shape[1:]
+
+
+def in_precision(rows: Packed, dtype: np.dtype[Any]) -> Packed:
+    """Cast an array of floats, and leave ids and packed inputs as they are."""
+    return rows.astype(dtype, copy=False) if rows.dtype.kind == "f" else rows
+
+
+def _as_array(values: Any, name: str) -> Packed:
+    values = without_tensor(values)
+    try:
+        kind = np.asarray(values).dtype.kind
+    except (TypeError, ValueError, RuntimeError):
+        kind = "f"  # as_floats says what is wrong
+    if kind in "iub":
+        array = np.asarray(values, bool if kind == "b" else np.int64, order="C")
+    else:
+        array = as_floats(values, name)
+    if array.size == 0:
+        raise InputError(f"{name} has no rows, or its rows are empty. Pass at least one.")
+    return np.atleast_1d(array)

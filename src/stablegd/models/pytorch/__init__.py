@@ -1,0 +1,1 @@
+"""Any PyTorch module as a model. Only `entry` can be imported without PyTorch."""
