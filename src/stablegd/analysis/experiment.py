@@ -3,7 +3,8 @@
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
@@ -82,8 +83,16 @@ class Analysis:
         return self.best_step >= 0.99 * self.settings.steps
 
 
-def analyse(data: Dataset, settings: Settings, progress: StageProgress) -> Analysis:
-    """Run the whole experiment. Bad settings are refused before anything is trained."""
+def analyse(
+    data: Dataset,
+    settings: Settings,
+    progress: StageProgress,
+    checkpoint_folder: Path | None = None,
+) -> Analysis:
+    """Run the whole experiment. Bad settings are refused before anything is trained.
+
+    Each call of `train` has its own subfolder of `checkpoint_folder`.
+    """
     X, y, loss = data.inputs, data.target.values, _loss(data, settings.loss)
     net = TwoLayerNet.random(
         X.shape[1],
@@ -101,7 +110,10 @@ def analyse(data: Dataset, settings: Settings, progress: StageProgress) -> Analy
     twins = twin_numbers(X, y[:, None])
     repeats = len(twins) - len(np.unique(twins))
     fold_rows = settings.folds.left_out(X, y[:, None])
-    descend = partial(train, net, X, y, loss, n_jobs=settings.n_jobs)
+
+    def descend(name: str, **options: Any) -> Run[TwoLayerNet]:
+        folder = checkpoint_folder and checkpoint_folder / name
+        return train(net, X, y, loss, n_jobs=settings.n_jobs, checkpoint_folder=folder, **options)
 
     # The library warns of a rising risk, unconverged eigenvalues and repeated rows; here they
     # become an error and notices.
@@ -120,6 +132,7 @@ def analyse(data: Dataset, settings: Settings, progress: StageProgress) -> Analy
         # The neighbours differ by little at the safe step, so this run needs float64.
         safe_steps = min(SAFE_STEPS, main.steps)
         safe = descend(
+            "safe",
             steps=safe_steps,
             neighbours=LeaveOneOut(_rows_to_leave_out(twins, settings.seed)),
             checkpoints=range(safe_steps),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Literal
 
 import numpy as np
@@ -40,11 +41,12 @@ class MainRun:
 def train_main(
     descend: Descend, settings: Settings, repeats: int, usual_step: float, progress: StageProgress
 ) -> MainRun:
-    """Train with `descend(steps=..., ...)`, on a table with `repeats` repeated rows."""
+    """Train with `descend(name, steps=...)`, on a table with `repeats` repeated rows."""
     descend = partial(descend, dtype="float32", progress=partial(progress, "Training"))
+    names = (f"look-{number}" for number in count(1))
 
     def look(steps: int) -> tuple[Run[TwoLayerNet], LeaveOneOutEstimate]:
-        run = descend(steps=steps)
+        run = descend(next(names), steps=steps)
         _refuse_divergence(run, usual_step)
         told = partial(progress, "Estimating leave-one-out")
         return run, estimate_leave_one_out(
@@ -69,7 +71,7 @@ def train_main(
             f"The leave-one-out estimate failed its audit after step {trusted:,}, so the held-out "
             f"risk was measured with {FOLDS} folds."
         )
-    run = descend(steps=settings.steps, neighbours=neighbours, patience=PATIENCE)
+    run = descend("measured", steps=settings.steps, neighbours=neighbours, patience=PATIENCE)
     _refuse_divergence(run, usual_step)
     return MainRun(run, "measured", estimate, first, notices + _unsteady(run, usual_step))
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from stablegd.base.errors import InputError
+from stablegd.cli import long_runs
 from stablegd.cli import table_options as shared
 from stablegd.cli.terminal import progress_bar, say
 
@@ -46,6 +47,8 @@ def analyse(
     jobs: Annotated[
         int | None, Option(min=1, help="The number of threads.", show_default="all cores")
     ] = None,
+    scheduler: long_runs.Scheduler = None,
+    checkpoint: long_runs.Checkpoint = None,
     separator: shared.Separator = None,
     encoding: shared.Encoding = None,
     sheet: shared.Sheet = None,
@@ -84,8 +87,8 @@ def analyse(
     from stablegd.report import page, records, words
 
     settings = Settings(width, scaling, activation, loss, trained, step, steps, scheme, seed, jobs)
-    with progress_bar() as progress:
-        analysis = experiment.analyse(data, settings, progress)
+    with long_runs.training_on(scheduler), progress_bar() as progress:
+        analysis = experiment.analyse(data, settings, progress, checkpoint)
         progress("Drawing the report", 0, None)
         texts = (
             records.summary_json(analysis),

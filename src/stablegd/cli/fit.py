@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from stablegd.base.errors import InputError
+from stablegd.cli import long_runs
 from stablegd.cli import table_options as shared
 from stablegd.cli.notices import warnings_into
 from stablegd.cli.terminal import progress_bar, say
@@ -51,6 +52,8 @@ def fit(
     jobs: Annotated[
         int | None, Option(min=1, help="The number of threads.", show_default="all cores")
     ] = None,
+    scheduler: long_runs.Scheduler = None,
+    checkpoint: long_runs.Checkpoint = None,
     separator: shared.Separator = None,
     encoding: shared.Encoding = None,
     sheet: shared.Sheet = None,
@@ -95,9 +98,9 @@ def fit(
     estimator = kind(activation=activation, n_jobs=jobs, random_state=seed)
     sizes = {"width": width, "max_steps": steps, "neighbours": scheme}
     estimator.set_params(**{name: size for name, size in sizes.items() if size is not None})
-    with progress_bar() as progress:
+    with long_runs.training_on(scheduler), progress_bar() as progress:
         with warnings_into(notices):
-            estimator._fit(data.frame, data.y, None, data.groups, progress)
+            estimator._fit(data.frame, data.y, None, data.groups, progress, checkpoint)
             assessment = assess(data, estimator, progress)
         # Warnings come first, or the routine notices would bury them.
         notices = list(dict.fromkeys([*notices, *data.notices, *assessment.notices]))

@@ -1,6 +1,8 @@
 """The `stablegd` command: its subcommands, and the one place where errors become messages."""
 
+import os
 import sys
+import threading
 from typing import Annotated
 
 import typer
@@ -9,6 +11,7 @@ from stablegd import __version__
 from stablegd.base.errors import InputError
 from stablegd.cli.analyse import analyse
 from stablegd.cli.fit import fit
+from stablegd.cli.long_runs import INTERRUPTED, interruptible
 from stablegd.cli.predict import predict
 from stablegd.cli.study import study
 from stablegd.cli.terminal import say
@@ -22,7 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (fit, predict, analyse, verify, study):
-    app.command()(command)
+    app.command()(interruptible(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -42,9 +45,17 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run a command. Bad input exits with status 1, and a bad command line with 2."""
+    """Run a command. Bad input exits with status 1, a bad command line with 2, Ctrl-C with 130."""
     try:
         app(arguments, prog_name="stablegd")
+    except SystemExit as stop:
+        busy = any(thread.name.startswith("stablegd") for thread in threading.enumerate())
+        if stop.code == INTERRUPTED and busy and arguments is None:
+            # Python would wait for threads whose results nobody wants. All files are closed.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(INTERRUPTED)
+        raise
     except InputError as error:
         say(f"Error: {error}", sys.stderr)
         sys.exit(1)

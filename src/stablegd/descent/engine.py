@@ -4,15 +4,18 @@ A round is one leg for each run. Every sum over runs has a fixed order, and the 
 at fixed steps, so the result depends neither on the rounds' lengths nor on the workers.
 """
 
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
+from stablegd.descent.distances import measure_distances
 from stablegd.descent.problem import Problem, Share
 from stablegd.descent.sharpness import next_probe, sharpness
+from stablegd.descent.state import Best, Records, State
 from stablegd.descent.workers import Workers
 from stablegd.models.leg import Leg, LegResult, Rows, advance
 from stablegd.models.protocol import Model
@@ -34,7 +37,7 @@ class Method:
 
     Attributes:
         step_sizes: For each step. Automatic ones are filled in as the run goes.
-        step_times_sharpness: η·λmax for automatic step sizes, or None.
+        step_times_sharpness: η·λmax for automatic step sizes at the first attempt, or None.
     """
 
     step_sizes: Floats
@@ -42,107 +45,124 @@ class Method:
     weight_decay: float = 0.0
     step_times_sharpness: float | None = None
 
-
-@dataclass(frozen=True)
-class Best:
-    """The step with the lowest held-out risk so far, and a state from which to replay to it."""
-
-    step: int
-    predictions: Floats
-    replay_step: int
-    replay_state: Floats
+    def between(self, begin: int, end: int) -> "Method":
+        """Return the part that a leg needs."""
+        momenta = None if self.momenta is None else self.momenta[begin:end]
+        return Method(self.step_sizes[begin:end], momenta, self.weight_decay)
 
 
 class Engine:
-    """The state of all runs, the full run's first, and what was recorded at each step.
+    """The state of all runs, and what was recorded at each step.
 
-    Attributes:
-        state: (runs, 1, p), the weights, or with momentum (runs, 2, p), the velocities too.
+    Each method takes effect in one assignment to `state`, so it can be interrupted anywhere.
     """
 
-    def __init__(
-        self, problem: Problem, method: Method, workers: Workers, keep_neighbours: bool
-    ) -> None:
-        self.problem, self.method = problem, method
-        self._workers, self._rows = workers, problem.rows()
-        self._kept_runs = len(problem.shares) if keep_neighbours else 1
-        start = problem.start.parameters
-        shape = len(problem.shares), 1 if method.momenta is None else 2, len(start)
-        self.state = np.zeros(shape, problem.dtype)
-        self.state[:, 0] = start
-        self.step = 0
-        self.best: Best | None = None
-        entries = len(method.step_sizes) + 1
-        self.train_risk, self.held_out_risk = np.zeros(entries), np.zeros(entries)
-        self.test_risk, self.gap = np.zeros(entries), np.zeros(entries)
-        self.largest_slope, self.step_lengths = np.zeros(entries), np.zeros(entries - 1)
-        self._start_risk = 0.0
-        self._probe_step = entries if method.step_times_sharpness is None else 0
-        self._sharpest: Floats | None = None
+    def __init__(self, problem: Problem, method: Method, keep_neighbours: bool) -> None:
+        self.problem, self.method, self.keep_neighbours = problem, method, keep_neighbours
+        self._rows = problem.rows()
+        # One object for the engine's whole life, so that a cluster is sent it once.
+        self._work = partial(_advance_share, problem.start, self._rows)
+        self.records = Records.blank(len(method.step_sizes))
+        self.begin(attempt=0)
 
-    @property
-    def weights(self) -> Floats:
-        """(runs, p)."""
-        return self.state[:, 0]
+    def begin(self, attempt: int) -> None:
+        """Put every run at the start. Each further attempt halves the automatic step size."""
+        problem, start = self.problem, self.problem.start.parameters
+        run = np.zeros((1 if self.method.momenta is None else 2, len(start)), problem.dtype)
+        run[0] = start
+        self.state = State(np.repeat(run[None], len(problem.shares), axis=0), attempt)
 
-    def advance(self, steps: int) -> None:
-        """Take `steps` steps in every run, or fewer if a probe is due. With 0, record this one."""
-        if self.step == self._probe_step:
-            self._set_step_size()
-        steps = min(steps, self._probe_step - self.step)
-        origin = self.state[: self._kept_runs].copy()
-        held, worst = [], np.zeros(steps + 1)
-        for index, leg in enumerate(self._legs(self.state, self.step, self.step + steps)):
-            self.state[index, 0] = leg.parameters
-            if leg.velocity is not None:
-                self.state[index, 1] = leg.velocity
-            worst = np.maximum(worst, leg.risks)
+    def advance(self, steps: int, workers: Workers) -> float:
+        """Take `steps` steps in every run, or fewer if a probe is due. With 0, record this one.
+
+        Returns:
+            The seconds that a leg took, on average.
+        """
+        if self.method.step_times_sharpness is not None:
+            if self.state.step == self.state.probe_step:
+                self._set_step_size()
+            steps = min(steps, self.state.probe_step - self.state.step)
+        state = self.state
+        begin, end = state.step, state.step + steps
+        runs, held, worst, seconds = np.empty_like(state.runs), [], np.zeros(steps + 1), 0.0
+        legs = self._legs(state.runs, self.method.between(begin, end), workers)
+        for index, (leg, took) in enumerate(legs):
+            _store(leg, runs[index])
+            worst, seconds = np.maximum(worst, leg.risks), seconds + took
             worst[1:][~np.isfinite(leg.step_lengths)] = np.inf
             if index == 0:
                 full = leg
             else:
                 held.append(leg.predictions)
 
-        if self.step == 0:
-            self._start_risk = float(worst[0])
-        ceiling = _BLOW_UP * self._start_risk if self._start_risk else np.inf
+        start_risk = state.start_risk if begin else float(worst[0])
+        ceiling = _BLOW_UP * start_risk if start_risk else np.inf
         if (failed := ~np.isfinite(worst) | (worst > ceiling)).any():
-            raise Diverged(self.step + int(np.argmax(failed)))
+            raise Diverged(begin + int(np.argmax(failed)))
 
-        span = slice(self.step, self.step + steps + 1)
+        span, best = slice(begin, end + 1), None
         self._record_full_run(span, full)
         if held:
-            self._record_neighbours(span, full, np.concatenate(held, axis=1), origin)
-        self.step += steps
+            best = self._record_neighbours(span, full, np.concatenate(held, axis=1))
+        self.state = replace(state, runs=runs, step=end, best=best, start_risk=start_risk)
+        return seconds / len(runs)
 
-    def weights_at_best_step(self, best: Best) -> list[Floats]:
-        """Replay the kept runs through the part of a round that led to the best step."""
-        return [
-            leg.parameters for leg in self._legs(best.replay_state, best.replay_step, best.step)
-        ]
+    def keep(self, workers: Workers) -> None:
+        """Make the present step a checkpoint: keep the full run's weights, and the distances."""
+        state = self.state
+        if state.step in state.kept:
+            return
+        weights, distances = state.runs[:, 0], state.distances
+        if len(weights) > 1:
+            distances += (measure_distances(self.problem.start, weights, workers),)
+        kept = {**state.kept, state.step: weights[0].copy()}
+        self.state = replace(state, kept=kept, distances=distances)
 
-    def _legs(self, state: Floats, begin: int, end: int) -> Iterator[LegResult]:
-        method = self.method
-        momenta = None if method.momenta is None else method.momenta[begin:end]
-        part = Method(method.step_sizes[begin:end], momenta, method.weight_decay)
-        work = partial(_advance_share, self.problem.start, self._rows, part)
-        return self._workers.map(work, list(zip(self.problem.shares, state, strict=False)))
+    def finish(self, workers: Workers) -> None:
+        """End at the present step, and replay the part of a round that led to the best one."""
+        if self.state.step == 0:
+            self.advance(0, workers)
+        self.keep(workers)
+        best = self.state.best
+        if best is None or best.replay_step == best.step:
+            return
+        runs = np.empty_like(best.replay_runs)
+        part = self.method.between(best.replay_step, best.step)
+        for index, (leg, _) in enumerate(self._legs(best.replay_runs, part, workers)):
+            _store(leg, runs[index])
+        self.state = replace(self.state, best=Best(best.step, best.predictions, best.step, runs))
+
+    def time_a_leg(self, steps: int, workers: Workers) -> float:
+        """Return the seconds that a leg takes while every worker is busy. No run moves."""
+        momenta = None if self.method.momenta is None else np.zeros(steps)
+        legs = self._legs(
+            self.state.runs[: workers.count], Method(np.zeros(steps), momenta), workers
+        )
+        return float(np.mean([took for _, took in legs]))
+
+    def _legs(
+        self, runs: Floats, part: Method, workers: Workers
+    ) -> Iterator[tuple[LegResult, float]]:
+        shares = zip(self.problem.shares, runs, strict=False)
+        return workers.map(self._work, [(part, share, run) for share, run in shares])
 
     def _set_step_size(self) -> None:
         """Watch the full run, since a neighbour has fewer rows and so a flatter loss."""
-        method, trained = self.method, self.problem.shares[0].trained()
+        method, state, trained = self.method, self.state, self.problem.shares[0].trained()
         assert method.step_times_sharpness is not None
         with np.errstate(over="ignore", invalid="ignore"):
-            largest, self._sharpest = sharpness(
-                self.problem.start, self._rows, trained, self.weights[0], self._sharpest
+            largest, sharpest = sharpness(
+                self.problem.start, self._rows, trained, state.runs[0, 0], state.sharpest
             )
         if not np.isfinite(largest):
-            raise Diverged(self.step)
-        size = method.step_times_sharpness / (largest + method.weight_decay or 1.0)
-        if self.step:
-            size = min(size, method.step_sizes[self.step - 1])
-        self._probe_step = next_probe(self.step)
-        method.step_sizes[self.step : self._probe_step] = size
+            raise Diverged(state.step)
+        boldness = method.step_times_sharpness / 2**state.attempt
+        size = boldness / (largest + method.weight_decay or 1.0)
+        if state.step:
+            size = min(size, method.step_sizes[state.step - 1])
+        probe_step = next_probe(state.step)
+        method.step_sizes[state.step : probe_step] = size
+        self.state = replace(state, probe_step=probe_step, sharpest=sharpest)
 
     def _mean_loss(self, predictions: Floats, rows: Indices) -> Floats:
         problem = self.problem
@@ -152,15 +172,15 @@ class Engine:
             return np.asarray(np.average(losses, axis=1, weights=weights))
 
     def _record_full_run(self, span: slice, full: LegResult) -> None:
-        self.train_risk[span], self.largest_slope[span] = full.risks, full.largest_slopes
-        self.step_lengths[span.start : span.stop - 1] = full.step_lengths
+        records = self.records
+        records.train_risk[span], records.largest_slope[span] = full.risks, full.largest_slopes
+        records.step_lengths[span.start : span.stop - 1] = full.step_lengths
         if len(tested := self.problem.test_rows):
-            self.test_risk[span] = self._mean_loss(full.predictions[:, : len(tested)], tested)
+            records.test_risk[span] = self._mean_loss(full.predictions[:, : len(tested)], tested)
 
-    def _record_neighbours(
-        self, span: slice, full: LegResult, predictions: Floats, origin: Floats
-    ) -> None:
-        problem = self.problem
+    def _record_neighbours(self, span: slice, full: LegResult, predictions: Floats) -> Best:
+        """Record the held-out risk and the gap, and return the best step so far."""
+        problem, records, state = self.problem, self.records, self.state
         risks = self._mean_loss(predictions, problem.held_rows)
         if not np.isfinite(risks).all():
             raise Diverged(span.start + int(np.argmin(np.isfinite(risks))))
@@ -168,16 +188,26 @@ class Engine:
         if len(problem.compared_rows):
             compared = full.predictions[:, len(problem.test_rows) :]
             trained = self._mean_loss(compared, problem.compared_rows)
-        self.held_out_risk[span], self.gap[span] = risks, risks - trained
+        records.held_out_risk[span], records.gap[span] = risks, risks - trained
         lowest = int(np.argmin(risks))
-        if self.best is None or risks[lowest] < self.held_out_risk[self.best.step]:
-            self.best = Best(span.start + lowest, predictions[lowest].copy(), span.start, origin)
+        if state.best is not None and risks[lowest] >= records.held_out_risk[state.best.step]:
+            return state.best
+        origin = state.runs if self.keep_neighbours else state.runs[:1].copy()
+        return Best(span.start + lowest, predictions[lowest].copy(), span.start, origin)
+
+
+def _store(leg: LegResult, run: Floats) -> None:
+    run[0] = leg.parameters
+    if leg.velocity is not None:
+        run[1] = leg.velocity
 
 
 def _advance_share(
-    model: Model, rows: Rows, method: Method, task: tuple[Share, Floats]
-) -> LegResult:
-    share, (weights, *velocity) = task
+    model: Model, rows: Rows, task: tuple[Method, Share, Floats]
+) -> tuple[LegResult, float]:
+    """Return a leg's result, and the seconds that it took where it ran."""
+    began = time.perf_counter()
+    method, share, (weights, *velocity) = task
     steps = method.step_sizes, method.weight_decay, method.momenta
     leg = Leg(weights, share.trained(), share.watched, *steps, velocity[0] if velocity else None)
-    return advance(model, rows, leg)
+    return advance(model, rows, leg), time.perf_counter() - began

@@ -12,7 +12,7 @@ from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 
 ModelT = TypeVar("ModelT", bound=Model)
-StopReason = Literal["completed", "no improvement", "horizon reached"]
+StopReason = Literal["completed", "no improvement", "horizon reached", "interrupted"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

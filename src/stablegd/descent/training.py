@@ -1,22 +1,22 @@
 """`train`: check the request, drive the engine through its rounds, and assemble the Run."""
 
+import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablegd.base.arrays import Floats, as_count, as_positive
+from stablegd.base.arrays import as_count, as_positive
 from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import DivergenceError, InputError
-from stablegd.base.memory import require_memory
-from stablegd.descent.distances import Distances
 from stablegd.descent.engine import Diverged, Engine, Method
+from stablegd.descent.forecast import require_room
+from stablegd.descent.job import Job
 from stablegd.descent.neighbours import Neighbours
 from stablegd.descent.problem import Problem, pose
-from stablegd.descent.rounds import ROUND_PREDICTIONS, Progress, run_rounds
+from stablegd.descent.rounds import Progress
 from stablegd.descent.run import ModelT, Run
 from stablegd.descent.sharpness import STEP_TIMES_SHARPNESS
 from stablegd.descent.steps import (
@@ -29,12 +29,9 @@ from stablegd.descent.steps import (
 )
 from stablegd.descent.workers import Workers
 from stablegd.models.losses import Loss, as_loss
-from stablegd.models.protocol import Model, require_model
+from stablegd.models.protocol import require_model
 from stablegd.models.smoothness import Support
 from stablegd.spectrum.hessian import curvature
-
-# An automatic step that diverges between two probes is halved, and training begins again.
-_AUTOMATIC_ATTEMPTS = 4
 
 
 def train(
@@ -57,6 +54,7 @@ def train(
     dtype: DTypeLike = "float64",
     n_jobs: int | None = None,
     progress: Progress | None = None,
+    checkpoint_folder: str | os.PathLike[str] | None = None,
 ) -> Run[ModelT]:
     """Run full-batch gradient descent, w ← w − η·∇R(w), on the data and on its neighbours.
 
@@ -86,11 +84,14 @@ def train(
         dtype: The working precision, "float32" or "float64".
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         progress: Called with the steps taken and the most steps, after each round.
+        checkpoint_folder: Where to save the state of all runs as they go. The same call resumes
+            from there, to the same result.
 
     Raises:
         InputError: The data or a setting cannot be used.
         DivergenceError: A run blew up.
         TooLargeError: The job would not fit in memory.
+        Interrupted: Ctrl-C was pressed. Its `run` is the Run so far.
     """
     require_model(model)
     steps = as_count(steps, "The number of steps", 0)
@@ -106,9 +107,10 @@ def train(
         raise InputError(f"progress is {progress!r}. Pass a function of (steps taken, most steps).")
     marks = _checkpoint_steps(checkpoints, steps)
     workers = Workers(n_jobs, at_most=len(problem.shares))
-    # A velocity doubles a run's state, and kept neighbours add two copies and a float64 model.
-    copies = (2 if momentum else 1) * (3 if keep_neighbours else 1) + 2 * bool(keep_neighbours)
-    _require_room(problem, steps, len(marks), workers.count, copies)
+    keep_neighbours = bool(keep_neighbours)
+    n_bytes = require_room(
+        problem, steps, len(marks), workers.local, bool(momentum), keep_neighbours
+    )
     decay = 0.0 if weight_decay == 0 else as_positive(weight_decay, "weight_decay")
     automatic = isinstance(step_size, str) and step_size == "auto"
     if automatic and stop_exponent is not None:
@@ -123,23 +125,15 @@ def train(
         step_sizes, marks = step_sizes[:horizon], {min(mark, horizon) for mark in marks}
 
     momenta = momentum_schedule(momentum, steps)
+    method = Method(step_sizes, momenta, decay, STEP_TIMES_SHARPNESS if automatic else None)
+    engine = Engine(problem, method, keep_neighbours)
+    job = Job(engine, neighbours, marks, patience, horizon, n_jobs, n_bytes)
+    try:
+        run = cast(Run[ModelT], job.complete(workers, progress, checkpoint_folder))
+    except Diverged as failure:
+        raise DivergenceError(failure.step, _step_to_suggest(problem, steps)) from None
 
-    with workers:
-        for attempt in range(_AUTOMATIC_ATTEMPTS):
-            boldness = STEP_TIMES_SHARPNESS / 2**attempt if automatic else None
-            method = Method(step_sizes, momenta, decay, boldness)
-            engine = Engine(problem, method, workers, keep_neighbours)
-            try:
-                kept, distances = run_rounds(engine, workers, marks, patience, progress)
-                break
-            except Diverged as failure:
-                if not automatic or attempt == _AUTOMATIC_ATTEMPTS - 1:
-                    raise DivergenceError(failure.step, _step_to_suggest(problem, steps)) from None
-        run = cast(Run[ModelT], _assemble(engine, neighbours, kept, distances))
-
-    if run.steps == horizon:
-        run = replace(run, stop_reason="horizon reached")
-    elif stop_exponent is not None and run.stop_reason == "completed":
+    if stop_exponent is not None and run.stop_reason == "completed":
         warnings.warn(
             f"The run ended at ηT = {run.step_sizes.sum():.3g}, before stop_exponent's "
             f"{problem.n**stop_exponent:.3g}. Allow more steps.",
@@ -167,22 +161,6 @@ def _checkpoint_steps(requested: Iterable[int] | None, steps: int) -> set[int]:
     return {0, steps} | {step for step in marks if step < steps}
 
 
-def _require_room(
-    problem: Problem, steps: int, checkpoints: int, workers: int, copies: int
-) -> None:
-    size, runs = problem.start.parameters.size, len(problem.shares)
-    weights = copies * runs * size * problem.dtype.itemsize
-    models = 8 * size * (checkpoints + 8)
-    # A worker holds a few copies of the weights, and a tile of activations for each neuron.
-    scratch = 8 * workers * size * (8 + 200 / problem.start.n_features)
-    records = 8 * (12 * steps + 4 * ROUND_PREDICTIONS * (runs > 1))
-    require_memory(
-        weights + models + scratch + records + problem.inputs.nbytes,
-        f"Training {runs:,} run(s) of {size:,} parameters for {steps:,} steps",
-        "Use fewer neighbours (folds in place of leave-one-out), a smaller width or fewer steps.",
-    )
-
-
 def _safe_step(problem: Problem, steps: int) -> float | None:
     rows = problem.trained_rows
     with single_threaded_blas():
@@ -205,56 +183,3 @@ def _step_to_suggest(problem: Problem, steps: int) -> float:
     inputs, targets = problem.inputs[: problem.n], problem.targets[: problem.n]
     start = curvature(problem.start, inputs, targets, problem.loss, tolerance=1e-3)
     return 0.5 / (max(start.largest, -start.smallest) or 1.0)
-
-
-def _assemble(
-    engine: Engine,
-    neighbours: Neighbours | None,
-    kept: dict[int, Model],
-    distances: list[Distances],
-) -> Run[Model]:
-    problem, best, steps = engine.problem, engine.best, engine.step
-    start, entries = problem.start, slice(steps + 1)
-
-    def like_predictions(columns: Floats) -> Floats:
-        return columns.reshape(-1, *start.predict(problem.inputs[:1]).shape[1:])
-
-    def by_checkpoint(name: str) -> Floats | None:
-        values = np.array([getattr(entry, name) for entry in distances])
-        return None if np.isnan(values).all() else values
-
-    order = np.argsort(problem.held_rows, kind="stable")
-    method = engine.method
-    at_best = tuple(map(start.with_parameters, engine.weights_at_best_step(best))) if best else ()
-    return Run(
-        start=start,
-        X=problem.inputs[: problem.n],
-        y=like_predictions(problem.targets[: problem.n]),
-        loss=problem.loss,
-        step_sizes=method.step_sizes[:steps],
-        automatic_steps=method.step_times_sharpness is not None,
-        momenta=None if method.momenta is None else method.momenta[:steps],
-        weight_decay=method.weight_decay,
-        sample_weight=None if problem.weights is None else problem.weights[: problem.n],
-        neighbours=neighbours,
-        dtype=problem.dtype.name,
-        model=kept[steps],
-        stop_reason="completed" if steps == len(method.step_sizes) else "no improvement",
-        best_step=best.step if best else None,
-        best_model=at_best[0] if best else None,
-        best_neighbours=at_best[1:] or None,
-        held_out_rows=problem.held_rows[order] if best else None,
-        held_out_predictions=like_predictions(best.predictions[order]) if best else None,
-        train_risk=engine.train_risk[entries],
-        held_out_risk=engine.held_out_risk[entries] if best else None,
-        gap=engine.gap[entries] if best else None,
-        test_risk=engine.test_risk[entries] if len(problem.test_rows) else None,
-        largest_slope=engine.largest_slope[entries],
-        step_lengths=engine.step_lengths[:steps],
-        checkpoints=np.array(list(kept)),
-        checkpoint_models=tuple(kept.values()),
-        mean_squared_distance=by_checkpoint("to_full"),
-        mean_squared_spectral_distance=by_checkpoint("spectral_to_full"),
-        pairwise_squared_distance=by_checkpoint("between"),
-        pairwise_squared_spectral_distance=by_checkpoint("spectral_between"),
-    )

@@ -4,6 +4,7 @@ import numbers
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -81,6 +82,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         sample_weight: ArrayLike | None,
         groups: ArrayLike | None,
         progress: StageProgress,
+        checkpoint_folder: Path | None = None,
     ) -> Self:
         # If this fit fails, the last one must not live on beside the new column names.
         for name in [name for name in vars(self) if name.endswith("_") or name == "_fitted"]:
@@ -103,7 +105,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         )
         warn([*encoder.cautions, *self._cautions(sample, target)])
         rows = inputs[sample.used], sample.targets[sample.used], sample.weights[sample.used]
-        learnt = learn(*rows, target.loss, scheme, recipe, progress)
+        learnt = learn(*rows, target.loss, scheme, recipe, progress, checkpoint_folder)
         outputs = outputs_by_fold(learnt.neighbours, sample.folds, inputs)
         way_back = target.scale, target.classes
         self._adopt(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -97,10 +98,12 @@ def learn(
     neighbours: Neighbours,
     recipe: Recipe,
     progress: StageProgress,
+    checkpoint_folder: Path | None = None,
 ) -> Learnt:
     """Train on encoded inputs (n, d), whose last column is the constant, and targets (n, k).
 
     The loss is "squared" on a standardised target, "logistic" on ±1, or "softmax" on indicators.
+    Each setting has its own subfolder of `checkpoint_folder`.
     """
     tried = []
     for setting in _settings(recipe):
@@ -127,6 +130,7 @@ def learn(
             dtype="float32",
             n_jobs=recipe.n_jobs,
             progress=partial(progress, f"Training ({setting.name})"),
+            checkpoint_folder=checkpoint_folder and checkpoint_folder / setting.name,
         )
         tried.append(_outcome(run, setting))
     tried.sort(key=lambda learnt: learnt.trials[0].held_out_risk)

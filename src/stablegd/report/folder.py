@@ -51,8 +51,18 @@ def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
                     stream.write(encoded)
                     stream.flush()
                     os.fsync(stream.fileno())
-            for name in files:
-                Path(staging, name).replace(folder / name)
+            try:
+                _move(files, Path(staging), folder)
+            except KeyboardInterrupt:
+                # Stopping here would leave new files beside old ones.
+                _move(files, Path(staging), folder)
+                raise
+
+
+def _move(names: Iterable[str], staging: Path, folder: Path) -> None:
+    for name in names:
+        if (staging / name).exists():
+            (staging / name).replace(folder / name)
 
 
 def _same(path: Path, source: Path | None) -> bool:

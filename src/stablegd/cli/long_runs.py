@@ -1,0 +1,119 @@
+"""What the commands that train share: a cluster, a checkpoint folder, the forecast and Ctrl-C."""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from stablegd.base.errors import InputError
+from stablegd.cli.terminal import say
+
+INTERRUPTED = 130
+_SECONDS_TO_CONNECT = 5.0
+
+Scheduler = Annotated[
+    str | None,
+    Option(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="Train the neighbours on this Dask cluster, such as tcp://host:8786.",
+    ),
+]
+Checkpoint = Annotated[
+    Path | None,
+    Option(
+        "--checkpoint",
+        metavar="DIR",
+        help="Save training there as it goes. The same command then resumes it.",
+    ),
+]
+
+
+def interruptible(command: Callable[..., None]) -> Callable[..., None]:
+    """Make Ctrl-C end a command with one line that says what was kept."""
+
+    @functools.wraps(command)
+    def wrapped(**options: Any) -> None:
+        try:
+            command(**options)
+        except KeyboardInterrupt as stop:
+            advice = _how_to_resume(options["checkpoint"]) if "checkpoint" in options else ""
+            say(f"{str(stop) or 'Interrupted.'} {advice}".rstrip(), sys.stderr)
+            raise Exit(INTERRUPTED) from None
+
+    return wrapped
+
+
+def _how_to_resume(folder: Path | None) -> str:
+    if folder is None:
+        return "No training was kept. Give --checkpoint DIR to be able to resume."
+    if not any(folder.glob("*/checkpoint.npz")):
+        return "No training had been saved yet."
+    return f"Run the same command again to resume from {folder}."
+
+
+@contextmanager
+def training_on(scheduler: str | None) -> Iterator[None]:
+    """Print what the library logs, and send training to the cluster if there is one."""
+    with ExitStack() as stack:
+        logger, printer = logging.getLogger("stablegd"), _Printer()
+        stack.enter_context(_level(logger, logging.INFO))
+        logger.addHandler(printer)
+        stack.callback(logger.removeHandler, printer)
+        if scheduler is not None:
+            stack.enter_context(_cluster(scheduler))
+        yield
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up now, since the progress bar replaces the stream to keep its own line last.
+        say(record.getMessage(), sys.stderr)
+
+
+@contextmanager
+def _level(logger: logging.Logger, level: int) -> Iterator[None]:
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[None]:
+    import joblib
+
+    try:
+        import distributed
+    except ImportError:
+        raise InputError("--scheduler needs Dask. Run: pip install 'stablegd[dask]'") from None
+    # Given no address, Dask would start a cluster of its own.
+    if not address.strip():
+        raise InputError("--scheduler is empty. Give an address, such as tcp://host:8786.")
+
+    # Dask logs a traceback for each failure that we report in one line.
+    with _level(logging.getLogger("distributed"), logging.CRITICAL + 1):
+        try:
+            client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+        except (OSError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"Cannot connect to a Dask scheduler at {address} ({error}). Check that it is "
+                "running, and give its address as tcp://HOST:PORT."
+            ) from None
+        with client:
+            try:
+                client.wait_for_workers(1, timeout=_SECONDS_TO_CONNECT)
+            except TimeoutError:
+                raise InputError(
+                    f"The Dask scheduler at {address} has no workers. Start some with: "
+                    f"dask worker {address}"
+                ) from None
+            with joblib.parallel_config(backend="dask", client=client):
+                yield

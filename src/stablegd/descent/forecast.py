@@ -1,0 +1,75 @@
+"""Before training: how much memory it needs, and how long it may take."""
+
+import logging
+import math
+
+from stablegd.base.memory import require_memory
+from stablegd.descent.engine import Engine
+from stablegd.descent.problem import Problem
+from stablegd.descent.rounds import ROUND_PREDICTIONS
+from stablegd.descent.workers import Workers
+
+_LONG_SECONDS = 30.0
+_TRIAL_SECONDS = 0.1
+
+
+def require_room(
+    problem: Problem,
+    steps: int,
+    checkpoints: int,
+    workers: int,
+    momentum: bool,
+    keep_neighbours: bool,
+) -> float:
+    """Estimate the bytes that training allocates, and refuse the job if they are not free."""
+    size, runs = problem.start.parameters.size, len(problem.shares)
+    # A round's weights stand beside the last round's until it is whole, and a velocity doubles
+    # them. Kept neighbours add two more copies for the best step, and a float64 model.
+    copies = (1 + momentum) * (2 + 2 * keep_neighbours) + 2 * keep_neighbours
+    weights = (copies * runs + checkpoints) * size * problem.dtype.itemsize
+    models = 8 * size * (checkpoints + 8)
+    # A worker holds a few copies of the weights, and a tile of activations for each neuron.
+    scratch = 8 * workers * size * (8 + 200 / problem.start.n_features)
+    records = 8 * (12 * steps + 4 * ROUND_PREDICTIONS * (runs > 1))
+    n_bytes = weights + models + scratch + records + problem.inputs.nbytes
+    require_memory(
+        n_bytes,
+        f"Training {runs:,} run(s) of {size:,} parameters for {steps:,} steps",
+        "Use fewer neighbours (folds in place of leave-one-out), a smaller width or fewer steps.",
+    )
+    return float(n_bytes)
+
+
+def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
+    """Log what a long job will cost. Nothing is timed unless someone listens."""
+    logger = logging.getLogger("stablegd")
+    if not logger.isEnabledFor(logging.INFO):
+        return
+    runs, steps = len(engine.problem.shares), len(engine.method.step_sizes) - engine.state.step
+    # The steps that one worker takes, one after another.
+    serial = steps * math.ceil(runs / workers.count)
+    # The first leg may include compiling, so it can only show that the job is short.
+    if engine.time_a_leg(1, workers) * serial < _LONG_SECONDS:
+        return
+    length = 1
+    while True:
+        took = engine.time_a_leg(length, workers)
+        if (seconds := took / length * serial) < _LONG_SECONDS:
+            return
+        if took >= _TRIAL_SECONDS or length >= steps:
+            break
+        length = min(4 * length, steps)
+    logger.info(
+        "Training %s run(s) for up to %s steps on %s worker(s). Estimated time: up to %s. "
+        "Estimated memory: %s.",
+        *(f"{number:,}" for number in (runs, steps, workers.count)),
+        _duration(seconds),
+        f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{math.ceil(n_bytes / 1e6)} MB",
+    )
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} seconds"
