@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from stablegd.theory.weak.complexity import complexity
     from stablegd.theory.weak.decomposition import decompose_error
     from stablegd.theory.weak.from_constants import bounds_from_constants
+    from stablegd.watch.monitor import Monitor
 
 __version__ = "0.1.0"
 
@@ -54,6 +55,7 @@ __all__ = [
     "LinearModel",
     "LogCosh",
     "Model",
+    "Monitor",
     "Plan",
     "PseudoHuber",
     "ReplaceOne",
@@ -114,6 +116,7 @@ _MODULES = {
     "theory.weak.complexity": ["complexity"],
     "theory.weak.decomposition": ["decompose_error"],
     "theory.weak.from_constants": ["bounds_from_constants"],
+    "watch.monitor": ["Monitor"],
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would accept any misspelt name
