@@ -14,9 +14,10 @@ def assemble(engine: Engine, neighbours: Neighbours | None, stop_reason: StopRea
     problem, state, records = engine.problem, engine.state, engine.records
     start, best, steps, entries = problem.start, state.best, state.step, slice(state.step + 1)
     kept = {step: start.with_parameters(weights) for step, weights in state.kept.items()}
+    prediction_shape = start.predict(problem.inputs[:1]).shape[1:]
 
     def like_predictions(columns: Floats) -> Floats:
-        return columns.reshape(-1, *start.predict(problem.inputs[:1]).shape[1:])
+        return columns.reshape(-1, *prediction_shape)
 
     def by_checkpoint(name: str) -> Floats | None:
         values = np.array([getattr(entry, name) for entry in state.distances])
@@ -28,7 +29,7 @@ def assemble(engine: Engine, neighbours: Neighbours | None, stop_reason: StopRea
     return Run(
         start=start,
         X=problem.inputs[: problem.n],
-        y=like_predictions(problem.targets[: problem.n]),
+        y=problem.shaped_targets(prediction_shape),
         loss=problem.loss,
         step_sizes=method.step_sizes[:steps],
         automatic_steps=method.step_times_sharpness is not None,

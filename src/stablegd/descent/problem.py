@@ -62,6 +62,13 @@ class Problem:
         """The rows that some run trains on."""
         return slice(len(self.inputs) - len(self.test_rows))
 
+    def shaped_targets(self, prediction_shape: tuple[int, ...]) -> Floats:
+        """Return the sample's targets, shaped like its predictions where they are as many."""
+        targets = self.targets[: self.n]
+        if targets.shape[1] == self.start.n_outputs:
+            return targets.reshape(self.n, *prediction_shape)
+        return targets[:, 0] if targets.shape[1] == 1 else targets
+
     def rows(self) -> Rows:
         """Return the rows as a leg takes them. Every run divides by the whole sample's weight."""
         weights = np.full(len(self.inputs), 1 / self.n) if self.weights is None else self.weights
@@ -74,7 +81,7 @@ def pose(
     y: ArrayLike,
     loss: Loss,
     neighbours: Neighbours | None,
-    test: tuple[ArrayLike, ArrayLike] | None,
+    test: tuple[object, ArrayLike] | None,
     dtype: DTypeLike,
     sample_weight: ArrayLike | None,
 ) -> Problem:

@@ -28,7 +28,7 @@ from stablegd.descent.steps import (
     steps_within_horizon,
 )
 from stablegd.descent.workers import Workers
-from stablegd.models.losses import Loss, as_loss
+from stablegd.models.losses import LossLike, as_loss
 from stablegd.models.protocol import require_model
 from stablegd.models.smoothness import Support
 from stablegd.spectrum.hessian import curvature
@@ -36,9 +36,9 @@ from stablegd.spectrum.hessian import curvature
 
 def train(
     model: ModelT,
-    X: ArrayLike,
+    X: object,
     y: ArrayLike,
-    loss: str | Loss = "squared",
+    loss: LossLike = "squared",
     step_size: StepSize | None = None,
     steps: int = 100,
     neighbours: Neighbours | None = None,
@@ -48,7 +48,7 @@ def train(
     sample_weight: ArrayLike | None = None,
     patience: int | None = None,
     stop_exponent: float | None = None,
-    test: tuple[ArrayLike, ArrayLike] | None = None,
+    test: tuple[object, ArrayLike] | None = None,
     checkpoints: Iterable[int] | None = None,
     keep_neighbours: bool = False,
     dtype: DTypeLike = "float64",
@@ -63,9 +63,10 @@ def train(
 
     Args:
         model: The start. It is not changed.
-        X: Inputs (n, d).
+        X: Inputs (n, d), or for a PyTorch module whatever it takes.
         y: Targets (n,) or (n, k).
-        loss: "squared", "logistic", "pseudo_huber", "log_cosh" or "softmax", or a loss object.
+        loss: "squared", "logistic", "pseudo_huber", "log_cosh" or "softmax", a loss object, or a
+            PyTorch function of (outputs, targets) that gives each row's loss.
         step_size: A constant, one value per step, or a function of the step number. The default
             is the safe step of the theorems, which is usually much too small to learn quickly.
             "auto" is 0.8/λmax of the full run, measured as it goes, and it never grows.
@@ -81,7 +82,7 @@ def train(
         checkpoints: The steps at which to keep the model and measure stability, besides the first
             and the last. The default is 1, 2, 4, 8 and so on.
         keep_neighbours: Keep each neighbour's model at the best step, as `best_neighbours`.
-        dtype: The working precision, "float32" or "float64".
+        dtype: The working precision, "float32" or "float64". A PyTorch module uses its own.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         progress: Called with the steps taken and the most steps, after each round.
         checkpoint_folder: Where to save the state of all runs as they go. The same call resumes
