@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stablegd.base.errors import DivergenceError, InputError, TooLargeError
+    from stablegd.descent.interrupted import Interrupted
     from stablegd.descent.neighbours import KFold, LeaveGroupOut, LeaveOneOut, ReplaceOne
     from stablegd.descent.run import Run
     from stablegd.descent.training import train
@@ -49,6 +50,7 @@ __all__ = [
     "DivergenceError",
     "Hypothesis",
     "InputError",
+    "Interrupted",
     "KFold",
     "LeaveGroupOut",
     "LeaveOneOut",
@@ -87,6 +89,7 @@ __all__ = [
 
 _MODULES = {
     "base.errors": ["DivergenceError", "InputError", "TooLargeError"],
+    "descent.interrupted": ["Interrupted"],
     "descent.neighbours": ["KFold", "LeaveGroupOut", "LeaveOneOut", "ReplaceOne"],
     "descent.run": ["Run"],
     "descent.training": ["train"],
