@@ -24,7 +24,8 @@ _CHUNK_ELEMENTS = 1 << 20
 def without_tensor(values: Any) -> Any:
     """Turn a PyTorch tensor on any device into an array, and leave anything else as it is."""
     torch = sys.modules.get("torch")
-    if not isinstance(values, getattr(torch, "Tensor", ())):
+    tensor: type[Any] | None = getattr(torch, "Tensor", None)
+    if tensor is None or not isinstance(values, tensor):
         return values
     values = values.detach().cpu().to_dense()
     return (values.double() if values.is_floating_point() else values).numpy(force=True)

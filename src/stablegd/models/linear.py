@@ -1,7 +1,7 @@
 """The linear model: the convex case, against which a network's behaviour can be compared."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +18,11 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
+from stablegd.models.pytorch.entry import require_torch
 from stablegd.models.smoothness import DerivativeBounds
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -58,6 +62,13 @@ class LinearModel(Model):
     def with_parameters(self, parameters: ArrayLike) -> Self:
         vector = as_vector(parameters, self.coefficients.size, "parameters")
         return type(self)(vector.reshape(self.coefficients.shape))
+
+    def to_torch(self) -> "nn.Module":
+        """Return a float64 PyTorch module of the same function and trained parameters."""
+        require_torch()
+        from stablegd.models.pytorch.built_in import LinearModule
+
+        return LinearModule(self.coefficients)
 
     def predict(self, X: ArrayLike) -> Floats:
         return as_inputs(X, self.n_features) @ self.coefficients

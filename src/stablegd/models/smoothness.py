@@ -38,6 +38,15 @@ class HasDerivativeBounds(Protocol):
         """Bound |f(x)| for ‖x‖ ≤ input_norm, at the present parameters."""
 
 
+@runtime_checkable
+class HasKinks(Protocol):
+    """A model or a loss that may not be smooth."""
+
+    @property
+    def kinks(self) -> tuple[str, ...]:
+        """The names of its operations that have no continuous second derivative."""
+
+
 @dataclass(frozen=True)
 class Support:
     """Bounds that hold for every row of the population: ‖x‖, |y| and |f(x; w₀) − y|."""

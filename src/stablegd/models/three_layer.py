@@ -9,7 +9,7 @@ import math
 import numbers
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,7 +31,11 @@ from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_range
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
+from stablegd.models.pytorch.entry import require_torch
 from stablegd.models.smoothness import top_second_moment
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +190,13 @@ class ThreeLayerNet(Model):
         moved = copy.copy(self)
         moved._set_weights(first, output)
         return moved
+
+    def to_torch(self) -> "nn.Module":
+        """Return a float64 PyTorch module of the same function and trained parameters."""
+        require_torch()
+        from stablegd.models.pytorch.built_in import ThreeLayerModule
+
+        return ThreeLayerModule(self.first, self.middle, self.output, self.activation, self.scaling)
 
     def predict(self, X: ArrayLike) -> Floats:
         return self._shaped(self.layers.predict(as_inputs(X, self.n_features)))

@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,11 @@ from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_
 from stablegd.models.leg import Leg, LegResult, Rows, advance_plainly
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
+from stablegd.models.pytorch.entry import require_torch
 from stablegd.models.smoothness import DerivativeBounds, coupled_norm
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -152,6 +156,15 @@ class TwoLayerNet(Model):
         hidden, output = self.layers.split(vector)
         output = output.reshape(self.output.shape) if output.size else self.output
         return type(self)(hidden, output, self.activation, self.scaling, self.trained)
+
+    def to_torch(self) -> "nn.Module":
+        """Return a float64 PyTorch module of the same function and trained parameters."""
+        require_torch()
+        from stablegd.models.pytorch.built_in import TwoLayerModule
+
+        return TwoLayerModule(
+            self.hidden, self.output, self.activation, self.scaling, self.trained == "both"
+        )
 
     def predict(self, X: ArrayLike) -> Floats:
         return self._shaped(self.layers.predict(as_inputs(X, self.n_features)))

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, Indices, as_count, as_floats, as_inputs
+from stablegd.base.arrays import Floats, Indices, as_count
 from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
+from stablegd.base.rows import as_rows
 from stablegd.descent.neighbours import LeaveOneOut, twin_numbers
 from stablegd.descent.replay import Replay
 from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.descent.workers import Workers
+from stablegd.models.examples import read_inputs
 from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.stability.audit import Audit, kernel_drift
@@ -58,13 +60,13 @@ class LeaveOneOutEstimate:
         """The trusted step with the lowest risk. If it is the last, a later one may be better."""
         return int(np.argmin(self.risk[: self.trusted_through + 1]))
 
-    def influence(self, X: ArrayLike, step: int | None = None) -> Floats:
+    def influence(self, X: object, step: int | None = None) -> Floats:
         """Estimate how the prediction at X would change if each training row were left out.
 
         It replays the run up to `step`, which is `best_step` by default.
 
         Returns:
-            (n,) for one input shaped (d,), and (q, n) for inputs shaped (q, d).
+            (n,) for one input shaped like a row, and (q, n) for q inputs in the form of the run's.
         """
         run = self._run
         step = self.best_step if step is None else as_count(step, "The step", 0)
@@ -76,9 +78,9 @@ class LeaveOneOutEstimate:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        given = as_floats(X, "X")
-        single = given.shape == (run.start.n_features,)
-        inputs = as_inputs(given[None] if single else given, run.start.n_features)
+        given = as_rows(X, "X")
+        single = not given.dtype.names and given.shape == run.X.shape[1:]
+        inputs = read_inputs(run.start, given[None] if single else given)[1]
         with single_threaded_blas():
             runs = LinearisedRuns(run, self._factor)
             for end in segment_ends(run, step):
@@ -181,13 +183,18 @@ def _without(run: Run[Any], rows: Indices) -> list[Replay]:
 
 
 def _mean_loss(run: Run[Any], predictions: Floats, rows: Indices) -> Floats:
-    losses = run.loss.value(predictions[..., None], run.y.reshape(-1, 1)[rows])
+    losses = run.loss.value(predictions[..., None], run.y.reshape(len(run.X), -1)[rows])
     return np.asarray(np.fmin(losses.mean(axis=1), np.inf))
 
 
 def _negligible_eigenvalue(run: Run[Any]) -> float:
     """A direction of K with eigenvalue λ decays by about λ·g″·Σ_t η_t/n over the run."""
-    rate = run.loss.suprema[1] * float(run.step_sizes.sum()) / len(run.X)
+    if np.isinf(bend := run.loss.suprema[1]):
+        # A user's loss declares no bound on g″, so the largest at the checkpoints stands in.
+        fitted = np.array([m.predict(run.X).reshape(-1, 1) for m in run.checkpoint_models])
+        targets = run.y.reshape(len(run.X), -1)
+        bend = float(np.abs(run.loss.second_product(fitted, targets, np.ones_like(fitted))).max())
+    rate = bend * float(run.step_sizes.sum()) / len(run.X)
     return _NEGLIGIBLE_DECAY / rate if rate else np.inf
 
 

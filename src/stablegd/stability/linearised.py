@@ -48,10 +48,10 @@ class LinearisedRuns:
     def advance_to(self, step: int) -> Floats:
         """Go on to `step`, and return each row's left-out prediction (steps, n), ends included."""
         run, sizes = self._run, self._run.step_sizes[self._replay.step : step]
-        fitted, targets = self._replay.advance_to(step), run.y.reshape(-1, 1)
+        fitted, targets = self._replay.advance_to(step), run.y.reshape(len(run.X), -1)
         slopes = run.loss.first(fitted, targets)[..., 0]
         bends = run.loss.second_product(fitted, targets, np.ones_like(fitted))[..., 0].mean(axis=0)
-        if np.abs(bends - self._bends).sum() > _STALE * self._bends.sum():
+        if np.abs(bends - self._bends).sum() > _STALE * np.abs(self._bends).sum():
             self._decompose(bends)
         changes = np.empty(slopes.shape[::-1])
         _respond(
@@ -86,8 +86,9 @@ class LinearisedRuns:
         return np.asarray(features @ self._offsets.T + missed * self._totals)
 
     def _decompose(self, bends: Floats) -> None:
-        weighted = self._features * np.sqrt(bends)[:, None]
-        self._eigenvalues, turn = np.linalg.eigh(weighted.T @ weighted)
+        weighted = self._features * np.sqrt(np.abs(bends))[:, None]
+        concave = weighted[bends < 0]  # only a user's own loss has such rows
+        self._eigenvalues, turn = np.linalg.eigh(weighted.T @ weighted - 2 * concave.T @ concave)
         self._features, self._offsets = self._features @ turn, self._offsets @ turn
         self._basis, self._bends = self._basis @ turn, bends
 

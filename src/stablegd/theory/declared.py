@@ -2,12 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 from stablegd.base.arrays import Floats, as_positive
 from stablegd.base.errors import InputError
 from stablegd.models.protocol import Model
+from stablegd.spectrum.hessian import Curvature
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,14 @@ class Declared:
     noise_variance: float | None = None
     constants: Constants | None = None
     nonconvexity: Callable[[Floats], float] | None = None
+    curvatures: Sequence[Curvature] | None = None
 
     def __post_init__(self) -> None:
         if self.noise_variance is not None and self.noise_variance != 0:
             as_positive(self.noise_variance, "noise_variance")
+        if self.curvatures is not None and self.constants is None:
+            raise InputError(
+                "curvatures needs declared constants. Pass constants=Constants(...) too."
+            )
         if self.nonconvexity is not None and not callable(self.nonconvexity):
             raise InputError("nonconvexity must be G, a function of a parameter vector. Pass one.")

@@ -1,6 +1,6 @@
 """`bounds`: every result of both papers on one run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.descent.run import Run, require_run
 from stablegd.models.protocol import Model
+from stablegd.spectrum.hessian import Curvature
 from stablegd.theory.bound import Bound
 from stablegd.theory.declared import Constants, Declared
 from stablegd.theory.setting import Setting
@@ -39,6 +40,7 @@ def bounds(
     noise_variance: float | None = None,
     constants: Constants | None = None,
     nonconvexity: Callable[[Floats], float] | None = None,
+    curvatures: Sequence[Curvature] | None = None,
 ) -> list[Bound]:
     """Evaluate each result at every step of a run, and check its hypotheses.
 
@@ -54,10 +56,12 @@ def bounds(
             bound on the excess risk.
         constants: Your own L, β, ρ and ε, with which the general theorems cover any model and loss.
         nonconvexity: G, with uᵀ∇²R·u ≥ −G(u). It adds Richards & Rabbat's Lemma 4.
+        curvatures: `curvature_along(run)`. With `constants`, it gives Theorem 1 its ε_s, and fails
+            a declared β, ρ or ε that it contradicts.
     """
     require_run(run)
     declared = Declared(
-        max_input_norm, max_target, comparator, noise_variance, constants, nonconvexity
+        max_input_norm, max_target, comparator, noise_variance, constants, nonconvexity, curvatures
     )
     if comparator is None and noise_variance is not None:
         raise InputError("noise_variance needs the teacher network. Pass it as comparator.")

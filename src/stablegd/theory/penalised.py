@@ -36,7 +36,7 @@ def ridge(strength: float) -> Penalty:
 def risk_at(run: Run[Any], parameters: Floats) -> float:
     """Return the run's training risk at other parameters, in float64."""
     targets = run.y.reshape(len(run.X), -1)
-    predictions = run.start.with_parameters(parameters).predict(run.X).reshape(targets.shape)
+    predictions = run.start.with_parameters(parameters).predict(run.X).reshape(len(targets), -1)
     return float(run.loss.value(predictions, targets).mean())
 
 
@@ -51,13 +51,13 @@ def minimise(
     """Minimise R(w) + penalty(w − w₀) by L-BFGS, within `box` if one is given."""
     origin, targets = run.start.parameters, run.y.reshape(len(run.X), -1)
     # The solver's tolerance is absolute below 1, so the objective is given to it in this unit.
-    unit = float(run.train_risk[0]) or 1.0
+    unit = abs(float(run.train_risk[0])) or 1.0
     best = Minimiser(first_guess, np.inf, np.inf, converged=False)
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
         nonlocal best
         model = run.start.with_parameters(parameters)
-        predictions = model.predict(run.X).reshape(targets.shape)
+        predictions = model.predict(run.X).reshape(len(targets), -1)
         risk = float(run.loss.value(predictions, targets).mean())
         slopes = run.loss.first(predictions, targets) / len(targets)
         cost, pull = penalty(parameters - origin)

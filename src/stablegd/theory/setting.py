@@ -9,8 +9,9 @@ import numpy as np
 from stablegd.base.arrays import Floats, as_positive
 from stablegd.descent.neighbours import ReplaceOne
 from stablegd.descent.run import Run, beyond_plain_descent
+from stablegd.models.examples import read_examples
 from stablegd.models.losses import Logistic
-from stablegd.models.smoothness import HasDerivativeBounds, Support
+from stablegd.models.smoothness import HasDerivativeBounds, HasKinks, Support
 from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked, shown_above
 from stablegd.theory.declared import Declared
 
@@ -32,20 +33,33 @@ class Setting:
         self.run, self.declared, self.n = run, declared, len(run.X)
         max_input_norm, max_target = declared.max_input_norm, declared.max_target
         self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
-        self.refusal: Hypothesis | None = None
+        self.refusals: list[Hypothesis] = []
         if extra := beyond_plain_descent(run) or (run.automatic_steps and "automatic step sizes"):
-            self.refusal = self.fact(
-                "The run is plain descent on the mean loss, with step sizes given in advance",
-                False,
-                f"This run uses {extra}, which neither paper covers.",
-                "Train without that for a bound. The measurements hold either way.",
+            self.refusals.append(
+                self.fact(
+                    "The run is plain descent on the mean loss, with step sizes given in advance",
+                    False,
+                    f"This run uses {extra}, which neither paper covers.",
+                    "Train without that for a bound. The measurements hold either way.",
+                )
+            )
+        kinked = (part for part in (run.start, run.loss) if isinstance(part, HasKinks))
+        if kinks := sorted({kink for part in kinked for kink in part.kinks}):
+            self.refusals.append(
+                self.fact(
+                    "The loss is smooth in the parameters",
+                    False,
+                    f"It uses {' and '.join(kinks)}, so its derivatives jump. The measurements "
+                    "hold, and the theorems do not.",
+                    "For a bound, use smooth parts such as GELU, tanh and average pooling.",
+                )
             )
         inputs, targets = run.X, run.y.reshape(self.n, -1)
         self.sample = Support.of_sample(run.start, inputs, targets)
         if isinstance(run.neighbours, ReplaceOne):
-            fresh = run.neighbours.X.reshape(-1, inputs.shape[1])
-            labels = run.loss.targets(run.neighbours.y, len(fresh), targets.shape[1])
-            inputs, targets = np.vstack([inputs, fresh]), np.vstack([targets, labels])
+            fresh = read_examples(run.start, run.neighbours.X, run.neighbours.y, run.loss)
+            inputs = np.concatenate([inputs, fresh.inputs])
+            targets = np.concatenate([targets, fresh.targets])
         seen = Support.of_sample(run.start, inputs, targets)
         if max_target is None and isinstance(run.loss, Logistic):
             max_target = seen.target
@@ -119,8 +133,8 @@ class Setting:
         constants: Mapping[str, float] | None = None,
     ) -> Bound:
         """Attach a result's curve, or None if its formula has no meaning for this run."""
-        if self.refusal is not None:
-            curve, hypotheses = None, [self.refusal, *hypotheses]
+        if self.refusals:
+            curve, hypotheses = None, [*self.refusals, *hypotheses]
         lower = result.quantity == "smallest eigenvalue"
         nothing = np.full(self.run.steps + 1, -np.inf if lower else np.inf)
         trivial = nothing

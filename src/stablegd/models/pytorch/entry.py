@@ -30,7 +30,7 @@ def from_torch(module: "nn.Module", *, chunk_rows: int | None = None) -> "TorchM
 
     Args:
         chunk_rows: The most rows in one forward pass. The default keeps the activations of a pass
-            to about 32 MB.
+            to about 8 MB on a CPU, or more for a large module.
 
     Raises:
         InputError: The module is not a fixed function of one row, as with dropout or BatchNorm in

@@ -86,7 +86,7 @@ class TorchLoss(Loss):
         That is what stops targets (n,) from broadcasting against outputs (n, 1).
         """
         given = _one_per_row(y, len(inputs), name)
-        output_shape = () if model.n_outputs == 1 else (model.n_outputs,)
+        output_shape: tuple[int, ...] = () if model.n_outputs == 1 else (model.n_outputs,)
         dtype, device = torch.float64, "cpu"
         if isinstance(model, TorchModel):
             output_shape = model.layout.output_shape

@@ -19,7 +19,7 @@ from stablegd.models.pytorch.passes import Passes
 from stablegd.models.pytorch.probe import Layout, laid_out
 from stablegd.models.pytorch.settings import recording
 
-_UNSEEN = Layout(False, False, 0, (0,), 1, ())
+_UNSEEN = Layout(False, False, 0, (0,), 1, 1, ())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

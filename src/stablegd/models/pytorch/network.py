@@ -44,8 +44,8 @@ class Network:
         self._shapes = [tuple(weight.shape) for weight in trained.values()]
         first = trained[self.names[0]]
         self.dtype, self.device = first.dtype, first.device
-        # Each place is named once. Given two names for one layer, functional_call fails to restore
-        # it.
+        self.parameter_bytes = sum(weight.nbytes for weight in trained.values())
+        # Each place is named once, as functional_call fails to restore one that has two names.
         numbers = {id(weight): number for number, weight in enumerate(trained.values())}
         self._places = {
             name: numbers[id(weight)]
@@ -91,7 +91,9 @@ class Network:
     def tensor(self, values: Packed) -> Tensor:
         """Copy an array to the device. Floats take the module's dtype, and ids keep theirs."""
         dtype = self.dtype if values.dtype.kind == "f" else None
-        return torch.tensor(np.require(values, requirements="CA"), dtype=dtype, device=self.device)
+        return torch.tensor(
+            np.require(values, requirements=["C", "A"]), dtype=dtype, device=self.device
+        )
 
     def batch(self, rows: Packed) -> Batch:
         """Copy packed rows to the device."""
@@ -101,7 +103,7 @@ class Network:
 
     def split(self, vector: Floats) -> list[Tensor]:
         """Copy a vector (p,) to the device, as one tensor for each trained parameter."""
-        parts = self.tensor(vector).split([int(np.prod(shape)) for shape in self._shapes])
+        parts = torch.split(self.tensor(vector), [int(np.prod(shape)) for shape in self._shapes])
         return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def leaves(self, parameters: Floats) -> list[Tensor]:

@@ -29,7 +29,7 @@ class Passes:
 
     def __init__(self, network: Network, layout: Layout, rows: Packed) -> None:
         self.network, self.layout, self._batch = network, layout, network.batch(rows)
-        size, n = network.chunk_rows or layout.chunk_rows, len(rows)
+        size, n = layout.chunk_rows, len(rows)
         self.chunks = [slice(start, min(start + size, n)) for start in range(0, n, size)]
 
     def outputs(self, weights: Sequence[Tensor], chunk: slice) -> Tensor:
@@ -98,7 +98,7 @@ def hessian_operator(
         return pull_back([outputs], weights, [slopes], differentiable=True)
 
     # Each graph also holds a gradient, which matters when the chunks are small.
-    each = passes.chunks[0].stop * passes.layout.row_bytes + parameters.nbytes
+    each = passes.chunks[0].stop * passes.layout.row_bytes + network.parameter_bytes
     room = int(len(passes.chunks) == 1) or (0 if network.chunk_rows else _KEPT_BYTES // each)
     kept = [gradient(chunk) for chunk in passes.chunks[:room]]
 
@@ -124,7 +124,7 @@ class _Slopes(torch.autograd.Function):
         return outputs.new_tensor(shares * loss.first(fitted, targets))
 
     @staticmethod
-    def backward(context: Any, change: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, change: Tensor) -> Any:
         return change.new_tensor(context.second(as_array(change))), None, None, None
 
 

@@ -17,7 +17,8 @@ from stablegd.models.pytorch.settings import plain_attention, recording
 from stablegd.models.pytorch.suitability import COUPLED, RANDOM
 
 _PROBED_ROWS = 5
-_CHUNK_BYTES = 32 << 20
+# Small chunks stay in a CPU's cache. A device needs larger ones to be kept busy.
+_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 8 << 20, 256 << 20
 
 # Operations without a continuous second derivative, as autograd names them
 _KINKED = re.compile(
@@ -36,6 +37,7 @@ class Layout:
         as_column: Whether a vector is read as one column.
         output_shape: Of one row's output.
         row_bytes: What the forward pass keeps of each row for the backward pass.
+        chunk_rows: The most rows in one forward pass.
         kinks: The operations on the trained parameters that are not smooth.
     """
 
@@ -44,15 +46,12 @@ class Layout:
     n_features: int
     output_shape: tuple[int, ...]
     row_bytes: int
+    chunk_rows: int
     kinks: tuple[str, ...]
 
     @property
     def n_outputs(self) -> int:
         return math.prod(self.output_shape)
-
-    @property
-    def chunk_rows(self) -> int:
-        return max(1, _CHUNK_BYTES // self.row_bytes)
 
 
 def laid_out(network: Network, parameters: Floats, rows: Packed) -> tuple[Layout, Packed]:
@@ -117,7 +116,11 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
     n_features = sum(part.shape[1] for part in columns_of(sample))
     least = 8 * (n_features + outputs[0].numel())
     row_bytes = max(least, (kept - alone[0][1]) // (_PROBED_ROWS - 1))
-    return Layout(*reading, n_features, tuple(outputs.shape[1:]), row_bytes, kinks_behind(outputs))
+    budget = _CHUNK_BYTES if network.device.type == "cpu" else _DEVICE_CHUNK_BYTES
+    # Each chunk makes a whole gradient, which should be a small part of its work.
+    chunk_rows = network.chunk_rows or max(1, max(budget, 4 * network.parameter_bytes) // row_bytes)
+    output_shape = tuple(outputs.shape[1:])
+    return Layout(*reading, n_features, output_shape, row_bytes, chunk_rows, kinks_behind(outputs))
 
 
 def _watched_pass(

@@ -13,6 +13,7 @@ import numpy as np
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.descent.run import Run
+from stablegd.models.examples import ReadsOwnRows
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 from stablegd.models.smoothness import (
@@ -60,6 +61,8 @@ def declared_point(run: Run[Any], comparator: Model) -> Point:
     remedy = "Pass the run's model at other parameters: run.start.with_parameters(...)."
     if not isinstance(comparator, Model):
         raise InputError(f"comparator is a {type(comparator).__name__}, not a model. {remedy}")
+    if isinstance(comparator, ReadsOwnRows):
+        comparator = comparator.read(run.X, "The run's X")[0]
     shapes = [(m.n_features, m.n_outputs, m.parameters.size) for m in (comparator, run.start)]
     if shapes[0] != shapes[1]:
         raise InputError(

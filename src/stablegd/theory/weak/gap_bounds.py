@@ -35,6 +35,7 @@ _WEAK_CONVEXITY = Result(
     "weak_convexity_constant", f"{PAPER}, Assumption 3", "smallest eigenvalue", "−ε = −G1·F2"
 )
 _GENERAL_RESULTS = (_RECURSION, _DISTANCE, _POINTWISE, UNIFORM_GAP, _SMOOTHNESS, _WEAK_CONVEXITY)
+_ONE_RUN = "It was measured on one. The sharpened recursion needs less."
 
 # Each step has constants of its own, which costs steps². A longer run takes the value of the next
 # of this many steps, and since every bound grows with the step, that is still a bound.
@@ -48,9 +49,14 @@ def weak_convexity_bounds(setting: Setting) -> list[Bound]:
         return [setting.bound(result, None, derivable(setting)) for result in _GENERAL_RESULTS]
 
     averaged, constants = setting.in_expectation(), premises.constants
+    for_every_sample: list[Hypothesis] = []
     if premises.claims:
-        # Of a user's own loss nothing is known at single points, so ε serves at each.
+        # Unless ε_s was measured, nothing is known at single points, and ε serves at each.
         observed, ceiling, estimated = constants.weak_convexity[:-1], constants.weak_convexity, []
+        if premises.negativity is not None:
+            observed = premises.negativity[:-1]
+            ceiling, estimated = observed[:, None], [setting.one_run_estimates("curvature")]
+            for_every_sample = [setting.assumed("This run's ε_s holds for every sample", _ONE_RUN)]
         largest = replace(_SMOOTHNESS, formula="β, as declared")
         smallest = replace(_WEAK_CONVEXITY, formula="−ε, as declared")
     else:
@@ -66,7 +72,7 @@ def weak_convexity_bounds(setting: Setting) -> list[Bound]:
     named = premises.named
     findings = [
         *recursion(premises, n, observed, [averaged, *estimated]),
-        pointwise_gap(premises, n, ceiling, [averaged]),
+        pointwise_gap(premises, n, ceiling, [averaged, *for_every_sample]),
         uniform_gap(premises, n, averaged),
         Finding(largest, constants.smoothness, premises.needing("beta") + region, named),
         Finding(smallest, -constants.weak_convexity, premises.needing("epsilon") + region, named),
@@ -91,7 +97,10 @@ def recursion(
     constants, sizes = premises.at(ends), premises.step_sizes
     distance = formulas.distance_by_pointwise_curvature(constants, sizes, n, ends, negativity)
     gap = constants.lipschitz * distance
-    needed, step = premises.needing("L", "beta", "rho", "epsilon"), premises.small_step(2.0)
+    needed, step = (
+        premises.needing("L", "beta", "rho", "epsilon", "epsilon_s"),
+        premises.small_step(2.0),
+    )
     return (
         Finding(_RECURSION, gap[entry], [*needed, *averaged, step], premises.named),
         Finding(_DISTANCE, distance[entry] ** 2, [*needed, step], premises.named),
@@ -118,7 +127,7 @@ def pointwise_gap(
         if premises.claims and "rho" not in premises.claims
         else "No α of the grid passes. Use fewer or smaller steps, or the sharpened recursion.",
     )
-    needed = premises.needing("L", "beta", "rho", "epsilon")
+    needed = premises.needing("L", "beta", "rho", "epsilon", "epsilon_s")
     hypotheses = [*needed, *averaged, premises.small_step(1.5), enough_rows]
     return Finding(_POINTWISE, gap, hypotheses, premises.named)
 

@@ -9,6 +9,7 @@ import numpy as np
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.descent.run import Run
+from stablegd.models.examples import HasOwnPrecision
 from stablegd.models.leg import Leg, Rows, advance
 from stablegd.theory.bound import Hypothesis
 from stablegd.theory.weak.comparison import Point
@@ -40,6 +41,7 @@ def mean_nonconvexity(
     totals, survives = np.full((len(points), run.steps + 1), np.inf), np.full(run.steps + 1, True)
     totals[:, 0], evidence = 0.0, ""
     weights: Floats = np.array(run.start.parameters, dtype=np.float64)
+    precision = run.start.precision if isinstance(run.start, HasOwnPrecision) else np.float64
     for step, step_size in enumerate(run.step_sizes):
         leg = Leg(weights, every_row, every_row[:0], run.step_sizes[step : step + 1])
         after, offsets = advance(run.start, rows, leg), targets - weights
@@ -51,7 +53,9 @@ def mean_nonconvexity(
             rise = offsets @ (weights - after.parameters) / step_size
             rounding = risk_rounding(run.train_risk[0] + np.abs(risks) + np.abs(rise), run.dtype)
             # The gradient is recovered from two iterates, so it carries their rounding over η.
-            rounding += np.abs(offsets) @ np.spacing(np.abs(weights)) * 2 / step_size
+            rounding += (
+                np.abs(offsets) @ np.spacing(np.abs(weights).astype(precision)) * 2 / step_size
+            )
             shown = 2 * (after.risks[0] + rise - risks - rounding)
             if (shown > allowed).any():
                 worst = int(np.argmax(shown - allowed))

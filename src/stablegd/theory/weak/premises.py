@@ -25,6 +25,7 @@ from stablegd.theory.bound import Hypothesis, checked, shown_above
 from stablegd.theory.declared import Constants
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.weak.conditions import known_loss, step_within
+from stablegd.theory.weak.measured import Measured
 
 # Each constant's symbol in `Bound.constants`, its attribute, and what it claims.
 _CLAIMS = {
@@ -54,6 +55,7 @@ class Premises:
         claims: The hypothesis behind each declared constant, by its symbol.
         step_limit: The largest ηβ at which runs stay where the constants hold.
         support: What the constants were derived from, or None if they were declared.
+        negativity: ε_s at each step (steps + 1,), if it was measured.
     """
 
     step_sizes: Floats
@@ -62,6 +64,7 @@ class Premises:
     claims: Mapping[str, Hypothesis] = field(default_factory=dict)
     step_limit: float = math.inf
     support: Support | None = None
+    negativity: Floats | None = None
 
     def needing(self, *symbols: str) -> list[Hypothesis]:
         """Return the hypotheses of a result that uses these constants."""
@@ -109,7 +112,10 @@ def premises_of(setting: Setting, *, population: bool) -> Premises | None:
     """
     run = setting.run
     if (declared := setting.declared.constants) is not None:
-        return _confronted(declared_premises(declared, run.step_sizes), run)
+        premises = _confronted(declared_premises(declared, run.step_sizes), run)
+        if (curvatures := setting.declared.curvatures) is None:
+            return premises
+        return _with_measurements(premises, declared, Measured(run, curvatures))
     grounds = derivable(setting)
     if any(hypothesis.status == "failed" for hypothesis in grounds):
         return None
@@ -144,7 +150,10 @@ def declared_premises(constants: Constants, step_sizes: Floats) -> Premises:
 
 def unless_refuted(claim: Hypothesis, survives: NDArray[np.bool_], evidence: str) -> Hypothesis:
     """Fail an assumption from the first step (steps + 1,) that contradicts it."""
-    return claim if survives.all() else checked(claim.statement, survives, claim.detail, evidence)
+    if survives.all():
+        return claim
+    so_far = np.arange(len(survives)) <= claim.holds_through
+    return checked(claim.statement, survives & so_far, claim.detail, evidence)
 
 
 def risk_rounding(risks: Floats | float, dtype: str) -> Floats:
@@ -169,12 +178,26 @@ def _confronted(premises: Premises, run: Run[Any]) -> Premises:
         "beta": 2 * (np.abs(remainder) - rounding) / lengths**2,
         "epsilon": 2 * (-remainder - rounding) / lengths**2,
     }
+    least = {
+        symbol: np.concatenate([[0.0], np.where(moved, values, 0.0)])
+        for symbol, values in shown.items()
+    }
+    return _refuted(premises, least, "The run's own steps")
+
+
+def _with_measurements(premises: Premises, constants: Constants, measured: Measured) -> Premises:
+    premises = _refuted(premises, measured.least_constants(), "The measured eigenvalues")
+    claims = {**premises.claims, "epsilon_s": measured.hypothesis()}
+    return replace(premises, claims=claims, negativity=measured.negativity(constants))
+
+
+def _refuted(premises: Premises, least: Mapping[str, Floats], witness: str) -> Premises:
+    """Fail each declared constant from the first step that shows it to be too small."""
     claims, declared = dict(premises.claims), premises.named
-    for symbol, values in shown.items():
-        least = np.concatenate([[0.0], np.where(moved, values, 0.0)])
+    for symbol in least.keys() & claims.keys():
         evidence = (
-            f"The run's own steps show {_CLAIMS[symbol][0]} to be at least "
-            f"{shown_above(least.max())}; declare a larger one."
+            f"{witness} show {_CLAIMS[symbol][0]} to be at least "
+            f"{shown_above(least[symbol].max())}; declare a larger one."
         )
-        claims[symbol] = unless_refuted(claims[symbol], least <= declared[symbol], evidence)
+        claims[symbol] = unless_refuted(claims[symbol], least[symbol] <= declared[symbol], evidence)
     return replace(premises, claims=claims)
