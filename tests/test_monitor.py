@@ -146,7 +146,7 @@ def test_divergence_is_recorded_and_drawn(dtype, tmp_path):
     module, X, loss = module.to(dtype), X.to(dtype), nn.MSELoss()
     module[1] = nn.Softplus()
     optimiser = torch.optim.SGD(module.parameters(), 30.0)
-    monitor = sg.Monitor(module, optimiser, loss, [(X, X)], every=2)
+    monitor = sg.Monitor(module, optimiser, loss, [(X, X)], every=8)
     descend(module, optimiser, loss, X, X, monitor, 200)
     table = monitor.table()
     assert module[0].weight.isnan().any()
@@ -236,6 +236,12 @@ def test_bad_input_is_refused_before_the_loop(change, message):
     }
     with pytest.raises(sg.InputError, match=message):
         sg.Monitor(**arguments | change)
+
+
+def test_lazy_layers_are_refused():
+    module, (_, X, y) = nn.LazyLinear(3), classifier()
+    with pytest.raises(sg.InputError, match="lazy"):
+        sg.Monitor(module, torch.optim.SGD(module.parameters()), nn.CrossEntropyLoss(), [(X, y)])
 
 
 def test_without_pytorch_the_error_names_the_extra():

@@ -49,7 +49,7 @@ def extreme_eigenvalues(
     They are added to a standard normal vector with a weight of only 1/√tolerance. With much more,
     an old eigenvector would pass the test of convergence before a new extreme had shown itself.
     At this weight, a new one that is further out by δ adds about δ·√tolerance to the residual, or
-    more, so it is not overlooked unless δ is below about √tolerance times the norm.
+    more, so it is unlikely to be overlooked if δ is well above √tolerance times the norm.
     """
     capacity = min(size, int(np.clip(_BASIS_BYTES // (8 * size), _SHORTEST_BASIS, _LONGEST_BASIS)))
     require_memory(

@@ -26,6 +26,8 @@ LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 # Graphs are kept for this much of the forward pass, and built anew in each product for the rest.
 _KEPT_BYTES = 256 << 20
+# Batches are joined until one forward pass keeps this much.
+_PIECE_BYTES = 8 << 20
 
 
 class Snapshot:
@@ -97,8 +99,10 @@ def _private_copy(module: nn.Module, optimiser: torch.optim.Optimizer) -> nn.Mod
     if not any(id(weight) in updated for weight in module.parameters()):
         raise InputError("The optimiser updates none of the module's parameters. Pass its own.")
     for original, weight in zip(module.parameters(), twin.parameters(), strict=True):
+        if nn.parameter.is_lazy(weight):
+            continue  # from_torch says what to do
         weight.requires_grad_(original.requires_grad and id(original) in updated)
-        if not nn.parameter.is_lazy(weight) and not weight.isfinite().all():
+        if not weight.isfinite().all():
             raise FloatingPointError("A parameter is not finite.")
     for layer in twin.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
@@ -112,11 +116,12 @@ def _private_copy(module: nn.Module, optimiser: torch.optim.Optimizer) -> nn.Mod
 def _pieces(
     model: TorchModel, loss_function: LossFunction, probe: list[Batch]
 ) -> Iterator[tuple[TorchModel, Packed, TorchLoss]]:
-    """Join batches of like rows, as far as one forward pass allows, since each pass has a cost."""
+    """Join batches of like rows, since each pass has a fixed cost."""
     for _, group in groupby(probe, lambda batch: form_of(batch.inputs)):
         alike = list(group)
         shaped, _ = model.read(alike[0].inputs)
-        count = max(1, shaped.layout.chunk_rows // max(len(batch.inputs) for batch in alike))
+        longest = max(len(batch.inputs) for batch in alike)
+        count = max(1, _PIECE_BYTES // (longest * shaped.layout.row_bytes))
         waiting = iter(alike)
         while joined := list(islice(waiting, count)):
             inputs = np.concatenate([batch.inputs for batch in joined])
@@ -130,7 +135,7 @@ def _loss_by_batch(model: TorchModel, function: LossFunction, batches: list[Batc
 
     def by_row(outputs: Tensor, _: Tensor) -> Tensor:
         losses = []
-        for part, y in zip(outputs.split([len(y) for y in targets]), targets, strict=True):
+        for part, y in zip(torch.split(outputs, [len(y) for y in targets]), targets, strict=True):
             loss = function(part.clone(), y.clone())
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise TypeError("it must return the batch's mean, as a tensor of one number")
