@@ -1,6 +1,7 @@
 """The extreme eigenvalues of the Hessian of a model's mean loss."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, as_count, as_positive, as_weights
+from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
 from stablegd.models.examples import HasOwnPrecision, read_examples
 from stablegd.models.losses import Loss, LossLike
@@ -79,13 +81,15 @@ def curvature(
     require_model(model)
     tolerance = tolerance_for(model, tolerance)
     operator, floor = hessian_of(model, X, y, loss, sample_weight, chunk_rows)
-    smallest, largest, products = extreme_eigenvalues(
-        operator,
-        model.parameters.size,
-        tolerance=tolerance,
-        max_products=as_count(max_products, "max_products"),
-        seed=as_count(seed, "The seed", 0),
-    )
+    # A module has threads of its own, and BLAS's would spin on their cores between products.
+    with single_threaded_blas() if isinstance(model, HasOwnPrecision) else nullcontext():
+        smallest, largest, products = extreme_eigenvalues(
+            operator,
+            model.parameters.size,
+            tolerance=tolerance,
+            max_products=as_count(max_products, "max_products"),
+            seed=as_count(seed, "The seed", 0),
+        )
     low, high = without_rounding(model, smallest.value, largest.value)
     result = Curvature(
         # Rounding alone can put a Ritz value below the floor, as a false negative eigenvalue.
