@@ -88,6 +88,8 @@ def _level(logger: logging.Logger, level: int) -> Iterator[None]:
 
 @contextmanager
 def _cluster(address: str) -> Iterator[None]:
+    import asyncio
+
     import joblib
 
     try:
@@ -101,10 +103,13 @@ def _cluster(address: str) -> Iterator[None]:
     # Dask logs a traceback for each failure that we report in one line.
     with _level(logging.getLogger("distributed"), logging.CRITICAL + 1):
         try:
+            # A Client would wait for ever at a port where some other program stays silent.
+            asyncio.run(asyncio.wait_for(_greet(address), _SECONDS_TO_CONNECT))
             client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
-        except (OSError, ValueError, OverflowError) as error:
+        except Exception as error:  # what answers may be anything
+            cause = str(error) or f"no answer in {_SECONDS_TO_CONNECT:g} s"
             raise InputError(
-                f"Cannot connect to a Dask scheduler at {address} ({error}). Check that it is "
+                f"Cannot connect to a Dask scheduler at {address} ({cause}). Check that it is "
                 "running, and give its address as tcp://HOST:PORT."
             ) from None
         with client:
@@ -117,3 +122,12 @@ def _cluster(address: str) -> Iterator[None]:
                 ) from None
             with joblib.parallel_config(backend="dask", client=client):
                 yield
+
+
+async def _greet(address: str) -> None:
+    import distributed
+
+    security = distributed.Security().get_connection_args("client")
+    async with distributed.rpc(address, connection_args=security) as peer:
+        if (kind := (await peer.identity())["type"]) != "Scheduler":
+            raise ValueError(f"it is a {kind}")

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -110,9 +111,8 @@ class Cluster:
             self._submit(tasks[start : start + size])
             # Only so many are under way, which bounds the memory of the scheduler and our own.
             if len(self._pending) > 2 * _BATCHES_PER_THREAD * threads:
-                yield from self._next_results()
-        while self._pending:
-            yield from self._next_results()
+                yield from self._next_results(1)
+        yield from self._next_results(len(self._pending))
 
     def release(self) -> None:
         """Take the data off the workers, which also stops their batches after the present task."""
@@ -160,12 +160,13 @@ class Cluster:
             future = self._client.submit(_run_batch, self._name, pickled, key=key, **self._options)
         self._pending.append(future)
 
-    def _next_results(self) -> list[Any]:
+    def _wait_for(self, future: Any) -> None:
+        """Dask itself would wait for ever if no worker were left."""
         last_seen = time.monotonic()
-        while not self._pending[0].done():
+        while not future.done():
             with suppress(TimeoutError, CancelledError):
-                self._pending[0].exception(timeout=_POLL_SECONDS)
-                break
+                future.exception(timeout=_POLL_SECONDS)
+                return
             if self.threads():
                 last_seen = time.monotonic()
             elif time.monotonic() - last_seen > self._wait:
@@ -173,8 +174,13 @@ class Cluster:
                     f"The Dask cluster has had no workers for {self._wait:g} s. Start some, and "
                     "start again. With a checkpoint folder, training then resumes."
                 )
+
+    def _next_results(self, batches: int) -> list[Any]:
+        for future in islice(self._pending, batches):
+            self._wait_for(future)
         try:
-            return list(self._pending.popleft().result())
+            fetched = self._client.gather([self._pending.popleft() for _ in range(batches)])
+            return [result for batch in fetched for result in batch]
         except distributed.KilledWorker as error:
             raise InputError(
                 "Dask workers died again and again on the same runs, perhaps for lack of memory. "

@@ -1,0 +1,116 @@
+"""Measure what a round costs on a local Dask cluster and on threads, and when a cluster pays."""
+
+import argparse
+import logging
+import math
+import statistics
+import sys
+import time
+
+import distributed
+import joblib
+import numpy as np
+
+import stablegd as sg
+from stablegd.descent.engine import Engine, Method
+from stablegd.descent.problem import pose
+from stablegd.descent.workers import Workers
+from stablegd.models.losses import Squared
+
+INPUTS = 9
+# Runs, and the width of each
+SHAPES = ((11, 256), (11, 4096), (201, 256), (201, 4096))
+CLUSTER_CORES = (8, 32)
+
+
+def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    generator = np.random.default_rng(0)
+    X = generator.standard_normal((rows, INPUTS)) / math.sqrt(INPUTS)
+    return X, np.sin(2 * X.sum(axis=1)) + 0.3 * generator.standard_normal(rows)
+
+
+def round_cost(runs: int, width: int, cores: int, repeats: int) -> tuple[float, float]:
+    """Return the seconds that a call of train, and each round, spend on anything but legs."""
+    net, neighbours = sg.TwoLayerNet.random(INPUTS, width), sg.LeaveOneOut(range(runs - 1))
+    problem = pose(net, *table(256), Squared(), neighbours, None, "float32", None)
+    calls, rounds = [], []
+    for _ in range(3):
+        engine, waits, busy = Engine(problem, Method(np.full(repeats, 0.1)), False), [], 0.0
+        opened = time.perf_counter()
+        with Workers(cores, at_most=runs) as workers:
+            for _ in range(repeats):
+                began = time.perf_counter()
+                legs = engine.advance(1, workers) * runs / cores
+                waits.append(time.perf_counter() - began - legs)
+                busy += legs
+        # The first round also sends the data, which counts towards the call.
+        rounds.append(statistics.median(waits[1:]))
+        calls.append(time.perf_counter() - opened - busy - sum(waits[1:]) - rounds[-1])
+    return max(0.0, statistics.median(calls)), statistics.median(rounds)
+
+
+def whole_job(steps: int, cores: int) -> tuple[float, int, np.ndarray]:
+    """Return the seconds, the rounds and the held-out risks of ten folds."""
+    net, rounds = sg.TwoLayerNet.random(INPUTS, 1024), []
+    options = {"dtype": "float32", "n_jobs": cores, "progress": lambda *at: rounds.append(at)}
+    began = time.perf_counter()
+    run = sg.train(net, *table(800), "squared", 1.0, steps, sg.KFold(10), **options)
+    return time.perf_counter() - began, len(rounds), run.held_out_risk
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cores", type=int, default=2, help="threads, and worker processes")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--repeats", type=int, default=9)
+    options = parser.parse_args()
+    cores, repeats = options.cores, max(2, options.repeats)
+    # A short job's rounds end at steps 1, 2, 4, … and the last, and one more replays the best step.
+    least_rounds = (options.steps - 1).bit_length() + 2
+    sizes = [size for size in CLUSTER_CORES if size > cores] or [4 * cores]
+
+    def measure() -> tuple[list[tuple[float, float]], tuple[float, int, np.ndarray]]:
+        whole_job(2, cores)  # compiles
+        costs = [round_cost(*shape, cores, repeats) for shape in SHAPES]
+        return costs, whole_job(options.steps, cores)
+
+    thread_costs, thread_job = measure()
+    place = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
+    quiet = {"scheduler_kwargs": {"dashboard": False}, "silence_logs": logging.ERROR}
+    with (
+        distributed.LocalCluster(n_workers=cores, threads_per_worker=1, **place, **quiet) as local,
+        distributed.Client(local),
+        joblib.parallel_config(backend="dask"),
+    ):
+        dask_costs, dask_job = measure()
+
+    print(f"Measured on {cores} threads, and on {cores} Dask worker processes over loopback.\n")
+    heads = ["Runs", "Parameters", "Round on threads, ms", "Round on Dask, ms", "Call on Dask, ms"]
+    heads += [f"{size} cores pay above, s" for size in sizes]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for (runs, width), (_, here), (call, there) in zip(
+        SHAPES, thread_costs, dask_costs, strict=True
+    ):
+        cells = [f"{runs}", f"{width * INPUTS:,}", *(f"{1e3 * t:.1f}" for t in (here, there, call))]
+        for size in sizes:
+            saved = 1 - math.ceil(runs / size) / math.ceil(runs / cores)
+            extra = call + least_rounds * (there - here)
+            cells.append(f"{extra / saved:.1f}" if saved else "never")
+        print(f"| {' | '.join(cells)} |")
+    print(
+        "\nThe last columns are estimated: the time T on these threads above which a cluster with "
+        "such cores is faster.\n"
+        "T = (call + R·(Dask round − thread round)) / (1 − ⌈runs/K⌉/⌈runs/L⌉),"
+        f" for K cores there, L = {cores} here, and R = {least_rounds} rounds for "
+        f"{options.steps:,} steps.\n"
+    )
+    print(f"Ten folds of 800 rows at width 1,024, for {options.steps:,} steps:")
+    for name, (seconds, rounds, _) in (("threads", thread_job), ("Dask", dask_job)):
+        print(f"  {seconds:.2f} s in {rounds} rounds on {name}")
+    if not np.array_equal(thread_job[2], dask_job[2]):
+        sys.exit("The held-out risks differ.")
+    print("The held-out risks are the same, bit for bit.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""A job that uses all of the engine's state. Other processes import this, so it needs no torch."""
+
+import dataclasses
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+
+import stablegd as sg
+
+
+def eighths(shape, salt):
+    """Numbers from -1 to 1 that are the same, bit for bit, on every machine."""
+    whole = np.arange(np.prod(shape), dtype=np.int64).reshape(shape) + salt
+    return ((whole * whole * 37 + whole * 11) % 1009 % 17 - 8) / 8
+
+
+X, Y = eighths((24, 3), 1), eighths((24, 3), 1)[:, 0] + eighths(24, 500) / 2
+HIDDEN, OUTPUT = eighths((6, 3), 100), eighths(6, 200)
+# tests/fixtures/checkpoint-format-1.npz is of this job, so these settings must never change.
+JOB = {
+    "model": sg.TwoLayerNet(HIDDEN, OUTPUT, trained="both"),
+    "X": X,
+    "y": Y,
+    "step_size": "auto",
+    "steps": 400,
+    "neighbours": sg.LeaveGroupOut(np.arange(24) % 4),
+    "momentum": "auto",
+    "weight_decay": 1 / 1024,
+    "sample_weight": 1 + np.arange(24) % 3,
+    "patience": 60,
+    "test": (eighths((5, 3), 700), eighths(5, 800)),
+    "keep_neighbours": True,
+}
+
+
+def train(**changes):
+    return sg.train(**JOB | changes)
+
+
+def contents(run):
+    """Return every number and word in a run."""
+
+    def plain(value):
+        if isinstance(value, tuple):
+            return np.array([model.parameters for model in value])
+        return getattr(value, "parameters", value)
+
+    names = [field.name for field in dataclasses.fields(run)]
+    return {n: plain(getattr(run, n)) for n in names if n not in ("loss", "neighbours")}
+
+
+def stop_at(step):
+    """Return a progress function that presses Ctrl-C."""
+
+    def progress(done, total):
+        if done >= step:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+class Spy(sg.TwoLayerNet):
+    """A network that notes in a folder which process pickled it, unpickled it or ran a leg.
+
+    If the folder has a file named "kill", the process that removes it dies in mid-round.
+    """
+
+    @classmethod
+    def of(cls, net, folder):
+        spy = cls(net.hidden, net.output, net.activation, net.scaling, net.trained)
+        vars(spy)["folder"] = Path(folder)
+        return spy
+
+    def note(self, event):
+        with (self.folder / event).open("a") as file:
+            file.write(f"{os.getpid()}\n")
+
+    def seen(self, event):
+        path = self.folder / event
+        return [int(pid) for pid in path.read_text().split()] if path.exists() else []
+
+    def __getstate__(self):
+        self.note("pickled")
+        return vars(self)
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.note("unpickled")
+
+    def advance(self, rows, leg):
+        result = super().advance(rows, leg)
+        # The probes of the automatic step watch no rows, and stay in the caller's process.
+        if len(leg.watched_rows):
+            self.note("leg")
+            try:
+                (self.folder / "kill").unlink()
+            except FileNotFoundError:
+                return result
+            self.note("killed")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
