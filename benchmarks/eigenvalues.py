@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--inputs", type=int, default=100)
     parser.add_argument("--width", type=int, default=1000)
     parser.add_argument("--tolerance", type=float, default=1e-6)
-    parser.add_argument("--ncv", type=int, nargs="+", default=[80, 40, 160])
+    parser.add_argument("--ncv", type=int, nargs="+", default=[160, 200, 80, 40])
     options = parser.parse_args()
     job = Job(options.rows, options.inputs, options.width)
     if not compare(job, options.tolerance, options.ncv):
