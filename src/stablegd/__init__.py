@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stablegd.base.errors import DivergenceError, InputError, TooLargeError
+    from stablegd.descent.interrupted import Interrupted
     from stablegd.descent.neighbours import KFold, LeaveGroupOut, LeaveOneOut, ReplaceOne
     from stablegd.descent.run import Run
     from stablegd.descent.training import train
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from stablegd.models.linear import LinearModel
     from stablegd.models.losses import LogCosh, PseudoHuber
     from stablegd.models.protocol import Model
+    from stablegd.models.pytorch.entry import from_torch
     from stablegd.models.three_layer import ThreeLayerNet
     from stablegd.models.two_layer import TwoLayerNet
     from stablegd.spectrum.hessian import Curvature, curvature
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from stablegd.theory.weak.complexity import complexity
     from stablegd.theory.weak.decomposition import decompose_error
     from stablegd.theory.weak.from_constants import bounds_from_constants
+    from stablegd.watch.monitor import Monitor
 
 __version__ = "0.1.0"
 
@@ -47,12 +50,14 @@ __all__ = [
     "DivergenceError",
     "Hypothesis",
     "InputError",
+    "Interrupted",
     "KFold",
     "LeaveGroupOut",
     "LeaveOneOut",
     "LinearModel",
     "LogCosh",
     "Model",
+    "Monitor",
     "Plan",
     "PseudoHuber",
     "ReplaceOne",
@@ -71,6 +76,7 @@ __all__ = [
     "curvature_along",
     "decompose_error",
     "estimate_leave_one_out",
+    "from_torch",
     "interpolant",
     "limit_kernel",
     "linearise",
@@ -83,6 +89,7 @@ __all__ = [
 
 _MODULES = {
     "base.errors": ["DivergenceError", "InputError", "TooLargeError"],
+    "descent.interrupted": ["Interrupted"],
     "descent.neighbours": ["KFold", "LeaveGroupOut", "LeaveOneOut", "ReplaceOne"],
     "descent.run": ["Run"],
     "descent.training": ["train"],
@@ -92,6 +99,7 @@ _MODULES = {
     "models.linear": ["LinearModel"],
     "models.losses": ["LogCosh", "PseudoHuber"],
     "models.protocol": ["Model"],
+    "models.pytorch.entry": ["from_torch"],
     "models.three_layer": ["ThreeLayerNet"],
     "models.two_layer": ["TwoLayerNet"],
     "spectrum.hessian": ["Curvature", "curvature"],
@@ -111,6 +119,7 @@ _MODULES = {
     "theory.weak.complexity": ["complexity"],
     "theory.weak.decomposition": ["decompose_error"],
     "theory.weak.from_constants": ["bounds_from_constants"],
+    "watch.monitor": ["Monitor"],
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would accept any misspelt name
