@@ -118,3 +118,11 @@ def test_curvature_along_a_run(loss):
     assert results == sg.curvature_along(run, n_jobs=1)
     for result, model in zip(results, run.checkpoint_models, strict=True):
         assert_matches_dense(result, model, X, y, loss)
+
+
+@pytest.mark.parametrize("trained", TRAINED)
+def test_the_lower_bound_with_blocks_large_enough_to_be_skipped(trained):
+    net, (X, y) = network(33, 12, trained=trained), sample(40, 33)
+    # At zero residuals, the Hessian is the Gauss-Newton part alone.
+    residual_part = oracles.hessian(net, X, y) - oracles.hessian(net, X, net.predict(X))
+    assert net.curvature_floor(X, y) == pytest.approx(np.linalg.eigvalsh(residual_part)[0])

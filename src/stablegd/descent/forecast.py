@@ -41,9 +41,9 @@ def require_room(
 
 
 def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
-    """Log what a long job will cost. Nothing is timed unless someone listens."""
+    """Log what a long job will cost. Nothing is timed if the logger has been silenced."""
     logger = logging.getLogger("stablegd")
-    if not logger.isEnabledFor(logging.INFO):
+    if not logger.isEnabledFor(logging.WARNING):
         return
     runs, steps = len(engine.problem.shares), len(engine.method.step_sizes) - engine.state.step
     # The steps that one worker takes, one after another.
@@ -59,7 +59,8 @@ def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
         if took >= _TRIAL_SECONDS or length >= steps:
             break
         length = min(4 * length, steps)
-    logger.info(
+    # Python shows a warning even where logging was never set up, and this is worth showing.
+    logger.warning(
         "Training %s run(s) for up to %s steps on %s worker(s). Estimated time: up to %s. "
         "Estimated memory: %s.",
         *(f"{number:,}" for number in (runs, steps, workers.count)),

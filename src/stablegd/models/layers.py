@@ -111,17 +111,25 @@ def tangent_block(layers: Layers, inputs: Floats, others: Floats) -> Floats:
 def hessian_operator(layers: Layers, residuals: Residuals) -> Operator:
     """Return v ↦ (Jᵀg″J + Σ_i g′_i·∇²f_i)·v."""
     n, width = len(residuals.inputs), len(layers.hidden)
+    d = residuals.inputs.shape[1]
+    by_rows = (d + layers.output.shape[1]) ** 2 > n
     require_memory(
-        3 * 8 * n * width,
+        (5 if by_rows else 3) * 8 * n * width,
         f"The Hessian of {width:,} neurons on {n:,} rows",
         "Pass chunk_rows to work on fewer rows at a time, or use a smaller width.",
     )
+    if by_rows:
+        return _hessian_by_rows(layers, residuals)
+    # The residual part's blocks are smaller than a table of φ″.
     jacobian = Jacobian(layers, residuals.inputs)
-    residual_part = _residual_operator(layers, residuals.inputs, residuals.slopes)
+    blocks = _residual_blocks(
+        layers, residuals.inputs, residuals.slopes, residuals.inputs, slice(None)
+    )
 
     def product(direction: Floats) -> Floats:
         gauss_newton = jacobian.pull(residuals.second_product(jacobian.push(direction)))
-        return gauss_newton + residual_part(direction)
+        moved = np.einsum("jab,jb->ja", blocks, np.hstack(layers.split(direction)))
+        return gauss_newton + layers.join(moved[:, :d], moved[:, d:])
 
     return product
 
@@ -134,9 +142,24 @@ def residual_range(layers: Layers, inputs: Floats, slopes: Floats) -> tuple[floa
         # The blocks vanish outside the span of the rows, so n coordinates are enough.
         coordinates, low, high = inputs @ np.linalg.qr(inputs.T).Q, 0.0, 0.0
     for neurons in chunks(len(layers.hidden), coordinates.shape[1] ** 2):
-        values = np.linalg.eigvalsh(_residual_blocks(layers, inputs, slopes, coordinates, neurons))
-        low, high = min(low, float(values.min())), max(high, float(values.max()))
+        blocks = _residual_blocks(layers, inputs, slopes, coordinates, neurons)
+        large = blocks.shape[1] >= 32  # where one block is worth a call of its own
+        for part in blocks if large else [blocks]:
+            if not (large and low < high and _lies_within(part, low, high)):
+                values = np.linalg.eigvalsh(part)
+                low, high = min(low, float(values.min())), max(high, float(values.max()))
     return low, high
+
+
+def _lies_within(block: Floats, low: float, high: float) -> bool:
+    """Two Cholesky factorisations tell this far sooner than the eigenvalues would."""
+    identity = np.eye(len(block))
+    try:
+        np.linalg.cholesky(block - low * identity)
+        np.linalg.cholesky(high * identity - block)
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 def _residual_blocks(
@@ -151,44 +174,45 @@ def _residual_blocks(
     d, k = coordinates.shape[1], output.shape[1]
     size = d + k if layers.both else d
     blocks = np.zeros((len(hidden), size, size))
-    for rows in chunks(len(inputs), max(len(hidden), d * size)):
+    # A_j is symmetric, so only its lower triangle is summed.
+    first, second = np.tril_indices(d)
+    lower = np.zeros((len(hidden), len(first)))
+    for rows in chunks(len(inputs), max(len(hidden), len(first), d * k)):
         sums, x, g = hidden @ inputs[rows].T, coordinates[rows], slopes[rows]
         bends = layers.activation.second(sums) * (output @ g.T)
-        blocks[:, :d, :d] += np.tensordot(bends, x[:, :, None] * x[:, None, :], axes=1)
+        columns = np.ascontiguousarray(x.T)
+        lower += bends @ np.concatenate([columns[a] * columns[: a + 1] for a in range(d)]).T
         if layers.both:
             mixed = x[:, :, None] * g[:, None, :]
             blocks[:, :d, d:] += np.tensordot(layers.activation.first(sums), mixed, axes=1)
+    blocks[:, first, second] = blocks[:, second, first] = lower
     blocks[:, d:, :d] = blocks[:, :d, d:].transpose(0, 2, 1)
     return layers.scale * blocks
 
 
-def _residual_operator(layers: Layers, inputs: Floats, slopes: Floats) -> Operator:
-    """Multiply by the residual part: by its blocks if they are smaller than φ″, else by φ″."""
-    n, d = inputs.shape
-    if (d + layers.output.shape[1]) ** 2 <= n:
-        blocks = _residual_blocks(layers, inputs, slopes, inputs, slice(None))
-
-        def by_blocks(direction: Floats) -> Floats:
-            moved = np.einsum("jab,jb->ja", blocks, np.hstack(layers.split(direction)))
-            return layers.join(moved[:, :d], moved[:, d:])
-
-        return by_blocks
-
-    bends = layers.tabulate(layers.activation.second, inputs)
+def _hessian_by_rows(layers: Layers, residuals: Residuals) -> Operator:
+    """Both parts share one product with the inputs on the way in, and one on the way out."""
+    inputs, slopes, phi = residuals.inputs, residuals.slopes, layers.activation
+    firsts, bends = layers.tabulate(phi.first, inputs), layers.tabulate(phi.second, inputs)
     bends *= slopes @ layers.output.T
-    couplings = None
-    if layers.both:
-        firsts = layers.tabulate(layers.activation.first, inputs)
-        couplings = np.stack([firsts.T @ (g[:, None] * inputs) for g in slopes.T], axis=2)
+    values = layers.tabulate(phi.value, inputs) if layers.both else None
 
-    def by_rows(direction: Floats) -> Floats:
+    def product(direction: Floats) -> Floats:
         hidden, output = layers.split(direction)
         sums = inputs @ hidden.T
+        table = sums * firsts
+        change = table @ layers.output
+        if values is not None:
+            change += values @ output
+        coefficients = residuals.second_product(layers.scale * change)
+        left, right, moved = coefficients, layers.output, output
+        if values is not None:
+            moved = table.T @ slopes + values.T @ coefficients
+            left, right = np.hstack([left, slopes]), np.hstack([right, output])
+        np.matmul(left, right.T, out=table)
+        table *= firsts
         sums *= bends
-        moved = (inputs.T @ sums).T
-        if couplings is None:
-            return layers.scale * moved.ravel()
-        moved += np.einsum("jac,jc->ja", couplings, output)
-        return layers.scale * layers.join(moved, np.einsum("jac,ja->jc", couplings, hidden))
+        sums += table
+        return layers.scale * layers.join(sums.T @ inputs, moved)
 
-    return by_rows
+    return product
