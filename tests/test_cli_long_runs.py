@@ -18,6 +18,8 @@ import stablegd as sg
 from stablegd.descent import engine, forecast
 from stablegd.report.folder import write_files
 
+pytestmark = pytest.mark.usefixtures("unrendered")
+
 FIT = ["fit", "--example", "diabetes", "--width", 8, "--steps", 20, "--neighbours", 3]
 ANALYSE = ["analyse", "--example", "diabetes", "--width", 4, "--steps", 20, "--neighbours", 3]
 
@@ -33,6 +35,7 @@ def pretend(monkeypatch):
             clock[0] += step * len(leg.step_sizes) + (0 if clock[0] else compiling)
             return advance(model, rows, leg)
 
+        monkeypatch.setattr("stablegd.descent.forecast._PLAINLY_SHORT", 0)
         monkeypatch.setattr(engine, "advance", timed)
         monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
 
@@ -45,8 +48,7 @@ def pretend(monkeypatch):
 def test_a_long_job_is_announced_before_its_first_round(pretend, caplog, step, expected):
     quiet, heard = contents(train()), []
     pretend(step, compiling=100)
-    with caplog.at_level(logging.INFO, "stablegd"):
-        run = train(n_jobs=1, progress=lambda *_: heard.append(len(caplog.messages)))
+    run = train(n_jobs=1, progress=lambda *_: heard.append(len(caplog.messages)))
     (line,) = caplog.messages
     assert f"5 run(s) for up to 400 steps on 1 worker(s). Estimated time: up to {expected}" in line
     assert line.endswith("MB.")

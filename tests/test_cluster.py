@@ -18,7 +18,7 @@ from stablegd.cli import long_runs
 from stablegd.descent import cluster as remote
 
 # The tests share one cluster, which is slow to start.
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("unrendered")]
 
 
 def start(workers):

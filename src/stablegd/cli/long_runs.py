@@ -62,6 +62,7 @@ def training_on(scheduler: str | None) -> Iterator[None]:
     """Print what the library logs, and send training to the cluster if there is one."""
     with ExitStack() as stack:
         logger, printer = logging.getLogger("stablegd"), _Printer()
+        stack.enter_context(_level(logger, logging.INFO))
         logger.addHandler(printer)
         stack.callback(logger.removeHandler, printer)
         if scheduler is not None:

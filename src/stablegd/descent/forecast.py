@@ -11,6 +11,8 @@ from stablegd.descent.workers import Workers
 
 _LONG_SECONDS = 30.0
 _TRIAL_SECONDS = 0.1
+# Steps × rows × parameters below which even a convolutional network is done in seconds
+_PLAINLY_SHORT = 1e8
 
 
 def require_room(
@@ -48,6 +50,8 @@ def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
     runs, steps = len(engine.problem.shares), len(engine.method.step_sizes) - engine.state.step
     # The steps that one worker takes, one after another.
     serial = steps * math.ceil(runs / workers.count)
+    if serial * engine.problem.n * engine.problem.start.parameters.size < _PLAINLY_SHORT:
+        return
     # The first leg may include compiling, so it can only show that the job is short.
     if engine.time_a_leg(1, workers) * serial < _LONG_SECONDS:
         return
