@@ -65,6 +65,7 @@ def test_compiling_does_not_make_a_job_long(pretend, caplog):
 
 def test_the_commands_print_the_forecast(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(forecast, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(forecast, "_PLAINLY_SHORT", 0)
     assert command("fit", "--example", "diabetes", "--out", tmp_path, *QUICK) == 0
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Training 5 run(s) for up to 40 steps")

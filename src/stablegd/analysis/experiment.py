@@ -26,7 +26,7 @@ from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.along_run import curvature_along
 from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.theory.bound import Bound
-from stablegd.theory.certificate import certify, why_not_certifiable
+from stablegd.theory.certificate import certified_risk, why_not_certifiable
 from stablegd.theory.evaluate import bounds
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
 
@@ -52,7 +52,7 @@ class Analysis:
         main: The run that learns.
         safe: A short run at the safe step, with some leave-one-out neighbours.
         held_out_kind: How the main run's held-out risk, gap and distances were obtained.
-        certified_risk: For the main run's first steps, or None for the reason in `no_certificate`.
+        certified_risk: At each step of the main run, or None for the reason in `no_certificate`.
         curvatures: At each checkpoint of the main run.
     """
 
@@ -124,11 +124,11 @@ def analyse(
         progress("Training", 0, settings.steps)
         step_size = usual_step if settings.step_size is None else settings.step_size
         learnt = train_main(
-            partial(descend, step_size=step_size), settings, repeats, usual_step, progress
+            partial(descend, step_size=step_size), settings, len(X), repeats, usual_step, progress
         )
         main, notices, certified = learnt.run, learnt.notices, None
         if not (no_certificate := why_not_certifiable(main)):
-            certified = certify(learnt.first_look, progress=partial(progress, "Certifying")).risk
+            certified = certified_risk(main, partial(progress, "Certifying"))
         # The neighbours differ by little at the safe step, so this run needs float64.
         safe_steps = min(SAFE_STEPS, main.steps)
         safe = descend(

@@ -19,6 +19,8 @@ Descend = Callable[..., Run[TwoLayerNet]]
 
 # Most tables show within this many steps where to stop, or that the audit fails.
 FIRST_LOOK = 512
+# On a smaller job, a first look could save less than it would cost when the whole run is needed.
+_CHEAP_ROW_STEPS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,21 @@ class MainRun:
     Attributes:
         run: If `kind` is "estimated" it has no neighbours, and the estimate fills their fields.
         estimate: It covers all of `run` in that case, and otherwise may be shorter or longer.
-        first_look: The run's first steps, without neighbours.
     """
 
     run: Run[TwoLayerNet]
     kind: Literal["measured", "estimated"]
     estimate: LeaveOneOutEstimate
-    first_look: Run[TwoLayerNet]
     notices: list[str]
 
 
 def train_main(
-    descend: Descend, settings: Settings, repeats: int, usual_step: float, progress: StageProgress
+    descend: Descend,
+    settings: Settings,
+    rows: int,
+    repeats: int,
+    usual_step: float,
+    progress: StageProgress,
 ) -> MainRun:
     """Train with `descend(name, steps=...)`, on a table with `repeats` repeated rows."""
     descend = partial(descend, dtype="float32", progress=partial(progress, "Training"))
@@ -54,16 +59,17 @@ def train_main(
         )
 
     neighbours, notices = _neighbours(settings, repeats)
-    first, estimate = look(min(FIRST_LOOK, settings.steps))
-    if settings.neighbours == "auto" and not repeats:
-        run = first
+    wanted = settings.neighbours == "auto" and not repeats
+    at_once = wanted and rows * settings.steps <= _CHEAP_ROW_STEPS
+    run, estimate = look(settings.steps if at_once else min(FIRST_LOOK, settings.steps))
+    if wanted:
         for attempts_left in (2, 1, 0):
             # The audit must reach as far past the best step as measured folds would have gone.
             needed = min(settings.steps, estimate.best_step + PATIENCE)
             trusted = estimate.trusted_through
             if trusted == run.steps >= needed:
                 filled = _with_estimate(run, estimate, settings.steps)
-                return MainRun(filled, "estimated", estimate, first, _unsteady(run, usual_step))
+                return MainRun(filled, "estimated", estimate, _unsteady(run, usual_step))
             if trusted < min(needed, run.steps) or not attempts_left:
                 break
             run, estimate = look(settings.steps if trusted < needed else needed)
@@ -73,7 +79,7 @@ def train_main(
         )
     run = descend("measured", steps=settings.steps, neighbours=neighbours, patience=PATIENCE)
     _refuse_divergence(run, usual_step)
-    return MainRun(run, "measured", estimate, first, notices + _unsteady(run, usual_step))
+    return MainRun(run, "measured", estimate, notices + _unsteady(run, usual_step))
 
 
 def _neighbours(settings: Settings, repeats: int) -> tuple[Neighbours, list[str]]:

@@ -1,7 +1,7 @@
 """`certify`: a proven bound on every left-out run, from the one run that happened."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,26 +72,47 @@ def certify(run: Run[Any], *, progress: Callable[[int, int], None] | None = None
         16 * math.prod(shape), f"Certifying {shape[1]:,} rows for {run.steps:,} steps", "Use fewer."
     )
     losses, distances = np.full(shape, np.inf), np.full(shape, np.inf)
+    for step, bounds in enumerate(_bounds_by_step(run, progress)):
+        losses[step], distances[step] = bounds
+    return Certificate(losses.mean(axis=1), losses, distances)
+
+
+def certified_risk(run: Run[Any], progress: Callable[[int, int], None]) -> Floats:
+    """Return only the risk of a certifiable run, which ends as soon as one row is given up."""
+    risk = np.full(run.steps + 1, np.inf)
+    for step, (losses, _) in enumerate(_bounds_by_step(run, progress)):
+        risk[step] = losses.mean()
+        if np.isinf(risk[step]):
+            break
+    return risk
+
+
+def _bounds_by_step(
+    run: Run[Any], progress: Callable[[int, int], None] | None
+) -> Iterator[tuple[Floats, Floats]]:
+    """Yield each row's bounds on its loss and its distance, until nothing is known of any row."""
     replay, targets = Replay(run, dtype=np.float64), run.y.reshape(-1, 1)
     with np.errstate(over="ignore", invalid="ignore"):
         recursion, fitted = OffsetBounds(run), replay.advance_to(0)[0]
-        for step in range(run.steps + 1):
+        ceiling = _HOPELESS * run.loss.value(fitted, targets).max()
+    for step in range(run.steps + 1):
+        with np.errstate(over="ignore", invalid="ignore"):
+            if step:
+                recursion.take_step(run.step_sizes[step - 1])
+                fitted = replay.advance_to(step)[1]
             slopes = run.loss.first(fitted, targets)
             if not np.isfinite(slopes.T @ slopes + replay.parameters @ replay.parameters).all():
-                break
+                return
             recursion.observe(step, replay.parameters, slopes)
             radius = recursion.prediction_radius()[:, None]
             worst = np.maximum(*(run.loss.value(fitted + s * radius, targets) for s in (-1, 1)))
-            alive = (worst <= _HOPELESS * losses[0].max()) & np.isfinite(recursion.distance)
-            recursion.distance[~alive] = np.inf
-            losses[step, alive], distances[step] = worst[alive], recursion.distance
-            if step == run.steps or not alive.any():
-                break
-            recursion.take_step(run.step_sizes[step])
-            fitted = replay.advance_to(step + 1)[1]
-            if progress is not None:
-                progress(step + 1, run.steps)
-    return Certificate(losses.mean(axis=1), losses, distances)
+        alive = (worst <= ceiling) & np.isfinite(recursion.distance)
+        if not alive.any():
+            return
+        recursion.distance[~alive] = np.inf
+        if progress is not None:
+            progress(step, run.steps)
+        yield np.where(alive, worst, np.inf), recursion.distance
 
 
 def why_not_certifiable(run: Run[Any]) -> str | None:

@@ -1,7 +1,7 @@
 """The results of Richards & Kuzborskij (2021), in corrected form, as functions of constants.
 
 Arrays run over the step T = 0, 1, 2 and so on. `risks` holds the expected training risk at each.
-docs/bounds.md says where each form differs from the printed one.
+docs/corrections.md says where each form differs from the printed one.
 """
 
 import math
