@@ -116,3 +116,16 @@ def test_predicting_loads_neither_the_compiler_nor_the_figures(folder, tmp_path)
     loaded = {line.split()[-1] for line in done.stderr.splitlines()}
     assert "numpy" in loaded
     assert not {"numba", "matplotlib"} & loaded
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "status"),
+    [(" kg", " lb", 1), ("%", "", 1), ("", "%", 1), (" kg", "", 0), (" kg", " kg", 0)],
+)
+def test_a_unit_must_be_that_of_training(tmp_path, capsys, unrendered, trained, given, status):
+    x = np.random.default_rng(0).uniform(4, 6, 40).round(2)
+    file = write_csv(tmp_path / "train.csv", {"x": [f"{v}{trained}" for v in x], "y": 2 * x})
+    assert command("fit", file, "--out", tmp_path, *QUICK) == 0
+    new = write_csv(tmp_path / "new.csv", {"x": [f"{v}{given}" for v in x[:3]], "z": x[:3]})
+    assert command("predict", tmp_path, new, "--out", tmp_path / "out.csv") == status
+    assert ("differs from the training file" in capsys.readouterr().err) == bool(status)

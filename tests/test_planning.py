@@ -54,7 +54,7 @@ def test_bad_plans_say_why(call, message):
 
 @pytest.mark.parametrize(
     ("step_size", "steps", "expected"),
-    [(0.1, 99, 40), (0.1, 40, 40), (0.3, 99, 13), (lambda t: 1 / (t + 1), 99, 30), (4.1, 9, 0)],
+    [(0.1, 99, 40), (0.1, 40, 40), (0.3, 99, 13), (lambda t: 1 / (t + 1), 99, 30)],
 )
 def test_the_stopping_rule_ends_at_the_last_step_within_the_horizon(step_size, steps, expected):
     net = sg.TwoLayerNet.random(2, 8)
@@ -72,5 +72,7 @@ def test_too_few_steps_for_the_stopping_rule_are_reported():
     net = sg.TwoLayerNet.random(2, 8)
     with pytest.warns(RuntimeWarning, match="Allow more steps"):
         assert sg.train(net, X, Y, step_size=0.1, steps=39, stop_exponent=0.5).steps == 39
+    with pytest.warns(RuntimeWarning, match="no step is taken"):
+        assert sg.train(net, X, Y, step_size=4.1, stop_exponent=0.5).steps == 0
     with pytest.raises(sg.InputError, match="up to 1"):
         sg.train(net, X, Y, stop_exponent=2)

@@ -233,3 +233,11 @@ def test_bounds_take_ids_classes_and_a_frozen_relu():
         found = named_bounds(run, constants=sg.Constants(100, 100, 100), comparator=model)
         assert found["weakly_convex_true_risk"].applies
         assert not any(bound.applies for bound in sg.bounds(run))
+
+
+def test_a_loss_without_curvature_gives_a_hessian_of_zeros():
+    model, X = sg.from_torch(torch.nn.Linear(3, 1)), np.random.default_rng(0).normal(size=(30, 3))
+    found = sg.curvature(model, X, X[:, :1], loss=torch.nn.L1Loss())
+    assert (found.smallest, found.largest) == (0, 0)
+    run = sg.train(model, X, X[:, :1], torch.nn.L1Loss(), 0.05, 3)
+    assert np.isfinite(sg.estimate_leave_one_out(run).risk).all()

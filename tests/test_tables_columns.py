@@ -258,3 +258,18 @@ def test_rows_without_a_target_are_skipped(load):
 def test_a_bad_choice_is_refused(load, columns, arguments, message):
     with pytest.raises(InputError, match=message):
         load(columns, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("cells", "arguments", "classes", "notice"),
+    [
+        (["1.10", "1.1", "01"], {"task": "classification"}, {"1.10", "1.1", "01"}, "apart as"),
+        (["1", "1.0", "2"], {"task": "classification"}, {"1", "2"}, "as the class '1'"),
+        (["1", "1.0", "2"], {"keep": ["y"]}, {"1", "1.0", "2"}, "apart as"),
+        (["0.5", "0.50", "2"], {}, {"0.5", "2"}, "as the class '0.5'"),
+    ],
+)
+def test_classes_that_are_equal_as_numbers(load, cells, arguments, classes, notice):
+    prepared = load({"y": cells}, **arguments)
+    assert set(prepared.y) == classes
+    assert said(prepared, notice)

@@ -22,7 +22,9 @@ Example = Annotated[
 
 Target = Annotated[
     str | None,
-    Option("--target", metavar="COLUMN", help="What to predict.", show_default="the last column"),
+    Option(
+        "--target", metavar="COLUMN", help="What to predict.", show_default="the last free column"
+    ),
 ]
 Task = Annotated[
     str | None,

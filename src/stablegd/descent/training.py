@@ -122,6 +122,13 @@ def train(
     horizon = None
     if stop_exponent is not None:
         horizon = steps_within_horizon(step_sizes, problem.n, stop_exponent)
+    if horizon == 0:
+        warnings.warn(
+            "The first step already passes stop_exponent's horizon, so no step is taken. Use a "
+            "smaller step size.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if horizon is not None:
         step_sizes, marks = step_sizes[:horizon], {min(mark, horizon) for mark in marks}
 

@@ -88,7 +88,7 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             cautions.append(
                 f"Too few rows to learn the class(es) {listed(small)}: each needs at least "
                 f"{MIN_CLASS_ROWS} distinct rows, in more than one fold. Their rows are not scored "
-                "as suspect. Add rows, or merge classes."
+                "as suspect. Add rows, in several groups if there are groups, or merge classes."
             )
         return cautions
 

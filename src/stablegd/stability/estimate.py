@@ -129,7 +129,11 @@ def estimate_leave_one_out(
         influential = min(_INFLUENTIAL_ROWS, n - len(audit_rows))
     else:
         influential = 0
-    chosen = np.concatenate(LeaveOneOut(audit_rows).left_out(run.X, run.y))
+    try:
+        scheme = LeaveOneOut(audit_rows)
+    except InputError as error:
+        raise InputError(f"audit_{error}") from None  # its messages begin with "rows"
+    chosen = np.concatenate(scheme.left_out(run.X, run.y))
     require_memory(
         n * (np.dtype(run.dtype).itemsize * (run.steps + 1) + 8 * 5 * min(n, MOST_RANK)),
         f"Estimating {n:,} left-out runs for {run.steps:,} steps",

@@ -49,6 +49,7 @@ class Precedent:
     Attributes:
         columns: All of the training file's, in order. They name a file that has no header.
         categories: For each text input, its values as the model knows them.
+        units: For each numeric input, its usual sign or unit, or "" for bare numbers.
     """
 
     columns: Sequence[str] = ()
@@ -58,3 +59,4 @@ class Precedent:
     decimal: str | None = None
     dates: str | None = None
     missing: Sequence[str] = ()
+    units: Mapping[str, str] = field(default_factory=dict)

@@ -25,6 +25,7 @@ _CLASS_NAME = re.compile(
 _QUANTITY_NAME = re.compile(r"\b(?:quality|score|rating|count|age|number of|years|days|price)\b")
 # Up to this many consecutive whole numbers are taken for codes, whatever their frequencies.
 _FEW_CODES = 5
+_ZEROS = re.compile(r"[.,]0+$")
 _ELSEWHERE = "Name another column with --target."
 
 
@@ -69,7 +70,8 @@ def read_target(table: Table, name: str, task: Task | None, *, as_written: bool)
             inferred, reason = (task, asked) if task else _infer(name, numbers[~np.isnan(numbers)])
             if inferred == "regression":
                 return Target(numbers, inferred, reason, notices)
-            return Target(_as_first_spelt(numbers, table.text(name)), inferred, reason, notices)
+            labels, more = _as_classes(name, numbers, table.text(name), bool(task), as_written)
+            return Target(labels, inferred, reason, notices + more)
     labels, notices = as_categories(table, name, is_target=True, as_written=as_written)
     if task is None and any(labels) and why_not_categories(name, labels):
         raise InputError(
@@ -93,10 +95,24 @@ def check_target(name: str, y: NDArray[Any], task: Task) -> None:
         )
 
 
-def _as_first_spelt(numbers: Floats, text: NDArray[Any]) -> NDArray[Any]:
-    """1 and 1.0 are one class."""
-    _, first, codes = np.unique(numbers, return_index=True, return_inverse=True)
-    return np.where(np.isnan(numbers), np.array(None), text[first][codes])
+def _as_classes(
+    name: str, numbers: Floats, text: NDArray[Any], asked: bool, as_written: bool
+) -> tuple[NDArray[Any], list[str]]:
+    """Give equal numbers their first spelling, unless the spellings are meant to differ."""
+    present = ~np.isnan(numbers)
+    _, first, places = np.unique(numbers, return_index=True, return_inverse=True)
+    merged = np.where(present, text[first][places], np.array(None))
+    respelt = list(dict.fromkeys(zip(text[present], merged[present], strict=True)))
+    respelt = [(given, kept) for given, kept in respelt if given != kept]
+    # As codes, 1.10 and 1.1 are different classes, though 1.0 and 1 are not.
+    codes = any(_ZEROS.sub("", given) != _ZEROS.sub("", kept) for given, kept in respelt)
+    if (as_written and respelt) or (codes and asked):
+        notice = f"In {name!r}, kept {respelt[0][0]!r} and {respelt[0][1]!r} apart as classes."
+        return np.where(present, text, np.array(None)), [notice]
+    return merged, [
+        f"In {name!r}, read {given!r} as the class {kept!r}. To keep them apart, give --keep."
+        for given, kept in respelt[:1]
+    ]
 
 
 def _infer(name: str, numbers: Floats) -> tuple[Task, str]:

@@ -18,7 +18,7 @@ from stablegd.tables.options import Precedent
 from stablegd.tables.spelling import Texts, listed, truth
 from stablegd.tables.table import Table
 from stablegd.tables.target import Task, check_target, read_target
-from stablegd.tables.values import Column, Kind, as_dates, as_numbers
+from stablegd.tables.values import Column, Kind, as_dates, as_numbers, require_unit, unit_of
 
 MIN_ROWS = 10
 _TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
@@ -167,7 +167,11 @@ def new_rows(table: Table, kinds: Mapping[str, Kind]) -> pd.DataFrame:
         elif kinds[name] == "date":
             inputs[name], notices = as_dates(Column.of(table, column))
         else:
-            inputs[name], notices = as_numbers(_booleans_as_digits(Column.of(table, column)))
+            cells = _booleans_as_digits(Column.of(table, column))
+            inputs[name], notices = as_numbers(cells)
+            # A sheet holds a percentage as its fraction, which needs no sign.
+            if name in table.precedent.units and column not in table.typed:
+                require_unit(cells, table.precedent.units[name])
         table.notices.extend(notices)
     return _frame(inputs)
 
@@ -230,7 +234,11 @@ def _precedent(table: Table, target: str, inputs: Mapping[str, NDArray[Any]]) ->
         for name, values in inputs.items()
         if values.dtype == object
     }
+    units = {
+        name: unit_of(Column.of(table, name))
+        for name, values in inputs.items()
+        if values.dtype.kind == "f" and name not in table.typed
+    }
     read = table.options
-    return Precedent(
-        table.names, target, categories, read.separator, read.decimal, read.dates, [*read.missing]
-    )
+    conventions = read.separator, read.decimal, read.dates, [*read.missing]
+    return Precedent(table.names, target, categories, *conventions, units)

@@ -111,6 +111,23 @@ def as_numbers(column: Column, otherwise: str = "") -> tuple[Floats, list[str]]:
     return numbers, notices + _missing_notices(column) + _sentinel_notices(name, numbers)
 
 
+def unit_of(column: Column) -> str:
+    """Return the commonest sign or unit in a column of numbers, or "" if they are all bare."""
+    units = Counter(filter(None, read_numbers(column.cells, _decimal_mark(column))[1]))
+    return units.most_common(1)[0][0] if units else ""
+
+
+def require_unit(column: Column, trained: str) -> None:
+    """Refuse numbers in another unit than in training. Bare ones will do, except for per cent."""
+    values, units = read_numbers(column.cells, _decimal_mark(column))
+    odd = [u != trained and (bool(u and trained) or "%" in (u, trained)) for u in units]
+    column.refuse(
+        np.array(odd, dtype=bool) & (values != 0),
+        f"differs from the training file, which had {repr(trained) if trained else 'bare numbers'}",
+        "Write the column as it was written there.",
+    )
+
+
 def as_dates(column: Column, otherwise: str = "") -> tuple[NDArray[np.datetime64], list[str]]:
     """Return the dates, with NaT for missing cells, and notices."""
     order, orders = column.table.options.dates, date_orders(column.cells)

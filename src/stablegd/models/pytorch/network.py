@@ -153,7 +153,7 @@ def rows_of(batch: Batch, rows: slice) -> Batch:
 
 def as_array(tensor: Tensor) -> Floats:
     """Bring a tensor back from the device, in float64."""
-    return np.asarray(tensor.detach().cpu().numpy(), np.float64)
+    return np.asarray(tensor.numpy(force=True), np.float64)
 
 
 def joined(parts: Sequence[Tensor]) -> Floats:

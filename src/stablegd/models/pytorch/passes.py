@@ -137,6 +137,6 @@ def _second_pass(
         if "not implemented" not in str(error) and "differentiate twice" not in str(error):
             raise
         raise InputError(
-            f"PyTorch has no second derivative of this module ({error}). Replace that layer, or "
-            "freeze it and every layer before it."
+            f"PyTorch has no second derivative of this module or its loss ({error}). Replace that "
+            "layer or loss, or freeze the layer and every one before it."
         ) from error
