@@ -18,14 +18,6 @@ from stablegd.theory.weak.premises import risk_rounding, unless_refuted
 Nonconvexity = Callable[[Floats], float]
 
 
-def require_nonconvexity(nonconvexity: object) -> None:
-    if not callable(nonconvexity):
-        raise InputError(
-            f"nonconvexity is {nonconvexity!r}. Pass a function of a vector of parameters, such as "
-            "lambda u: 0.1 * (u @ u)."
-        )
-
-
 def mean_nonconvexity(
     run: Run[Any], nonconvexity: Nonconvexity, points: Sequence[Point]
 ) -> tuple[Floats, Hypothesis]:

@@ -20,7 +20,7 @@ from stablegd.theory.weak.comparison import (
 )
 from stablegd.theory.weak.conditions import PAPER, constant_step, largest_steps
 from stablegd.theory.weak.gap_bounds import uniform_gap
-from stablegd.theory.weak.nonconvexity import Nonconvexity, mean_nonconvexity, require_nonconvexity
+from stablegd.theory.weak.nonconvexity import Nonconvexity, mean_nonconvexity
 from stablegd.theory.weak.premises import (
     Finding,
     Premises,
@@ -62,7 +62,6 @@ def optimisation_bounds(setting: Setting) -> list[Bound]:
     run, declared = setting.run, setting.declared
     results = [_PATH, TRAINING_RISK, TRUE_RISK]
     if declared.nonconvexity is not None:
-        require_nonconvexity(declared.nonconvexity)
         results.append(_GENERALISED)
     points = checkpoint_points(run)
     if declared.comparator is not None:
