@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -55,7 +56,7 @@ class Table:
     missing_words: frozenset[str] = frozenset()
     typed: frozenset[str] = frozenset()
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [str(name) for name in self.cells.columns]
 
