@@ -26,6 +26,11 @@ class Result:
     formula: str
 
 
+def largest_steps(step_sizes: Floats) -> Floats:
+    """Return the largest step size used before each step, (steps + 1,)."""
+    return np.maximum.accumulate(np.concatenate([[0.0], step_sizes]))
+
+
 class Setting:
     """A run, with the bounds on its sample and on the population that the sample came from."""
 
@@ -120,10 +125,6 @@ class Setting:
             f"This run's {what} stands in for its expectation",
             "One run only estimates the right side.",
         )
-
-    def largest_steps(self) -> Floats:
-        """Return the largest step size used before each step, (steps + 1,)."""
-        return np.maximum.accumulate(np.concatenate([[0.0], self.run.step_sizes]))
 
     def bound(
         self,

@@ -9,7 +9,7 @@ from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.bound import ROUNDING, Hypothesis, checked, shown_below
-from stablegd.theory.setting import Setting
+from stablegd.theory.setting import Setting, largest_steps
 
 PAPER = "Richards & Kuzborskij 2021"
 
@@ -49,7 +49,7 @@ def named_constants(constants: ShallowConstants) -> dict[str, float]:
 
 
 def step_conditions(setting: Setting, constants: ShallowConstants) -> list[Hypothesis]:
-    sizes, largest = setting.run.step_sizes, setting.largest_steps()
+    sizes, largest = setting.run.step_sizes, largest_steps(setting.run.step_sizes)
     return [
         checked(
             "The step size is constant",
@@ -67,7 +67,7 @@ def step_conditions(setting: Setting, constants: ShallowConstants) -> list[Hypot
 
 
 def contraction_condition(setting: Setting, constants: ShallowConstants) -> Hypothesis:
-    largest = setting.largest_steps()
+    largest = largest_steps(setting.run.step_sizes)
     products = np.where(largest > 0, 2 * largest * constants.negative_curvature, 0.0)
     return checked(
         "A step's expansion is finite: 2ηκ < 1",

@@ -5,7 +5,7 @@ import numpy as np
 from stablegd.base.arrays import Floats
 from stablegd.models.losses import LOSSES
 from stablegd.theory.bound import ROUNDING, Hypothesis, checked, shown_below
-from stablegd.theory.setting import Setting
+from stablegd.theory.setting import Setting, largest_steps
 
 PAPER = "Richards & Rabbat 2021"
 
@@ -17,11 +17,6 @@ def known_loss(setting: Setting) -> Hypothesis:
 
 def small_step(setting: Setting, smoothness_by_step: Floats, limit: float) -> Hypothesis:
     return step_within(setting.run.step_sizes, smoothness_by_step, limit)
-
-
-def largest_steps(step_sizes: Floats) -> Floats:
-    """Return the largest step size used before each step, (steps + 1,)."""
-    return np.maximum.accumulate(np.concatenate([[0.0], step_sizes]))
 
 
 def constant_step(step_sizes: Floats) -> Hypothesis:

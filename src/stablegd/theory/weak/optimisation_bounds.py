@@ -9,7 +9,7 @@ import numpy as np
 from stablegd.base.arrays import Floats
 from stablegd.descent.run import Run
 from stablegd.theory.bound import Bound, Hypothesis
-from stablegd.theory.setting import Result, Setting
+from stablegd.theory.setting import Result, Setting, largest_steps
 from stablegd.theory.weak import formulas
 from stablegd.theory.weak.comparison import (
     Point,
@@ -18,7 +18,7 @@ from stablegd.theory.weak.comparison import (
     penalised_point,
     smoothness_covering,
 )
-from stablegd.theory.weak.conditions import PAPER, constant_step, largest_steps
+from stablegd.theory.weak.conditions import PAPER, constant_step
 from stablegd.theory.weak.gap_bounds import uniform_gap
 from stablegd.theory.weak.nonconvexity import Nonconvexity, mean_nonconvexity
 from stablegd.theory.weak.premises import (
