@@ -32,10 +32,7 @@ class LeaveOneOut(Neighbours):
     rows: Indices | None
 
     def __init__(self, rows: ArrayLike | None = None) -> None:
-        numbers = None if rows is None else _row_numbers(rows)
-        if numbers is not None and len(np.unique(numbers)) < len(numbers):
-            raise InputError("rows names a row twice. List each row to leave out once.")
-        object.__setattr__(self, "rows", numbers)
+        object.__setattr__(self, "rows", None if rows is None else distinct_rows(rows, "rows"))
 
     def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
         if len(inputs) < 2:
@@ -148,14 +145,22 @@ def twin_numbers(inputs: Floats, targets: Floats) -> Indices:
     return numbered(np.column_stack([p if p.dtype.kind == "f" else numbered(p) for p in parts]))
 
 
-def _row_numbers(rows: ArrayLike) -> Indices:
+def distinct_rows(rows: ArrayLike, name: str) -> Indices:
+    """Return the numbers of rows to leave out, each listed once."""
+    numbers = _row_numbers(rows, name)
+    if len(np.unique(numbers)) < len(numbers):
+        raise InputError(f"{name} names a row twice. List each row to leave out once.")
+    return numbers
+
+
+def _row_numbers(rows: ArrayLike, name: str = "rows") -> Indices:
     try:
         numbers = np.asarray(rows)
     except ValueError:  # ragged
         numbers = np.empty(0)
     if numbers.ndim != 1 or numbers.size == 0 or numbers.dtype.kind not in "iu":
         raise InputError(
-            "rows must list at least one row by its whole number, such as [0, 5, 9]. "
+            f"{name} must list at least one row by its whole number, such as [0, 5, 9]. "
             "For a mask, pass numpy.flatnonzero(mask)."
         )
     return frozen(numbers.astype(np.intp))

@@ -14,7 +14,7 @@ from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.base.rows import as_rows
-from stablegd.descent.neighbours import LeaveOneOut, twin_numbers
+from stablegd.descent.neighbours import LeaveOneOut, distinct_rows, twin_numbers
 from stablegd.descent.replay import Replay
 from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.descent.workers import Workers
@@ -128,12 +128,8 @@ def estimate_leave_one_out(
         audit_rows = np.random.default_rng(seed).permutation(n)[:_RANDOM_ROWS]
         influential = min(_INFLUENTIAL_ROWS, n - len(audit_rows))
     else:
-        influential = 0
-    try:
-        scheme = LeaveOneOut(audit_rows)
-    except InputError as error:
-        raise InputError(f"audit_{error}") from None  # its messages begin with "rows"
-    chosen = np.concatenate(scheme.left_out(run.X, run.y))
+        audit_rows, influential = distinct_rows(audit_rows, "audit_rows"), 0
+    chosen = np.concatenate(LeaveOneOut(audit_rows).left_out(run.X, run.y))
     require_memory(
         n * (np.dtype(run.dtype).itemsize * (run.steps + 1) + 8 * 5 * min(n, MOST_RANK)),
         f"Estimating {n:,} left-out runs for {run.steps:,} steps",
