@@ -49,6 +49,21 @@ class Layers:
         ]
         return self.scale * np.concatenate(parts)
 
+    def push(self, inputs: Floats, direction: Floats) -> Floats:
+        """Return J·direction, shaped (n, k), a few rows at a time."""
+        parts = [
+            Jacobian(self, inputs[rows]).push(direction)
+            for rows in chunks(len(inputs), len(self.hidden))
+        ]
+        return np.concatenate(parts)
+
+    def pull(self, inputs: Floats, coefficients: Floats) -> Floats:
+        """Return Jᵀ·coefficients (p,), for coefficients (n, k), a few rows at a time."""
+        total = np.zeros(self.hidden.size + (self.output.size if self.both else 0))
+        for rows in chunks(len(inputs), len(self.hidden)):
+            total += Jacobian(self, inputs[rows]).pull(coefficients[rows])
+        return total
+
 
 class Jacobian:
     """Products with J = ∂f/∂w at fixed inputs, as thin matrix products with φ′ and φ."""

@@ -22,13 +22,12 @@ from stablegd.base.arrays import (
     as_inputs,
     as_vector,
     choose,
-    chunks,
     frozen,
 )
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_range
+from stablegd.models.layers import Layers, hessian_operator, residual_range
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
 from stablegd.models.pytorch.entry import require_torch
@@ -203,19 +202,12 @@ class ThreeLayerNet(Model):
 
     def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
         inputs, lifted = as_inputs(X, self.n_features), self._lift(direction)
-        parts = [
-            Jacobian(self.layers, inputs[rows]).push(lifted)
-            for rows in chunks(len(inputs), self.width)
-        ]
-        return self._shaped(np.concatenate(parts))
+        return self._shaped(self.layers.push(inputs, lifted))
 
     def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
         inputs = as_inputs(X, self.n_features)
         columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
-        total = np.zeros(self._hidden.size + self.output.size)
-        for rows in chunks(len(inputs), self.width):
-            total += Jacobian(self.layers, inputs[rows]).pull(columns[rows])
-        return self._lower(total)
+        return self._lower(self.layers.pull(inputs, columns))
 
     def hessian_operator(
         self,

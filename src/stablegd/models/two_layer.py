@@ -16,13 +16,12 @@ from stablegd.base.arrays import (
     as_inputs,
     as_vector,
     choose,
-    chunks,
     frozen,
 )
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import Jacobian, Layers, hessian_operator, residual_range, tangent_block
+from stablegd.models.layers import Layers, hessian_operator, residual_range, tangent_block
 from stablegd.models.leg import Leg, LegResult, Rows, advance_plainly
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
@@ -172,19 +171,12 @@ class TwoLayerNet(Model):
     def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
         inputs = as_inputs(X, self.n_features)
         vector = as_vector(direction, self.parameters.size, "direction")
-        parts = [
-            Jacobian(self.layers, inputs[rows]).push(vector)
-            for rows in chunks(len(inputs), self.width)
-        ]
-        return self._shaped(np.concatenate(parts))
+        return self._shaped(self.layers.push(inputs, vector))
 
     def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
         inputs = as_inputs(X, self.n_features)
         columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
-        total = np.zeros(self.parameters.size)
-        for rows in chunks(len(inputs), self.width):
-            total += Jacobian(self.layers, inputs[rows]).pull(columns[rows])
-        return total
+        return self.layers.pull(inputs, columns)
 
     def hessian_operator(
         self,
