@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
 from stablegd.descent.neighbours import KFold, LeaveGroupOut, Neighbours, linked, twin_numbers
-from stablegd.tables.codes import Mask, totals
+from stablegd.tables.codes import totals
+from stablegd.tables.spelling import Mask
 
 _CHANCE_REPEATS = 3
 

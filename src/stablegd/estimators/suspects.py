@@ -4,7 +4,8 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.estimators.sample import Sample
-from stablegd.tables.codes import Mask, weighted_median
+from stablegd.tables.codes import weighted_median
+from stablegd.tables.spelling import Mask
 
 # A class with fewer distinct rows is not expected to have been learnt.
 MIN_CLASS_ROWS = 5

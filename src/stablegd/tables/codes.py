@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from stablegd.base.arrays import Floats, Indices
 from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
 from stablegd.tables.scaling import NumericScale
+from stablegd.tables.spelling import Mask
 
 # The fewest rows that earn missing cells an indicator, or one of too many texts a category.
 ENOUGH_ROWS = 5
@@ -18,8 +19,6 @@ _MOST_INDICATORS = 100
 _FAR = 0.5
 # In standard deviations. Scaled values stop here, so that nothing after them overflows.
 _LARGEST = 1e6
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import pandas as pd
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
-from stablegd.tables.codes import Mask, NumberCode, TextCode
+from stablegd.tables.codes import NumberCode, TextCode
 from stablegd.tables.dtypes import Kind, kind_of, numbers_of, seconds_of, texts_of
+from stablegd.tables.spelling import Mask
 
 # Stands in for the neurons' biases.
 CONSTANT_INPUT = 0.5

@@ -12,13 +12,14 @@ from stablegd.base.arrays import Indices, choose
 from stablegd.base.errors import InputError
 from stablegd.tables import identifiers
 from stablegd.tables.categories import as_categories, as_known_categories
+from stablegd.tables.dtypes import Kind
 from stablegd.tables.inputs import read_input
 from stablegd.tables.limits import MAX_TRAINING_ROWS
 from stablegd.tables.options import Precedent
 from stablegd.tables.spelling import Texts, listed, truth
 from stablegd.tables.table import Table
 from stablegd.tables.target import Task, check_target, read_target
-from stablegd.tables.values import Column, Kind, as_dates, as_numbers, require_unit, unit_of
+from stablegd.tables.values import Column, as_dates, as_numbers, require_unit, unit_of
 
 MIN_ROWS = 10
 _TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}

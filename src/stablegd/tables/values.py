@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.tables.dates import date_orders, is_date, read_date
+from stablegd.tables.dtypes import Kind
 from stablegd.tables.numbers import decimal_marks, is_number, read_numbers
 from stablegd.tables.options import DAY_FIRST, MONTH_FIRST
 from stablegd.tables.spelling import MISSING_WORDS, Mask, fold, listed, truth
 from stablegd.tables.table import Table
-
-Kind = Literal["number", "date", "text"]
 
 # More different numbers than this are a measurement, not codes for categories.
 MOST_CODES = 20
