@@ -37,19 +37,38 @@ def baseline_scores(data: Dataset, loss: Loss, folds: list[Indices]) -> tuple[Sc
     The linear model is ridge regression, tuned within each fit, or logistic regression.
     """
     X, y = data.columns, data.target.values
-    linear, constant = np.empty(len(y)), np.empty(len(y))
-    for fold in folds:
-        rest = np.delete(np.arange(len(y)), fold)
-        if isinstance(loss, Logistic):
-            positives, negatives = np.sum(y[rest] > 0), np.sum(y[rest] < 0)
-            # Half a row of each class keeps the odds finite when a class is absent.
-            linear[fold] = constant[fold] = np.log((positives + 0.5) / (negatives + 0.5))
-            if positives and negatives:
-                classifier = LogisticRegression(max_iter=2000).fit(X[rest], y[rest])
-                linear[fold] = classifier.decision_function(X[fold])
-        else:
-            linear[fold] = constant[fold] = y[rest].mean()
-            if len(rest) > 1:
-                ridge = RidgeCV(alphas=np.logspace(-4, 4, 17)).fit(X[rest], y[rest])
-                linear[fold] = ridge.predict(X[fold])
-    return score(linear, data.target, loss), score(constant, data.target, loss)
+    fold_of_row = np.empty(len(y), np.intp)
+    for fold, rows in enumerate(folds):
+        fold_of_row[rows] = fold
+    baselines = _baseline_margins if isinstance(loss, Logistic) else baseline_values
+    linear, constant = baselines(X, y[:, None], fold_of_row)
+    return score(linear[:, 0], data.target, loss), score(constant[:, 0], data.target, loss)
+
+
+def baseline_values(columns: Floats, targets: Floats, folds: Indices) -> tuple[Floats, Floats]:
+    """Return a linear model's and a constant's outputs (n, 1), each fitted without the row's fold.
+
+    The linear model is ridge regression, tuned within each fit.
+    """
+    linear, constant = np.empty_like(targets), np.empty_like(targets)
+    for fold in np.unique(folds):
+        left_out, rest = folds == fold, folds != fold
+        linear[left_out] = constant[left_out] = targets[rest].mean()
+        if rest.sum() > 1:
+            ridge = RidgeCV(alphas=np.logspace(-4, 4, 17)).fit(columns[rest], targets[rest, 0])
+            linear[left_out, 0] = ridge.predict(columns[left_out])
+    return linear, constant
+
+
+def _baseline_margins(columns: Floats, signs: Floats, folds: Indices) -> tuple[Floats, Floats]:
+    """The same for targets of ±1, as log-odds by logistic regression."""
+    linear, constant = np.empty_like(signs), np.empty_like(signs)
+    for fold in np.unique(folds):
+        left_out, rest = folds == fold, folds != fold
+        positives, negatives = np.sum(signs[rest] > 0), np.sum(signs[rest] < 0)
+        # Half a row of each class keeps the odds finite when a class is absent.
+        linear[left_out] = constant[left_out] = np.log((positives + 0.5) / (negatives + 0.5))
+        if positives and negatives:
+            classifier = LogisticRegression(max_iter=2000).fit(columns[rest], signs[rest, 0])
+            linear[left_out, 0] = classifier.decision_function(columns[left_out])
+    return linear, constant

@@ -45,9 +45,7 @@ def analyse(
         Option(help="A number of folds, loo for exact leave-one-out, or auto for its estimate."),
     ] = "auto",
     seed: Annotated[int, Option(min=0, help="Draws the start and the folds.")] = 0,
-    jobs: Annotated[
-        int | None, Option(min=1, help="The number of threads.", show_default="all cores")
-    ] = None,
+    jobs: long_runs.Jobs = None,
     scheduler: long_runs.Scheduler = None,
     checkpoint: long_runs.Checkpoint = None,
     separator: shared.Separator = None,

@@ -49,9 +49,7 @@ def fit(
         str, Option(help="A number of folds, or loo to leave out one row or group at a time.")
     ] = "10",
     seed: Annotated[int, Option(min=0, help="Draws the start, the folds and the shuffles.")] = 0,
-    jobs: Annotated[
-        int | None, Option(min=1, help="The number of threads.", show_default="all cores")
-    ] = None,
+    jobs: long_runs.Jobs = None,
     scheduler: long_runs.Scheduler = None,
     checkpoint: long_runs.Checkpoint = None,
     separator: shared.Separator = None,

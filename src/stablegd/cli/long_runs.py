@@ -16,6 +16,7 @@ from stablegd.cli.terminal import say
 INTERRUPTED = 130
 _SECONDS_TO_CONNECT = 5.0
 
+Jobs = Annotated[int | None, Option(min=1, help="The number of threads.", show_default="all cores")]
 Scheduler = Annotated[
     str | None,
     Option(

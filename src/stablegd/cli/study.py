@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from stablegd.base.errors import InputError
+from stablegd.cli import long_runs
 from stablegd.cli.terminal import progress_bar, say
 
 # Each is a module of stablegd.studies that holds a STUDY.
@@ -26,9 +27,7 @@ def study(
         ),
     ] = None,
     seed: Annotated[int, Option(min=0, help="The first seed.")] = 0,
-    jobs: Annotated[
-        int | None, Option(min=1, help="The number of threads.", show_default="all cores")
-    ] = None,
+    jobs: long_runs.Jobs = None,
     quick: Annotated[
         bool, Option("--quick", help="Use tiny sizes, which only show what the outputs look like.")
     ] = False,

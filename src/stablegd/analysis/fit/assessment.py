@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stablegd.analysis.fit.baselines import Score, baseline_logits, baseline_values, score
+from stablegd.analysis.fit.baselines import Score, baseline_logits, score
 from stablegd.analysis.fit.calibration import Bin, coverage, reliability
 from stablegd.analysis.fit.importance import shuffle_columns
+from stablegd.analysis.scores import baseline_values
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.blas import single_threaded_blas
 from stablegd.estimators.fitted import Fitted

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.estimators.fitted import Fitted
@@ -41,23 +41,8 @@ def score(outputs: Floats, fitted: Fitted) -> Score:
     return Score(risk, risk_se, spread * root, spread * risk_se / root if root else 0.0)
 
 
-def baseline_values(columns: Floats, targets: Floats, folds: Indices) -> tuple[Floats, Floats]:
-    """Return a linear model's and a constant's outputs (n, 1), each fitted without the row's fold.
-
-    The linear model is ridge regression, tuned within each fit.
-    """
-    linear, constant = np.empty_like(targets), np.empty_like(targets)
-    for fold in np.unique(folds):
-        left_out, rest = folds == fold, folds != fold
-        linear[left_out] = constant[left_out] = targets[rest].mean()
-        if rest.sum() > 1:
-            ridge = RidgeCV(alphas=np.logspace(-4, 4, 17)).fit(columns[rest], targets[rest, 0])
-            linear[left_out, 0] = ridge.predict(columns[left_out])
-    return linear, constant
-
-
 def baseline_logits(columns: Floats, targets: Floats, folds: Indices) -> tuple[Floats, Floats]:
-    """The same for classes, by logistic regression. Outputs are shaped like the targets (n, k)."""
+    """`baseline_values` for classes, by logistic regression, shaped like the targets (n, k)."""
     given, count = class_numbers(targets), max(2, targets.shape[1])
     linear, constant = np.empty((len(given), count)), np.empty((len(given), count))
     for fold in np.unique(folds):
