@@ -1,20 +1,20 @@
 """Keep BLAS on one thread while runs have threads of their own."""
 
 import functools
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from threadpoolctl import ThreadpoolController
 
-_lock = threading.Lock()
-_limits = ExitStack()
-_holders = 0
+from stablegd.base.shared_setting import SharedSetting
 
 
 @functools.cache
 def _controller() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+_one_thread = SharedSetting(lambda: _controller().limit(limits=1, user_api="blas"))
 
 
 @contextmanager
@@ -23,15 +23,5 @@ def single_threaded_blas() -> Iterator[None]:
 
     The setting belongs to the whole process, so the last caller to leave restores it.
     """
-    global _holders
-    with _lock:
-        if _holders == 0:
-            _limits.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _holders += 1
-    try:
+    with _one_thread:
         yield
-    finally:
-        with _lock:
-            _holders -= 1
-            if _holders == 0:
-                _limits.close()

@@ -1,31 +1,13 @@
 """PyTorch's own settings, changed for a while and put back, from any number of threads at once."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-
-class _Shared:
-    """A setting of the whole process: the first thread to enter sets it, the last restores it."""
-
-    def __init__(self, setting: Callable[[], AbstractContextManager[object]]) -> None:
-        self._setting, self._stack = setting, ExitStack()
-        self._lock, self._holders = threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._holders == 0:
-                self._stack.enter_context(self._setting())
-            self._holders += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            if self._holders == 0:
-                self._stack.close()
+from stablegd.base.shared_setting import SharedSetting
 
 
 @contextmanager
@@ -38,8 +20,8 @@ def _without_cudnn() -> Iterator[None]:
 
 
 # The fused attention kernels and cuDNN's recurrent layers have no second derivatives.
-plain_attention = _Shared(lambda: sdpa_kernel(SDPBackend.MATH))
-plain_recurrence = _Shared(_without_cudnn)
+plain_attention = SharedSetting(lambda: sdpa_kernel(SDPBackend.MATH))
+plain_recurrence = SharedSetting(_without_cudnn)
 
 _threads_lock = threading.Lock()
 _threads_before: list[int] = []
