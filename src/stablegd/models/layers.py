@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablegd.base.arrays import Floats, chunks
+from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import Activation, Elementwise
 from stablegd.models.protocol import Operator, Residuals
@@ -94,6 +95,15 @@ class Jacobian:
         if self._values is None:
             return layers.scale * hidden.ravel()
         return layers.scale * layers.join(hidden, self._values.T @ coefficients)
+
+
+def require_even_width(width: int) -> None:
+    """Refuse a width that a random start cannot fill with pairs."""
+    if width % 2:
+        raise InputError(
+            f"The width is {width}, but neurons start in cancelling pairs. "
+            f"Use an even width, such as {width + 1}."
+        )
 
 
 def tangent_block(layers: Layers, inputs: Floats, others: Floats) -> Floats:

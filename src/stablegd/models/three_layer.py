@@ -27,7 +27,7 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import Layers, hessian_operator, residual_range
+from stablegd.models.layers import Layers, hessian_operator, require_even_width, residual_range
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
 from stablegd.models.pytorch.entry import require_torch
@@ -121,11 +121,7 @@ class ThreeLayerNet(Model):
         """
         n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
         first_width = width if first_width is None else as_count(first_width, "first_width")
-        if width % 2:
-            raise InputError(
-                f"The width is {width}, but neurons start in cancelling pairs. "
-                f"Use an even width, such as {width + 1}."
-            )
+        require_even_width(width)
         require_memory(
             3 * 8 * (width * first_width + (width + first_width) * n_features),
             f"A network of widths {first_width:,} and {width:,}",

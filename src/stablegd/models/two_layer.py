@@ -21,7 +21,13 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import Layers, hessian_operator, residual_range, tangent_block
+from stablegd.models.layers import (
+    Layers,
+    hessian_operator,
+    require_even_width,
+    residual_range,
+    tangent_block,
+)
 from stablegd.models.leg import Leg, LegResult, Rows, advance_plainly
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
@@ -98,11 +104,7 @@ class TwoLayerNet(Model):
         """
         n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
         n_outputs = as_count(n_outputs, "n_outputs")
-        if width % 2:
-            raise InputError(
-                f"The width is {width}, but neurons start in cancelling pairs. "
-                f"Use an even width, such as {width + 1}."
-            )
+        require_even_width(width)
         require_memory(
             3 * 8 * width * (n_features + n_outputs),
             f"A network of width {width:,}",
