@@ -12,8 +12,9 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import stablegd as sg
 from stablegd.analysis.fit import importance
-from stablegd.analysis.fit.baselines import baseline_logits, baseline_values
+from stablegd.analysis.fit.baselines import baseline_logits
 from stablegd.analysis.fit.calibration import coverage, reliability
+from stablegd.analysis.scores import baseline_values
 from stablegd.models.losses import Squared
 from stablegd.report.fit.sheets import sheet
 from stablegd.report.fit.words import beside, plus_minus
