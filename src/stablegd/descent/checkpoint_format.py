@@ -1,7 +1,6 @@
 """The engine's state as named arrays, and back. Every later version must still read format 1."""
 
 from collections.abc import Mapping
-from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -27,15 +26,38 @@ def to_arrays(engine: Engine) -> Arrays:
         "probe_step": state.probe_step,
         "step_sizes": engine.method.step_sizes[: state.probe_step],
         "kept_steps": np.array(list(state.kept), np.int64),
-        "distances": np.reshape([astuple(entry) for entry in state.distances], (-1, 4)),
+        "distances": np.reshape(
+            [
+                (d.to_full, d.between, d.spectral_to_full, d.spectral_between)
+                for d in state.distances
+            ],
+            (-1, 4),
+        ),
     }
     values |= {f"kept/{step}": weights for step, weights in state.kept.items()}
-    values |= {f"records/{n}": a[: state.step + 1] for n, a in vars(engine.records).items()}
+    values |= {key: record[: state.step + 1] for key, record in _records(engine).items()}
     if state.sharpest is not None:
         values["sharpest"] = state.sharpest
     if best is not None:
-        values |= {f"best/{name}": value for name, value in vars(best).items()}
+        values |= {
+            "best/step": best.step,
+            "best/predictions": best.predictions,
+            "best/replay_step": best.replay_step,
+            "best/replay_runs": best.replay_runs,
+        }
     return {name: np.asarray(value) for name, value in values.items()}
+
+
+def _records(engine: Engine) -> Arrays:
+    records = engine.records
+    return {
+        "records/train_risk": records.train_risk,
+        "records/held_out_risk": records.held_out_risk,
+        "records/test_risk": records.test_risk,
+        "records/gap": records.gap,
+        "records/largest_slope": records.largest_slope,
+        "records/step_lengths": records.step_lengths,
+    }
 
 
 def restore(engine: Engine, arrays: Arrays) -> None:
@@ -70,8 +92,8 @@ def restore(engine: Engine, arrays: Arrays) -> None:
         )
     kept = {int(at): array(f"kept/{at}", (size,), like.dtype) for at in arrays["kept_steps"]}
     distances = array("distances", (len(kept) if count > 1 else 0, 4))
-    for name, record in vars(engine.records).items():
-        record[: step + 1] = array(f"records/{name}", record[: step + 1].shape)
+    for key, record in _records(engine).items():
+        record[: step + 1] = array(key, record[: step + 1].shape)
     step_sizes[:probe_step] = array("step_sizes", step_sizes[:probe_step].shape)
     engine.state = State(
         runs=array("runs", like.shape, like.dtype),

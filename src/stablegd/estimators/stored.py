@@ -1,7 +1,9 @@
-"""A fit as JSON and arrays, and back: the layout of format version 1."""
+"""A fit as JSON and arrays, and back: the layout of format version 1.
+
+Every key is spelt out, so that renaming a field cannot change the format.
+"""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -24,23 +26,44 @@ ReadArray = Callable[[str], NDArray[Any]]
 
 def store(fitted: Fitted) -> tuple[Document, Arrays]:
     """Split a fit into what JSON can hold and what .npy can."""
-    learnt, classes = fitted.learnt, fitted.classes
+    learnt, classes, sample = fitted.learnt, fitted.classes, fitted.sample
+    encoder = fitted.encoder
     document = {
         "loss": fitted.loss.name,
         "seed": fitted.seed,
-        "encoder": asdict(fitted.encoder),
-        "target_scale": None if fitted.target_scale is None else asdict(fitted.target_scale),
-        "trials": [asdict(trial) for trial in learnt.trials],
+        "encoder": {
+            "codes": {name: _store_code(code) for name, code in encoder.codes.items()},
+            "descriptions": encoder.descriptions,
+            "notices": encoder.notices,
+            "cautions": encoder.cautions,
+        },
+        "target_scale": _store_scale(fitted.target_scale),
+        "trials": [
+            {
+                "activation": trial.activation,
+                "weight_decay": trial.weight_decay,
+                "held_out_risk": trial.held_out_risk,
+                "best_step": trial.best_step,
+            }
+            for trial in learnt.trials
+        ],
     }
     arrays: Arrays = {
         "train_risk": learnt.train_risk,
         "held_out_risk": learnt.held_out_risk,
         "outputs": fitted.outputs,
-        **asdict(fitted.sample),
+        "distinct_of_row": sample.distinct_of_row,
+        "targets": sample.targets,
+        "weights": sample.weights,
+        "units": sample.units,
+        "folds": sample.folds,
     }
     for name, networks in (("model", (learnt.model,)), ("neighbours", learnt.neighbours)):
+        first = networks[0]
         document[name] = {
-            key: getattr(networks[0], key) for key in ("activation", "scaling", "trained")
+            "activation": first.activation,
+            "scaling": first.scaling,
+            "trained": first.trained,
         }
         arrays[f"{name}_hidden"] = np.stack([network.hidden for network in networks])
         arrays[f"{name}_output"] = np.stack([network.output for network in networks])
@@ -83,7 +106,10 @@ def restore(document: Document, read: ReadArray) -> Fitted:
         indices("units", m, m),
         indices("folds", m, len(neighbours)),
     )
-    trials = tuple(Trial(**trial) for trial in document["trials"])
+    trials = tuple(
+        Trial(t["activation"], t["weight_decay"], t["held_out_risk"], t["best_step"])
+        for t in document["trials"]
+    )
     learnt = Learnt(model, neighbours, read("train_risk"), read("held_out_risk"), trials)
     scale, classes = _scale(document["target_scale"]), None
     if scale is None:
@@ -96,7 +122,7 @@ def restore(document: Document, read: ReadArray) -> Fitted:
 
 def _encoder(fields: Document) -> Encoder:
     codes = {name: _code(code) for name, code in fields["codes"].items()}
-    encoder = Encoder(**{**fields, "codes": codes})
+    encoder = Encoder(codes, fields["descriptions"], fields["notices"], fields["cautions"])
     # A blank row passes through every stored number.
     blank = pd.DataFrame({name: [None] for name in encoder.descriptions})
     with np.errstate(all="ignore"):
@@ -106,21 +132,41 @@ def _encoder(fields: Document) -> Encoder:
 
 def _code(fields: Document) -> Code:
     if fields["kind"] == "text":
-        return TextCode(**_with_tuples(fields))
-    return NumberCode(**{**fields, "scale": _scale(fields["scale"])})
+        return TextCode(tuple(fields["categories"]), tuple(fields["shares"]))
+    return NumberCode(
+        kind=fields["kind"],
+        low=fields["low"],
+        median=fields["median"],
+        high=fields["high"],
+        scale=_scale(fields["scale"]),
+        missing=fields["missing"],
+        flagged=fields["flagged"],
+    )
+
+
+def _store_code(code: Code) -> Document:
+    if isinstance(code, TextCode):
+        return {"categories": code.categories, "shares": code.shares, "kind": "text"}
+    return {
+        "kind": code.kind,
+        "low": code.low,
+        "median": code.median,
+        "high": code.high,
+        "scale": _store_scale(code.scale),
+        "missing": code.missing,
+        "flagged": code.flagged,
+    }
 
 
 def _scale(fields: Document | None) -> NumericScale | None:
     if fields is None:
         return None
     _require(all(np.isfinite(value).all() for value in fields.values()), "a scale")
-    return NumericScale(**_with_tuples(fields))
+    return NumericScale(fields["centre"], fields["spread"])
 
 
-def _with_tuples(fields: Document) -> Document:
-    return {
-        key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()
-    }
+def _store_scale(scale: NumericScale | None) -> Document | None:
+    return None if scale is None else {"centre": scale.centre, "spread": scale.spread}
 
 
 def _require(condition: object, part: str) -> None:
