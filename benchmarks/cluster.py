@@ -12,10 +12,10 @@ import joblib
 import numpy as np
 
 import stablegd as sg
-from stablegd.descent.engine import Engine, Method
-from stablegd.descent.problem import pose
-from stablegd.descent.workers import Workers
 from stablegd.models.losses import Squared
+from stablegd.training.engine import Engine, Method
+from stablegd.training.problem import pose
+from stablegd.training.workers import Workers
 
 INPUTS = 9
 # Runs, and the width of each

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from stablegd.verification.judge import draw_cases, judge
+from stablegd.theory.checking.judge import draw_cases, judge
 
 
 def assert_family_holds_and_can_fail(family, count=6):

@@ -17,7 +17,7 @@ import numpy as np
 from long_jobs import contents, train
 
 import stablegd as sg
-from stablegd.descent import checkpoint, rounds
+from stablegd.training import checkpoint, rounds
 
 SEEDS = range(3)
 

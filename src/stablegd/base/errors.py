@@ -1,4 +1,4 @@
-"""The errors that a user can cause. Each message names the cause and the remedy."""
+"""The errors that a user can cause, and the warnings. Each names the cause and the remedy."""
 
 
 class InputError(ValueError):
@@ -28,3 +28,31 @@ class DivergenceError(InputError):
 
 class TooLargeError(InputError, MemoryError):
     """The job would not fit in memory, so it was not started."""
+
+
+class Notice(Warning):
+    """The base of every stablegd warning. Filter by class, since the wording may change."""
+
+
+class DataWarning(Notice, UserWarning):
+    """Something in the data was set aside, or limits what the result can say."""
+
+
+class DuplicateRowsWarning(DataWarning):
+    """Rows repeat, so a left-out row's copy is still trained on and flatters the held-out risk."""
+
+
+class ExtrapolationWarning(DataWarning):
+    """A row to predict lies outside what the model was trained on."""
+
+
+class StepSizeWarning(Notice, RuntimeWarning):
+    """The step size was too large to lower the risk, or does not suit the stopping rule."""
+
+
+class ConvergenceWarning(Notice, RuntimeWarning):
+    """An iteration ended before it reached its tolerance. The result says so too."""
+
+
+class MeasurementWarning(Notice, RuntimeWarning):
+    """A measurement was skipped, or an estimate was used beyond the steps that its audit passed."""

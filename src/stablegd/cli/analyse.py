@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from stablegd.base.errors import InputError
-from stablegd.cli import long_runs
-from stablegd.cli import table_options as shared
+from stablegd.cli import long_runs, table_options as shared
 from stablegd.cli.terminal import progress_bar, say
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
@@ -65,8 +64,8 @@ def analyse(
     if scheme is None:
         raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, loo or auto.")
 
-    from stablegd.analysis.dataset import encode, has_many_codes
-    from stablegd.report.folder import check_folder, write_files
+    from stablegd.apps.analyse.dataset import encode, has_many_codes
+    from stablegd.apps.report.folder import check_folder, write_files
     from stablegd.tables.task import prepare
 
     check_folder(out, _OUTPUTS, file)
@@ -90,9 +89,9 @@ def analyse(
         prepared.notices.append(reason)
     data = encode(prepared)
 
-    from stablegd.analysis import experiment
-    from stablegd.analysis.settings import Settings
-    from stablegd.report import page, records, words
+    from stablegd.apps.analyse import experiment
+    from stablegd.apps.analyse.settings import Settings
+    from stablegd.apps.report import page, records, words
 
     settings = Settings(width, scaling, activation, loss, trained, step, steps, scheme, seed, jobs)
     with long_runs.training_on(scheduler), progress_bar() as progress:

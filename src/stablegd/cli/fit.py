@@ -7,12 +7,11 @@ from typing import Annotated
 
 from typer import Option
 
+from stablegd.apps.report.folder import check_folder, write_files
 from stablegd.base.errors import InputError
-from stablegd.cli import long_runs
-from stablegd.cli import table_options as shared
+from stablegd.cli import long_runs, table_options as shared
 from stablegd.cli.notices import warnings_into
 from stablegd.cli.terminal import progress_bar, say
-from stablegd.report.folder import check_folder, write_files
 
 MODEL_NAME = "model.stablegd"
 # The model is moved into place last, so a folder that has a new model has its report too.
@@ -86,11 +85,11 @@ def fit(
             keep=keep or (),
         )
 
-    from stablegd.analysis.fit.assessment import assess
+    from stablegd.apps.fit import page, records, words
+    from stablegd.apps.fit.assessment import assess
     from stablegd.estimators.classifier import StableClassifier
     from stablegd.estimators.model_file import model_bytes
     from stablegd.estimators.regressor import StableRegressor
-    from stablegd.report.fit import page, records, words
 
     kind = StableRegressor if data.task == "regression" else StableClassifier
     estimator = kind(activation=activation, n_jobs=jobs, random_state=seed)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from stablegd.apps.fit.sheets import Column, sheet
+from stablegd.apps.report.folder import check_file, write_files
 from stablegd.base.errors import InputError
 from stablegd.cli import table_options as shared
 from stablegd.cli.fit import MODEL_NAME
 from stablegd.cli.notices import warnings_into
 from stablegd.cli.terminal import say
-from stablegd.report.fit.sheets import Column, sheet
-from stablegd.report.folder import check_file, write_files
 from stablegd.tables.options import Precedent
 
 if TYPE_CHECKING:

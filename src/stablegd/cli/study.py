@@ -10,7 +10,7 @@ from stablegd.base.errors import InputError
 from stablegd.cli import long_runs
 from stablegd.cli.terminal import progress_bar, say
 
-# Each is a module of stablegd.studies that holds a STUDY.
+# Each is a module of stablegd.apps.studies that holds a STUDY.
 _NAMES = ("width", "scaling", "stability", "consistency", "oracle")
 _SEEDS, _QUICK_SEEDS = 12, 3
 
@@ -39,14 +39,14 @@ def study(
     if name not in _NAMES:
         raise InputError(f"Unknown study {name!r}. Choose one of: {', '.join(_NAMES)}.")
 
-    from stablegd.report.folder import check_folder, write_files
+    from stablegd.apps.report.folder import check_folder, write_files
 
     outputs = [f"{name}.{ending}" for ending in ("svg", "png", "csv")]
     check_folder(out, outputs)
 
-    from stablegd.studies.plots import as_png, as_svg
+    from stablegd.apps.studies.plots import as_png, as_svg
 
-    chosen = import_module(f"stablegd.studies.{name}").STUDY
+    chosen = import_module(f"stablegd.apps.studies.{name}").STUDY
     seeds = seeds or (_QUICK_SEEDS if quick else _SEEDS)
     with progress_bar() as progress:
         table = chosen.run(

@@ -10,8 +10,8 @@ from typer import Exit, Option
 from stablegd.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
-    from stablegd.verification.judge import Outcome
-    from stablegd.verification.statement import Counterexample
+    from stablegd.theory.checking.judge import Outcome
+    from stablegd.theory.checking.statement import Counterexample
 
 
 def verify(
@@ -29,7 +29,7 @@ def verify(
 
     Exits with status 1 on a violation, too few cases, or a counterexample that is not reproduced.
     """
-    from stablegd.verification import suite
+    from stablegd.theory import verify as suite
 
     with progress_bar() as progress:
         outcomes = suite.check(

@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 
 from stablegd.base.arrays import Floats, choose
-from stablegd.descent.neighbours import Neighbours
-from stablegd.descent.run import Run
-from stablegd.descent.training import train
 from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.training.neighbours import Neighbours
+from stablegd.training.run import Run
+from stablegd.training.train import train
 
 # Called with a stage's name, the work done, and the work in all (None if unknown).
 StageProgress = Callable[[str, int, int | None], None]

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
-from stablegd.descent.neighbours import KFold, LeaveGroupOut, Neighbours, linked, twin_numbers
 from stablegd.tables.codes import totals
 from stablegd.tables.spelling import Mask
+from stablegd.training.neighbours import KFold, LeaveGroupOut, Neighbours, linked, twin_numbers
 
 _CHANCE_REPEATS = 3
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import (
     Floats,
     as_columns,
@@ -18,7 +19,6 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
-from stablegd.models.pytorch.entry import require_torch
 from stablegd.models.smoothness import DerivativeBounds
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class LinearModel(Model):
     def to_torch(self) -> "nn.Module":
         """Return a float64 PyTorch module of the same function and trained parameters."""
         require_torch()
-        from stablegd.models.pytorch.built_in import LinearModule
+        from stablegd.backends.pytorch.built_in import LinearModule
 
         return LinearModule(self.coefficients)
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from stablegd.backends.pytorch.entry import torch_loss
 from stablegd.base.arrays import Floats, as_columns, as_floats, as_positive, choose
 from stablegd.base.errors import InputError
-from stablegd.models.pytorch.entry import torch_loss
 
 
 class Loss(ABC):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import (
     Floats,
     as_columns,
@@ -30,7 +31,6 @@ from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.layers import Layers, hessian_operator, require_even_width, residual_range
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
-from stablegd.models.pytorch.entry import require_torch
 from stablegd.models.smoothness import top_second_moment
 
 if TYPE_CHECKING:
@@ -189,7 +189,7 @@ class ThreeLayerNet(Model):
     def to_torch(self) -> "nn.Module":
         """Return a float64 PyTorch module of the same function and trained parameters."""
         require_torch()
-        from stablegd.models.pytorch.built_in import ThreeLayerModule
+        from stablegd.backends.pytorch.built_in import ThreeLayerModule
 
         return ThreeLayerModule(self.first, self.middle, self.output, self.activation, self.scaling)
 

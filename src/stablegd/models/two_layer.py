@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stablegd.backends.leg import Leg, LegResult, Rows, advance_plainly
+from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import (
     Floats,
     as_columns,
@@ -28,10 +30,8 @@ from stablegd.models.layers import (
     residual_range,
     tangent_block,
 )
-from stablegd.models.leg import Leg, LegResult, Rows, advance_plainly
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
-from stablegd.models.pytorch.entry import require_torch
 from stablegd.models.smoothness import DerivativeBounds, coupled_norm
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ class TwoLayerNet(Model):
     def to_torch(self) -> "nn.Module":
         """Return a float64 PyTorch module of the same function and trained parameters."""
         require_torch()
-        from stablegd.models.pytorch.built_in import TwoLayerModule
+        from stablegd.backends.pytorch.built_in import TwoLayerModule
 
         return TwoLayerModule(
             self.hidden, self.output, self.activation, self.scaling, self.trained == "both"
@@ -203,7 +203,7 @@ class TwoLayerNet(Model):
 
     def advance(self, rows: Rows, leg: Leg) -> LegResult:
         # Importing Numba takes a third of a second, which only training should pay.
-        from stablegd.models.kernel import launch
+        from stablegd.backends.numba import launch
 
         if not launch.supports(rows.loss):
             return advance_plainly(self, rows, leg)

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from stablegd.descent.run import ModelT, Run, require_run
-from stablegd.descent.workers import Workers
 from stablegd.spectrum.hessian import Curvature, curvature
+from stablegd.training.run import ModelT, Run, require_run
+from stablegd.training.workers import Workers
 
 # Each solve holds a rows × width table, so memory grows with the workers.
 _MOST_WORKERS = 4

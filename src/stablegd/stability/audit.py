@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
-from stablegd.descent.run import Run
 from stablegd.spectrum.tangent import tangent_kernel
+from stablegd.training.run import Run
 
 TOLERANCE = 0.1
 _DRIFT_ROWS = 128

@@ -14,15 +14,15 @@ from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.base.rows import as_rows
-from stablegd.descent.neighbours import LeaveOneOut, distinct_rows, twin_numbers
-from stablegd.descent.replay import Replay
-from stablegd.descent.run import Run, require_plain_descent, require_run
-from stablegd.descent.workers import Workers
 from stablegd.models.examples import read_inputs
 from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.stability.audit import Audit, kernel_drift
 from stablegd.stability.linearised import LinearisedRuns, segment_ends
+from stablegd.training.neighbours import LeaveOneOut, distinct_rows, twin_numbers
+from stablegd.training.replay import Replay
+from stablegd.training.run import Run, require_plain_descent, require_run
+from stablegd.training.workers import Workers
 
 _INFLUENTIAL_ROWS, _RANDOM_ROWS = 2, 6
 # A direction of the kernel that decays by less than this in the whole run is taken as not decaying.

@@ -16,9 +16,9 @@ import numpy as np
 
 from stablegd.base.arrays import Floats
 from stablegd.base.compiled import compiled
-from stablegd.descent.replay import Replay
-from stablegd.descent.run import Run
 from stablegd.spectrum.low_rank import KernelFactor
+from stablegd.training.replay import Replay
+from stablegd.training.run import Run
 
 # A is decomposed again once g″ has moved by this share of its mean.
 _STALE = 0.02

@@ -10,11 +10,11 @@ import numpy as np
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
-from stablegd.descent.replay import Replay
-from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.models.losses import LOSSES
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.offset_bounds import OffsetBounds
+from stablegd.training.replay import Replay
+from stablegd.training.run import Run, require_plain_descent, require_run
 
 # A row is given up once its loss may be this many times the largest at the start.
 _HOPELESS = 1e6

@@ -7,7 +7,6 @@ import numpy as np
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.descent.run import Run, require_run
 from stablegd.models.protocol import Model
 from stablegd.spectrum.hessian import Curvature
 from stablegd.theory.bound import Bound
@@ -20,6 +19,7 @@ from stablegd.theory.weak.comparison import declared_point
 from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
 from stablegd.theory.weak.network_bounds import network_bounds
 from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
+from stablegd.training.run import Run, require_run
 
 _GROUPS = (
     shallow_bounds,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablegd.base.arrays import Floats, chunks
-from stablegd.descent.run import Run
 from stablegd.models.layers import Layers, residual_range
 from stablegd.models.smoothness import top_second_moment
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.training.run import Run
 
 # The exact quantities are taken again whenever the step number has grown by this factor.
 _ANCHOR_SPACING = 1.15

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import optimize
 
 from stablegd.base.arrays import Floats
-from stablegd.descent.run import Run
+from stablegd.training.run import Run
 
 # Takes the displacement w − w₀, and returns the penalty and its gradient.
 Penalty = Callable[[Floats], tuple[float, Floats]]

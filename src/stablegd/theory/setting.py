@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats, as_positive
-from stablegd.descent.neighbours import ReplaceOne
-from stablegd.descent.run import Run, beyond_plain_descent
 from stablegd.models.examples import read_examples
 from stablegd.models.losses import Logistic
 from stablegd.models.smoothness import HasDerivativeBounds, HasKinks, Support
 from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked, shown_above
 from stablegd.theory.declared import Declared
+from stablegd.training.neighbours import ReplaceOne
+from stablegd.training.run import Run, beyond_plain_descent
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from stablegd.base.arrays import Floats, as_columns, as_inputs
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
-from stablegd.descent.run import ModelT
 from stablegd.models.protocol import require_model
 from stablegd.spectrum.tangent import tangent_kernel
+from stablegd.training.run import ModelT
 
 # Rounding moves an eigenvalue by about 10⁻¹⁶ of the largest, so above this Q̂ keeps five digits.
 _SMALLEST_SHARE = 1e-10

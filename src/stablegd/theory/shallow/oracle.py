@@ -7,7 +7,6 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, as_count
 from stablegd.base.errors import InputError
-from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.declared import Declared
@@ -15,6 +14,7 @@ from stablegd.theory.penalised import minimise, ridge, risk_at
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.conditions import paper_form
+from stablegd.training.run import Run, require_plain_descent, require_run
 
 _TOLERANCE = 1e-4
 _MOST_EVALUATIONS = 500

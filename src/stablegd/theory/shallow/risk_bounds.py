@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.descent.run import Run
 from stablegd.models.protocol import Model
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
@@ -22,6 +21,7 @@ from stablegd.theory.shallow.conditions import (
     width_condition,
 )
 from stablegd.theory.shallow.oracle import latest_weights, search
+from stablegd.training.run import Run
 
 _PATH = Result(
     "shallow_path_length",

@@ -12,7 +12,6 @@ import numpy as np
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.descent.run import Run
 from stablegd.models.examples import ReadsOwnRows
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
@@ -24,6 +23,7 @@ from stablegd.models.smoothness import (
     smoothness,
 )
 from stablegd.theory.penalised import Minimiser, minimise, ridge, risk_at
+from stablegd.training.run import Run
 
 # The penalty makes the objective strongly convex, and the solver starts from a good checkpoint.
 _MOST_EVALUATIONS = 20

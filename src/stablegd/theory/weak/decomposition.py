@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.descent.run import Run, require_plain_descent, require_run
 from stablegd.models.protocol import Model
 from stablegd.theory.bound import Bound
 from stablegd.theory.declared import Constants, Declared
@@ -24,6 +23,7 @@ from stablegd.theory.weak.optimisation_bounds import (
     true_risk,
 )
 from stablegd.theory.weak.premises import Premises, derivable, premises_of
+from stablegd.training.run import Run, require_plain_descent, require_run
 
 GapSource = Literal["test data", "neighbours"]
 

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from stablegd.base.arrays import Floats, as_count, as_floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
-from stablegd.descent.steps import StepSize, schedule
 from stablegd.theory.bound import Bound, Hypothesis
 from stablegd.theory.declared import Constants
 from stablegd.theory.weak import formulas, gap_bounds
@@ -23,6 +22,7 @@ from stablegd.theory.weak.optimisation_bounds import (
     true_risk,
 )
 from stablegd.theory.weak.premises import Finding, Premises, declared_premises
+from stablegd.training.steps import StepSize, schedule
 
 
 def bounds_from_constants(

@@ -8,10 +8,10 @@ import numpy as np
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.descent.run import Run
 from stablegd.spectrum.hessian import Curvature
 from stablegd.theory.bound import Hypothesis
 from stablegd.theory.declared import Constants
+from stablegd.training.run import Run
 
 
 class Measured:

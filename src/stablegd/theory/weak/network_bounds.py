@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.descent.run import Run
 from stablegd.models.smoothness import top_second_moment
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
@@ -15,6 +14,7 @@ from stablegd.theory.weak import formulas
 from stablegd.theory.weak.both_layers import both_layers_bounds
 from stablegd.theory.weak.conditions import PAPER, known_loss
 from stablegd.theory.weak.network_formulas import three_layer_smallest_eigenvalue
+from stablegd.training.run import Run
 
 _TWO_LAYERS = Result(
     "two_layer_smallest_eigenvalue",

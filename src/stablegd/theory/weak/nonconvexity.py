@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from stablegd.backends.leg import Leg, Rows, advance
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.descent.run import Run
 from stablegd.models.examples import HasOwnPrecision
-from stablegd.models.leg import Leg, Rows, advance
 from stablegd.theory.bound import Hypothesis
 from stablegd.theory.weak.comparison import Point
 from stablegd.theory.weak.premises import risk_rounding, unless_refuted
+from stablegd.training.run import Run
 
 Nonconvexity = Callable[[Floats], float]
 

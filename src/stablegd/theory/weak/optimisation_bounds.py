@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.descent.run import Run
 from stablegd.theory.bound import Bound, Hypothesis
 from stablegd.theory.setting import Result, Setting, largest_steps
 from stablegd.theory.weak import formulas
@@ -29,6 +28,7 @@ from stablegd.theory.weak.premises import (
     risk_rounding,
     unless_refuted,
 )
+from stablegd.training.run import Run
 
 _PATH = Result(
     "weakly_convex_path",

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
-from stablegd.descent.run import Run
 from stablegd.models.smoothness import (
     HasDerivativeBounds,
     Smoothness,
@@ -26,6 +25,7 @@ from stablegd.theory.declared import Constants
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.weak.conditions import known_loss, step_within
 from stablegd.theory.weak.measured import Measured
+from stablegd.training.run import Run
 
 # Each constant's symbol in `Bound.constants`, its attribute, and what it claims.
 _CLAIMS = {

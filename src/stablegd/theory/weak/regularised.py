@@ -10,12 +10,12 @@ import numpy as np
 from scipy import optimize
 
 from stablegd.base.arrays import Floats
-from stablegd.descent.run import Run
 from stablegd.models.layers import Layers
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.penalised import Minimiser, Penalty, minimise
 from stablegd.theory.weak.interaction import good_signs, interaction
 from stablegd.theory.weak.network_formulas import Charges, Sizes
+from stablegd.training.run import Run
 
 # ‖v‖ has a corner at the start, which stalls L-BFGS. The solver sees it rounded off, over this
 # fraction of the furthest that a minimiser can be.

@@ -1,0 +1,52 @@
+"""The public names. `__init__.py` reads this list, and so do type checkers."""
+
+from .apps.studies.teacher import Teacher as Teacher
+from .backends.pytorch.entry import from_torch as from_torch
+from .base.errors import (
+    ConvergenceWarning as ConvergenceWarning,
+    DataWarning as DataWarning,
+    DivergenceError as DivergenceError,
+    DuplicateRowsWarning as DuplicateRowsWarning,
+    ExtrapolationWarning as ExtrapolationWarning,
+    InputError as InputError,
+    MeasurementWarning as MeasurementWarning,
+    Notice as Notice,
+    StepSizeWarning as StepSizeWarning,
+    TooLargeError as TooLargeError,
+)
+from .estimators.classifier import StableClassifier as StableClassifier
+from .estimators.model_file import load_model as load_model, save_model as save_model
+from .estimators.regressor import StableRegressor as StableRegressor
+from .models.linear import LinearModel as LinearModel
+from .models.losses import LogCosh as LogCosh, PseudoHuber as PseudoHuber
+from .models.protocol import Model as Model
+from .models.three_layer import ThreeLayerNet as ThreeLayerNet
+from .models.two_layer import TwoLayerNet as TwoLayerNet
+from .monitor.monitor import Monitor as Monitor
+from .spectrum.hessian import Curvature as Curvature, curvature as curvature
+from .spectrum.limit import limit_kernel as limit_kernel
+from .spectrum.tangent import tangent_kernel as tangent_kernel
+from .stability.along_run import curvature_along as curvature_along
+from .stability.estimate import estimate_leave_one_out as estimate_leave_one_out
+from .theory.bound import Bound as Bound, Hypothesis as Hypothesis
+from .theory.certificate import certify as certify
+from .theory.declared import Constants as Constants
+from .theory.evaluate import bounds as bounds
+from .theory.shallow.interpolation import interpolant as interpolant
+from .theory.shallow.linearisation import linearise as linearise
+from .theory.shallow.oracle import oracle as oracle
+from .theory.shallow.planning import Plan as Plan
+from .theory.weak.complexity import complexity as complexity
+from .theory.weak.decomposition import decompose_error as decompose_error
+from .theory.weak.from_constants import bounds_from_constants as bounds_from_constants
+from .training.interrupted import Interrupted as Interrupted
+from .training.neighbours import (
+    KFold as KFold,
+    LeaveGroupOut as LeaveGroupOut,
+    LeaveOneOut as LeaveOneOut,
+    ReplaceOne as ReplaceOne,
+)
+from .training.run import Run as Run
+from .training.train import train as train
+
+__version__: str

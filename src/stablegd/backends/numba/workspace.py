@@ -1,0 +1,99 @@
+"""The memory that one run works in, laid out for the vector code.
+
+Neurons are grouped into panels of one vector each, and the last panel is padded with neurons whose
+weights are zero. Rows pass through in tiles, so the workspace does not grow with the data.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stablegd.backends.numba.functions import VECTOR_ACTIVATIONS
+from stablegd.backends.numba.vectors import VECTOR_BYTES
+from stablegd.base.arrays import Floats
+from stablegd.models.layers import Layers
+
+# A block's totals fill 12 of AVX2's 16 registers, and a tile is a whole number of blocks.
+BLOCK_ROWS = 6
+TILE_ROWS = 96
+
+
+class Workspace(NamedTuple):
+    """P panels of L lanes, d inputs, k outputs, and R rows in a tile."""
+
+    parameters: Floats  # the trained weights as one vector; `hidden` and `output` view its memory
+    gradient: Floats  # laid out the same way
+    velocity: Floats  # laid out the same way
+    hidden: Floats  # (P, d, L)
+    output: Floats  # (P, k, L)
+    hidden_gradient: Floats  # (P, d, L)
+    output_gradient: Floats  # (P, k, L)
+    tile: Floats  # (R, d), the tile's inputs
+    values: Floats  # (P, R, L), the sums hidden·x and then φ of them
+    slopes: Floats  # (P, R, L), φ′ and then the gradient with respect to the sums
+    lane_sums: Floats  # (k, R, L), the predictions before their lanes are added
+    sums: Floats  # (R, k), the predictions before scaling
+    pulls: Floats  # (R, k), the gradient with respect to `sums`
+    activation: int  # the position in VECTOR_ACTIVATIONS
+    both: int  # 1 if the output weights are trained
+    width: int
+
+
+def new_workspace(layers: Layers, activation: str, dtype: np.dtype[Any]) -> Workspace:
+    """Return a workspace that holds the network's output weights and is otherwise zero."""
+    (width, d), k = layers.hidden.shape, layers.output.shape[1]
+    lanes = VECTOR_BYTES // dtype.itemsize
+    panels = -(-width // lanes)
+    boundary, size = panels * d * lanes, panels * (d + k) * lanes
+    trained = size if layers.both else boundary
+
+    def aligned(*shape: int) -> Floats:
+        # A vector that straddles two cache lines costs two loads.
+        buffer = np.zeros(math.prod(shape) + lanes, dtype)
+        skipped = -buffer.ctypes.data % VECTOR_BYTES // dtype.itemsize
+        return buffer[skipped : skipped + math.prod(shape)].reshape(shape)
+
+    parameters, gradient = aligned(size), aligned(size)
+    work = Workspace(
+        parameters=parameters[:trained],
+        gradient=gradient[:trained],
+        velocity=aligned(trained),
+        hidden=parameters[:boundary].reshape(panels, d, lanes),
+        output=parameters[boundary:].reshape(panels, k, lanes),
+        hidden_gradient=gradient[:boundary].reshape(panels, d, lanes),
+        output_gradient=gradient[boundary:].reshape(panels, k, lanes),
+        tile=aligned(TILE_ROWS, d),
+        values=aligned(panels, TILE_ROWS, lanes),
+        slopes=aligned(panels, TILE_ROWS, lanes),
+        lane_sums=aligned(k, TILE_ROWS, lanes),
+        sums=aligned(TILE_ROWS, k),
+        pulls=aligned(TILE_ROWS, k),
+        activation=list(VECTOR_ACTIVATIONS).index(activation),
+        both=int(layers.both),
+        width=width,
+    )
+    parameters[boundary:] = _to_panels(layers.output, work)
+    return work
+
+
+def pack(layers: Layers, vector: Floats, work: Workspace) -> Floats:
+    """Reorder a vector from the model's layout to the workspace's."""
+    return np.concatenate([_to_panels(part, work) for part in layers.split(vector)])
+
+
+def unpack(layers: Layers, packed: Floats, work: Workspace) -> Floats:
+    """Undo `pack`."""
+    panels, _, lanes = work.hidden.shape
+    hidden, output = (
+        part.reshape(panels, -1, lanes).transpose(0, 2, 1).reshape(panels * lanes, -1)[: work.width]
+        for part in (packed[: work.hidden.size], packed[work.hidden.size :])
+    )
+    return layers.join(hidden, output)
+
+
+def _to_panels(matrix: Floats, work: Workspace) -> Floats:
+    panels, _, lanes = work.hidden.shape
+    padded = np.zeros((panels * lanes, matrix.shape[1]), work.hidden.dtype)
+    padded[: len(matrix)] = matrix
+    return padded.reshape(panels, lanes, -1).transpose(0, 2, 1).ravel()

@@ -1,0 +1,218 @@
+"""The user's own loss: a PyTorch function of (outputs, targets) with one value for each row."""
+
+import copy
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from stablegd.backends.pytorch.model import TorchModel
+from stablegd.backends.pytorch.network import as_array, pull_back
+from stablegd.backends.pytorch.probe import agree, kinks_behind
+from stablegd.backends.pytorch.settings import recording
+from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
+from stablegd.base.rows import Packed, as_rows
+from stablegd.models.losses import Loss
+
+_IGNORED_CLASS = -100
+_PER_ROW = "Make it return one loss for each row, as reduction='none' does."
+
+
+@dataclass(frozen=True, eq=False)
+class TorchLoss(Loss):
+    """A loss whose derivatives come from autograd. It need not be convex or positive.
+
+    Attributes:
+        averaged: Whether a row's loss is the mean of its entries, and not their sum.
+        ignored_class: A target that the function's own mean would not have counted.
+        output_shape, target_shape: Of one row, as the function takes them.
+        target_kind: "i" or "b" if targets reach the function as integers or booleans, else "f".
+        kinks: The function's operations that are not smooth.
+    """
+
+    name = "custom"
+    convex = False
+
+    function: Callable[..., Any]
+    averaged: bool = False
+    ignored_class: int | None = None
+    output_shape: tuple[int, ...] = ()
+    target_shape: tuple[int, ...] | None = None
+    target_kind: str = "f"
+    dtype: torch.dtype = torch.float64
+    device: str = "cpu"
+    kinks: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        """Take a function as it is, or one of PyTorch's own losses with its reduction undone."""
+        if isinstance(function, type):
+            raise InputError(f"loss is the class {function.__name__}. Pass {function.__name__}().")
+        if isinstance(function, nn.Module):
+            function = copy.deepcopy(function)
+            reduction = getattr(function, "reduction", None)
+            if reduction not in ("mean", "sum", "batchmean"):
+                return cls(function)
+            vars(function)["reduction"] = "none"
+            ignored = getattr(function, "ignore_index", None) if reduction == "mean" else None
+            if ignored is not None and function.weight is not None:
+                raise InputError(
+                    "With class weights, this loss's mean divides by the batch's total weight, so "
+                    "it is no mean over rows. Give it reduction='none'."
+                )
+            return cls(function, reduction == "mean", ignored)
+        standard = getattr(function, "__module__", "") == nn.functional.__name__
+        if standard and "reduction" in (arguments := inspect.signature(function).parameters):
+            ignored = _IGNORED_CLASS if "ignore_index" in arguments else None
+            return cls(functools.partial(function, reduction="none"), True, ignored)
+        return cls(function)
+
+    @property
+    def suprema(self) -> tuple[float, float, float]:
+        return math.inf, math.inf, math.inf
+
+    def fitted_to(self, model: Any, inputs: Packed, y: object, name: str) -> "TorchLoss":
+        """Find the form of targets for which each row's loss is the same alone as in a batch.
+
+        That is what stops targets (n,) from broadcasting against outputs (n, 1).
+        """
+        given = _one_per_row(y, len(inputs), name)
+        output_shape: tuple[int, ...] = () if model.n_outputs == 1 else (model.n_outputs,)
+        dtype, device = torch.float64, "cpu"
+        if isinstance(model, TorchModel):
+            output_shape = model.layout.output_shape
+            dtype, device = model.network.dtype, str(model.network.device)
+        if (
+            self.target_shape is not None
+            and (output_shape, dtype, device) == (self.output_shape, self.dtype, self.device)
+            and given[0].size == math.prod(self.target_shape)
+            and self.target_kind in ("f", given.dtype.kind)
+        ):
+            return self
+
+        function = self.function
+        if isinstance(function, nn.Module):
+            function = copy.deepcopy(function).to(device, dtype)
+        placed = replace(
+            self, function=function, output_shape=output_shape, dtype=dtype, device=device
+        )
+        flat = given.reshape(len(given), -1)
+        rows = [0, len(flat) // 2, int(flat[:, 0].argmin()), int(flat[:, 0].argmax()), -1]
+        predictions = model.predict(inputs[rows]).reshape(len(rows), -1)
+        shapes = [output_shape] if flat.shape[1] == model.n_outputs else []
+        shapes += [given.shape[1:], *([()] if flat.shape[1] == 1 else [])]
+        failures = []
+        for kind, shape in itertools.product(dict.fromkeys([given.dtype.kind, "f"]), shapes):
+            candidate = replace(placed, target_shape=shape, target_kind=kind)
+            try:
+                return replace(candidate, kinks=candidate._tried_on(predictions, flat[rows]))
+            except InputError as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    def targets(self, y: ArrayLike, n_rows: int, n_outputs: int, name: str = "y") -> Floats:
+        given = _one_per_row(y, n_rows, name).reshape(n_rows, -1)
+        if self.target_kind == "f":
+            return given.astype(np.float64, copy=False)
+        if self.ignored_class is not None and (given == self.ignored_class).any():
+            raise InputError(
+                f"{name} holds the loss's ignore_index, {self.ignored_class}, so the loss's mean "
+                "is no mean over rows. Drop those rows, or give the loss reduction='none'."
+            )
+        return given
+
+    def value(self, f: Floats, y: Floats) -> Floats:
+        return self._by_batch(f, y, None, 0).reshape(f.shape[:-1])
+
+    def first(self, f: Floats, y: Floats) -> Floats:
+        return self._by_batch(f, y, None, 1).reshape(f.shape)
+
+    def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        return self._by_batch(f, y, change, 2).reshape(f.shape)
+
+    def _by_batch(self, f: Floats, y: Floats, change: Floats | None, order: int) -> Floats:
+        """Take each step's rows on their own, so that the length of a round changes no digit."""
+        results = []
+        with recording():
+            targets = self._targets(y)
+            for index in np.ndindex(f.shape[:-2]):
+                if np.isnan(f[index]).any():  # a run has diverged, and some losses refuse NaN
+                    results.append(np.full(f[index].shape if order else len(y), np.nan))
+                    continue
+                outputs = self._floats(f[index]).requires_grad_(order > 0)
+                result = self._row_losses(outputs, targets)
+                if order:
+                    ones = torch.ones_like(result)
+                    (result,) = pull_back([result], [outputs], [ones], differentiable=order > 1)
+                if change is not None:
+                    (result,) = pull_back([result], [outputs], [self._floats(change[index])])
+                results.append(as_array(result))
+        return np.array(results)
+
+    def _floats(self, values: Floats) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(values), dtype=self.dtype, device=self.device)
+
+    def _targets(self, y: Floats) -> Tensor:
+        assert self.target_shape is not None, "fitted_to comes first"
+        shaped = np.ascontiguousarray(y).reshape(len(y), *self.target_shape)
+        if self.target_kind == "f":
+            return self._floats(shaped)
+        return torch.tensor(shaped, device=self.device)
+
+    def _row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        n = len(outputs)
+        try:
+            shaped = outputs.reshape(n, *self.output_shape).clone()
+            losses = self.function(shaped, targets.clone())
+        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            raise InputError(
+                f"The loss fails on outputs shaped {(n, *self.output_shape)} and {targets.dtype} "
+                f"targets shaped {tuple(targets.shape)} ({type(error).__name__}: {error}). Pass a "
+                "PyTorch function of (outputs, targets), and targets that it takes."
+            ) from error
+        if not isinstance(losses, Tensor):
+            raise InputError(f"The loss returns a {type(losses).__name__}. Return a tensor.")
+        if n > 1 and losses.shape[:1] != (n,):
+            found = f"shape {tuple(losses.shape)}" if losses.ndim else "one number, a mean or a sum"
+            raise InputError(f"For {n} rows the loss returns {found}. {_PER_ROW}")
+        entries = losses.reshape(n, -1)
+        return entries.mean(dim=1) if self.averaged else entries.sum(dim=1)
+
+    def _tried_on(self, f: Floats, y: Floats) -> tuple[str, ...]:
+        """Return the kinks, or refuse a function that is not a differentiable loss of one row."""
+        with recording():
+            outputs = self._floats(f).requires_grad_()
+            losses = self._row_losses(outputs, self._targets(y))
+            try:
+                torch.autograd.grad(losses.sum(), outputs)
+            except RuntimeError as error:
+                raise InputError(
+                    f"The loss has no gradient in the outputs ({error}). Write it with "
+                    "differentiable PyTorch operations."
+                ) from error
+        alone = np.concatenate([self.value(f[[row]], y[[row]]) for row in range(len(f))])
+        if not agree(as_array(losses), alone, self.dtype):
+            raise InputError(
+                "The loss of a row alone differs from its loss in a batch, so it mixes rows or "
+                f"broadcasts outputs against targets. {_PER_ROW}"
+            )
+        return kinks_behind(losses)
+
+
+def _one_per_row(y: object, n_rows: int, name: str) -> Packed:
+    given = as_rows(y, name)
+    if given.dtype.names or len(given) != n_rows:
+        raise InputError(
+            f"{name} has {'several parts' if given.dtype.names else f'shape {given.shape}'}, but "
+            f"there are {n_rows} rows of inputs. Pass one array with a target for each row."
+        )
+    return given

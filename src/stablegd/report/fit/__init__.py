@@ -1,1 +1,0 @@
-"""The outputs of `stablegd fit` and `stablegd predict`."""

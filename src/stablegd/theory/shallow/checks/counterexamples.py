@@ -1,0 +1,170 @@
+"""Inputs on which a printed form in Richards & Kuzborskij's appendix fails, and ours holds.
+
+All use tanh and the least Cx and Cy. The printed Lemmas 1 and 2 write C0² for the starting loss.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from stablegd.models.activations import ACTIVATIONS
+from stablegd.models.shallow import ShallowConstants
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.theory.checking.statement import Counterexample
+from stablegd.theory.shallow import formulas
+from stablegd.theory.shallow.checks.expectations import Expectations
+from stablegd.theory.shallow.checks.problems import ShallowProblem
+from stablegd.theory.shallow.conditions import PAPER
+
+_B2 = ACTIVATIONS["tanh"].max_second
+_ONE_ROW = np.ones(1)
+
+
+def _neuron(
+    x: float, targets: list[float], weight: float = 0.0, size: float = 1.0
+) -> ShallowProblem:
+    """Return f = size·tanh(weight·x), with equally likely targets at one input."""
+    return ShallowProblem.of(TwoLayerNet([[weight]], [size]), [[x]] * len(targets), targets)
+
+
+def _printed_epsilon(constants: ShallowConstants, horizon: float) -> float:
+    """Lemma 4's ε = 2H·√C0·(4G·√(ηt) + √2)."""
+    reach = 4 * constants.model_slope * math.sqrt(horizon) + math.sqrt(2)
+    return 2 * constants.model_curvature * math.sqrt(constants.start_loss) * reach
+
+
+def _printed_width(constants: ShallowConstants, width: int, horizon: float) -> float:
+    """Theorem 1's 144·(ηt)²·Cx⁴·C0²·B2²·(4G·√(ηt) + √2)², which is m·C0·(6ηtε)²."""
+    return width * constants.start_loss * (6 * horizon * _printed_epsilon(constants, horizon)) ** 2
+
+
+def _curvature(weight: float, x: float, y: float) -> Counterexample:
+    problem = _neuron(x, [y], weight)
+    point = problem.net.parameters
+    risk, negative = problem.risk(point, _ONE_ROW), -float(problem.eigenvalues(point, _ONE_ROW)[0])
+    corrected = -formulas.segment_eigenvalue(problem.constants, risk, np.array(0.0))
+    return Counterexample(
+        f"{PAPER}, Lemma 1",
+        f"−λmin of one neuron at W = V = {weight}, with x = {x}, y = {y} and C0² = L_S",
+        printed=(negative, _B2 * (x + math.sqrt(risk))),
+        corrected=(negative, float(corrected)),
+    )
+
+
+def curvature_with_a_large_error() -> Counterexample:
+    """The printed floor takes √L_S for the mean error, which is √(2·L_S)."""
+    return _curvature(0.66, 1, -10)
+
+
+def curvature_with_a_large_input() -> Counterexample:
+    """The printed floor omits Cx²."""
+    return _curvature(0.165, 4, -3)
+
+
+def almost_convexity() -> Counterexample:
+    """Equation 17 fails if C0 bounds the loss, as in Assumption 2, and not its square root."""
+    x, net = 0.01, TwoLayerNet([[66.0], [-66.0]], [1.0, -1.0])
+    problem = ShallowProblem.of(net, [[x]], net.predict([[x]]) - 0.5)
+    base, move, constants = net.parameters, np.full(2, 0.7), problem.constants
+    risk, distance = problem.risk(base, _ONE_ROW), np.array(np.linalg.norm(move))
+    defect = float(
+        risk + problem.gradient(base, _ONE_ROW) @ move - problem.risk(base + move, _ONE_ROW)
+    )
+    printed = x**2 * _B2 * (x + constants.start_loss) * max(1, float(distance)) ** 3 / math.sqrt(2)
+    return Counterexample(
+        f"{PAPER}, Equation 17",
+        "Two opposed neurons at V = (66, −66) and W = V + 0.7, with x = 0.01 and y = f_V − 0.5",
+        printed=(defect, printed),
+        corrected=(defect, float(formulas.convexity_defect(constants, risk, distance))),
+    )
+
+
+def optimisation() -> Counterexample:
+    """The printed mean divides t + 1 terms by t. Its minimum is at most its value at W₀."""
+    problem, step_size = _neuron(1, [1]), 0.1
+    origin = problem.net.parameters
+    stepped = origin - step_size * problem.gradient(origin, _ONE_ROW)
+    first, second = (float(problem.risk(point, _ONE_ROW)) for point in (origin, stepped))
+    # Of the two readings of C0, this one gives the larger right side.
+    root = max(first, math.sqrt(first))
+    return Counterexample(
+        f"{PAPER}, Lemma 2",
+        "One neuron at 0, with x = y = 1, η = 0.1 and t = 1",
+        printed=(first + second, first + _B2 * (1 + root) * root * step_size**1.5),
+        corrected=(second, problem.oracle_floor(_ONE_ROW, step_size, stepped).item()),
+    )
+
+
+def gap_from_stability() -> Counterexample:
+    """The printed Lemma 3 has √Cx and Cx where its proof gives Cx and Cx²."""
+    x, problem = 4, _neuron(4, [1, -1])
+    exact = Expectations.of(problem, problem.every_run(2, 0.01, 1))
+    gap, spectral, risk = float(exact.gap[1]), exact.spectral_stability[1], exact.train_risk[1]
+    return Counterexample(
+        f"{PAPER}, Lemma 3",
+        "One neuron at 0, with x = 4, y = ±1, n = 2, η = 0.01 and T = 1",
+        printed=(gap, float(math.sqrt(x * spectral * risk) + x * spectral)),
+        corrected=(gap, float(formulas.gap_from_stability(problem.constants, spectral, risk))),
+    )
+
+
+def stability() -> Counterexample:
+    """The printed Lemma 4 lacks the condition 2ηε < 1, so its right side can be negative."""
+    problem, step_size, n = _neuron(1, [1, -1]), 0.19, 2
+    exact = Expectations.of(problem, problem.every_run(n, step_size, 2))
+    contraction = 1 - 2 * step_size * _printed_epsilon(problem.constants, step_size)
+    printed = 8 * math.e * (step_size / n) ** 2 / contraction * exact.gradient_sums[2]
+    corrected = formulas.stability(problem.constants, step_size, n, exact.train_risk)
+    return Counterexample(
+        f"{PAPER}, Lemma 4",
+        "One neuron at 0, with x = 1, y = ±1, n = 2, η = 0.19 and t = 1",
+        printed=(float(exact.stability[2]), float(printed)),
+        corrected=(float(exact.stability[2]), float(corrected[2])),
+    )
+
+
+def width() -> Counterexample:
+    """For C0 < ¼ the printed width does not give the 3ηtε ≤ 1 that the proof takes from it."""
+    constants, horizon = _neuron(1, [0.1, -0.1]).constants, 0.1 * 100
+
+    def at_width(needed: float) -> ShallowConstants:
+        curvature = constants.model_curvature / math.sqrt(math.ceil(needed))
+        return replace(constants, model_curvature=curvature)
+
+    printed = at_width(_printed_width(constants, 1, horizon))
+    corrected = at_width(float(formulas.sufficient_width(constants, 1, np.array(horizon))))
+    return Counterexample(
+        f"{PAPER}, the width condition",
+        "The proof's 3ηtε ≤ 1 at the least width, with x = 1, y = ±0.1, η = 0.1 and t = 100",
+        printed=(3 * horizon * _printed_epsilon(printed, horizon), 1.0),
+        corrected=(3 * horizon * corrected.negative_curvature, 1.0),
+    )
+
+
+def gap() -> Counterexample:
+    """The printed Theorem 1 has Cx^1.5 for Cx². A small output weight gives φ = 1e-6·tanh."""
+    x, size, step_size, n = 1e8, 1e-6, 1e-12, 2
+    problem = _neuron(x, [1, -1], size=size)
+    exact = Expectations.of(problem, problem.every_run(n, step_size, 2))
+    slope = x**1.5 * size**2
+    factor = 16 * math.e**3 * slope * (1 + slope) * (step_size / n + (step_size / n) ** 2)
+    corrected = formulas.gap(problem.constants, step_size, n, exact.train_risk)
+    return Counterexample(
+        f"{PAPER}, Theorem 1",
+        "One neuron at 0, with φ = 1e-6·tanh, x = 1e8, y = ±1, n = 2, η = 1e-12 and t = 1",
+        printed=(float(exact.gap[2]), float(factor * exact.train_risk[:2].sum())),
+        corrected=(float(exact.gap[2]), float(corrected[2])),
+    )
+
+
+COUNTEREXAMPLES = (
+    curvature_with_a_large_error,
+    curvature_with_a_large_input,
+    almost_convexity,
+    optimisation,
+    gap_from_stability,
+    stability,
+    width,
+    gap,
+)

@@ -1,0 +1,230 @@
+"""Checks of Richards & Kuzborskij (2021) on tangent kernels: Proposition 1 and Theorem 2.
+
+Every left side comes from a dense Jacobian, which the product itself never forms.
+"""
+
+import math
+
+import numpy as np
+from scipy import linalg
+
+from stablegd.base.arrays import Floats
+from stablegd.models.activations import ACTIVATIONS
+from stablegd.models.shallow import ShallowConstants
+from stablegd.models.smoothness import Support
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.spectrum.limit import limit_kernel
+from stablegd.theory.checking.statement import Case, Family, Statement
+from stablegd.theory.shallow import formulas, kernel_formulas
+from stablegd.theory.shallow.checks import kernel_counterexamples
+from stablegd.theory.shallow.conditions import PAPER
+from stablegd.theory.shallow.interpolation import interpolant
+from stablegd.theory.shallow.kernel_formulas import FAILURE_PROBABILITY
+
+_BOUNDED = [name for name, phi in ACTIVATIONS.items() if math.isfinite(phi.max_value)]
+_MOST_DRAWS = 20_000
+_THEOREM = f"{PAPER}, Theorem 2"
+
+
+def _rows(generator: np.random.Generator, n: int, d: int, norm: float) -> Floats:
+    """Draw rows whose lengths are a little below `norm`."""
+    rows = generator.standard_normal((n, d))
+    lengths = norm * generator.uniform(0.8, 1, (n, 1))
+    return np.asarray(rows * lengths / np.linalg.norm(rows, axis=1, keepdims=True))
+
+
+def _start(
+    generator: np.random.Generator, draws: int, d: int, activation: str, paired: bool
+) -> TwoLayerNet:
+    hidden, signs = generator.standard_normal((draws, d)), generator.choice([-1.0, 1.0], draws)
+    if paired:
+        hidden, signs = np.vstack([hidden, hidden]), np.concatenate([signs, -signs])
+    return TwoLayerNet(hidden, signs, activation)
+
+
+def _jacobian(net: TwoLayerNet, inputs: Floats) -> Floats:
+    return np.array([net.jacobian_transpose_product(row[None], [1.0]) for row in inputs])
+
+
+def _constants(net: TwoLayerNet, inputs: Floats) -> ShallowConstants:
+    return ShallowConstants.of(net, Support.of_sample(net, inputs, np.zeros((len(inputs), 1))))
+
+
+def _objective(
+    net: TwoLayerNet, inputs: Floats, residuals: Floats, move: Floats
+) -> tuple[Floats, Floats]:
+    """Return the oracle's strengths for ηT from 0.1 to 10,000, and its objective after a move."""
+    start_risk = float(np.mean(residuals**2)) / 2
+    horizons = np.geomspace(0.1, 1e4, 6)
+    strengths = formulas.oracle_strength(_constants(net, inputs), start_risk, horizons)
+    change = net.with_parameters(net.parameters + move).predict(inputs) - net.predict(inputs)
+    return strengths, np.mean((change - residuals) ** 2) / 2 + strengths * (move @ move) / 2
+
+
+def _draw_limit(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Average the kernel over a fine grid of weights in the plane, by the trapezoid rule."""
+    scale = generator.uniform(0.5, 2)
+    inputs = _rows(generator, 3, 2, generator.uniform(0.1, 2.5) / scale)
+    axis = np.arange(-8, 8.01, 0.1)
+    weights = np.stack(np.meshgrid(axis, axis)).reshape(2, -1)
+    shares = np.exp(-np.sum(weights**2, axis=0) / 2)
+    cases = {}
+    for name, activations in (
+        ("limit_kernel_closed_form", ["erf", "gelu"]),
+        ("limit_kernel_quadrature", ["tanh", "sigmoid", "softplus"]),
+    ):
+        activation = str(generator.choice(activations))
+        slopes = ACTIVATIONS[activation].first(scale * inputs @ weights)
+        mean = inputs @ inputs.T * ((slopes * shares) @ slopes.T) / shares.sum()
+        cases[name] = Case.equal(mean, limit_kernel(inputs, activation, weight_scale=scale).matrix)
+    return cases
+
+
+def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Long rows saturate the neurons, which makes Hoeffding's inequality as tight as it gets."""
+    n, draws = int(generator.integers(1, 6)), int(generator.integers(8, 400))
+    inputs = _rows(generator, n, n + 1, generator.choice([0.2, 1.0, 5.0, 20.0]))
+    activation, paired = str(generator.choice(list(ACTIVATIONS))), generator.random() < 0.5
+    net = _start(generator, draws, n + 1, activation, paired)
+    jacobian, limit = _jacobian(net, inputs), limit_kernel(inputs, activation).matrix
+    deviation = np.linalg.norm(jacobian @ jacobian.T - limit, 2) / n
+    allowed = kernel_formulas.kernel_deviation(
+        _constants(net, inputs), n, draws, FAILURE_PROBABILITY
+    )
+
+    activation = str(generator.choice(_BOUNDED))
+    predictions = _start(generator, draws, n + 1, activation, paired=False).predict(inputs)
+    largest = kernel_formulas.start_prediction(
+        ACTIVATIONS[activation].max_value, n, FAILURE_PROBABILITY
+    )
+    limit, y = limit_kernel(inputs, activation).matrix, generator.uniform(-2, 2, n)
+    whitened = np.linalg.solve(np.linalg.cholesky(limit), np.stack([y - predictions, y], axis=1))
+    distance, from_targets = np.linalg.norm(whitened, axis=0)
+    smallest = float(np.linalg.eigvalsh(limit)[0]) / n
+    return {
+        "kernel_concentration": Case(deviation, allowed),
+        "start_predictions": Case(np.abs(predictions).max(), largest),
+        "distance_from_targets": Case(
+            distance, kernel_formulas.distance_from_targets(from_targets, largest, smallest)
+        ),
+    }
+
+
+def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    n, d = int(generator.integers(1, 9)), int(generator.integers(1, 5))
+    inputs = _rows(generator, n, d, generator.uniform(0.2, 5))
+    activation, paired = str(generator.choice(list(ACTIVATIONS))), generator.random() < 0.5
+    net = _start(generator, int(2 ** generator.uniform(0, 8)), d, activation, paired)
+    jacobian = _jacobian(net, inputs)
+    values = np.linalg.eigvalsh(jacobian @ jacobian.T)
+    if values[0] < 1e-7 * max(1.0, values[-1]):
+        return {}
+    residuals = generator.uniform(-1, 1, n) * 10 ** generator.uniform(-2, 0.5)
+    move = np.linalg.lstsq(jacobian, residuals)[0]
+    found = interpolant(net, inputs, net.predict(inputs) + residuals).squared_distance
+    strengths, objective = _objective(net, inputs, residuals, move)
+    bound = kernel_formulas.oracle_by_empirical_kernel(_constants(net, inputs), strengths, found)
+    # Both are tight, and carry the rounding of a system whose condition number may reach 10⁷.
+    return {
+        "interpolant_distance": Case.equal(move @ move, found, slack=1e-7 * found),
+        "oracle_by_empirical_kernel": Case(
+            objective / strengths, bound / strengths, slack=1e-7 * found
+        ),
+    }
+
+
+def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Take the least width that the theorem allows, and a start that meets Proposition 1."""
+    n = int(generator.integers(1, 5))
+    d, activation = n + int(generator.integers(0, 4)), str(generator.choice(list(ACTIVATIONS)))
+    inputs = _rows(generator, n, d, generator.uniform(0.2, 5))
+    limit = limit_kernel(inputs, activation)
+    kernel = limit.matrix - limit.error * np.eye(n)
+    smallest = float(np.linalg.eigvalsh(kernel)[0]) / n
+    # G does not depend on the width, so one neuron gives it.
+    one_neuron = _constants(TwoLayerNet(np.zeros((1, d)), [1.0], activation), inputs)
+    needed = kernel_formulas.sufficient_draws(one_neuron, n, smallest, FAILURE_PROBABILITY)
+    if needed > _MOST_DRAWS:
+        return {}
+    draws = math.ceil(needed)
+    net = _start(generator, draws, d, activation, generator.random() < 0.5)
+    jacobian, constants = _jacobian(net, inputs), _constants(net, inputs)
+    empirical = jacobian @ jacobian.T
+    allowed = kernel_formulas.kernel_deviation(constants, n, draws, FAILURE_PROBABILITY)
+    if np.linalg.norm(empirical - limit.matrix, 2) / n > allowed:
+        return {}
+    residuals = generator.uniform(-1, 1, n) - net.predict(inputs)
+    move = np.linalg.lstsq(jacobian, residuals)[0]
+    distance = float(residuals @ np.linalg.solve(kernel, residuals))
+    ratio = kernel_formulas.kernel_ratio(allowed, smallest)
+    strengths, objective = _objective(net, inputs, residuals, move)
+    return {
+        "kernel_width_suffices": Case(allowed, smallest / 2),
+        "kernel_ratio": Case(linalg.eigvalsh(limit.matrix, empirical)[-1], ratio),
+        "distance_by_limit_kernel": Case(move @ move, ratio * distance),
+        "oracle_by_limit_kernel": Case(
+            objective, kernel_formulas.oracle_by_limit_kernel(constants, strengths, distance)
+        ),
+    }
+
+
+FAMILIES: tuple[Family, ...] = (
+    Family(
+        (
+            Statement(
+                "kernel_concentration",
+                f"{PAPER}, Proposition 1",
+                "‖K̂ − K‖op ≤ γ = G²·√(ln(2n/δ)/(2m′))",
+                FAILURE_PROBABILITY,
+            ),
+            Statement(
+                "start_predictions",
+                _THEOREM,
+                "max|ŷ₀| ≤ h = B0·√(2·ln(2n/δ))",
+                FAILURE_PROBABILITY,
+            ),
+            Statement(
+                "distance_from_targets", _THEOREM, "√Q ≤ √(yᵀ(nK)⁻¹y) + h/√λ", FAILURE_PROBABILITY
+            ),
+        ),
+        _draw_start,
+    ),
+    Family(
+        (
+            Statement("interpolant_distance", _THEOREM, "min ‖D‖² with JD = r is Q̂ = rᵀ(nK̂)⁻¹r"),
+            Statement("oracle_by_empirical_kernel", _THEOREM, "Δ ≤ ½(1/(ηT) + κ_S)·Q̂ + H²Q̂²/8"),
+        ),
+        _draw_empirical,
+    ),
+    Family(
+        (
+            Statement("kernel_width_suffices", _THEOREM, "γ ≤ λ/2 if m′ ≥ 2G⁴·ln(2n/δ)/λ²"),
+            Statement("kernel_ratio", _THEOREM, "K ⪯ K̂/(1 − γ/λ)"),
+            Statement("distance_by_limit_kernel", _THEOREM, "Q̂ ≤ Q/(1 − γ/λ)"),
+            Statement("oracle_by_limit_kernel", _THEOREM, "Δ ≤ (1/(ηT) + κ_S)·Q + H²Q²/2"),
+        ),
+        _draw_wide,
+    ),
+    Family(
+        (
+            Statement(
+                "limit_kernel_closed_form",
+                f"{_THEOREM}, the limit kernel",
+                "nK = E[JJᵀ], for erf and GELU",
+            ),
+            Statement(
+                "limit_kernel_quadrature",
+                f"{_THEOREM}, the limit kernel",
+                "nK = E[JJᵀ], for tanh, the sigmoid and softplus",
+            ),
+        ),
+        _draw_limit,
+    ),
+)
+COUNTEREXAMPLES = (
+    kernel_counterexamples.concentration_at_a_long_input,
+    kernel_counterexamples.empirical_kernel_without_the_start,
+    kernel_counterexamples.pseudo_inverse,
+    kernel_counterexamples.limit_kernel_without_the_start,
+    kernel_counterexamples.start_predictions_tail,
+)

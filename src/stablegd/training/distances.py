@@ -1,0 +1,67 @@
+"""How far apart the runs are at one step. This is the measured stability."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+
+from stablegd.base.arrays import Floats, Indices, chunks
+from stablegd.models.protocol import HasWeightMatrix, Model
+from stablegd.training.workers import Workers
+
+# Up to this many neighbours every pair's spectral norm is taken; above it, a ring of pairs.
+_ALL_PAIRS_UP_TO = 12
+
+
+@dataclass(frozen=True)
+class Distances:
+    """Mean squared distances, in the Frobenius and the spectral norm. NaN where undefined."""
+
+    to_full: float
+    between: float
+    spectral_to_full: float
+    spectral_between: float
+
+
+def measure_distances(model: Model, weights: Floats, workers: Workers) -> Distances:
+    """Measure the neighbours weights[1:] against the full run weights[0], and against each other.
+
+    Over K neighbours, mean_{i≠j} ‖w_i − w_j‖² = 2/(K − 1)·Σ_i ‖w_i − w̄‖², so all pairs cost O(K).
+    """
+    neighbours, count = weights[1:], len(weights) - 1
+    full = weights[0].astype(np.float64)
+    parts = list(chunks(*neighbours.shape))
+    # Offsets from the full run are small, so their mean does not lose digits to the weights.
+    centre = sum((neighbours[part] - full).sum(axis=0) for part in parts) / count
+    spread = sum(float(np.square(neighbours[part] - full - centre).sum()) for part in parts)
+    to_full = spread / count + float(np.square(centre).sum())
+    between = 2 * spread / (count - 1) if count > 1 else np.nan
+    if not isinstance(model, HasWeightMatrix):
+        return Distances(to_full, between, np.nan, np.nan)
+
+    runs = range(1, count + 1)
+    pairs = [(0, run) for run in runs]
+    pairs += (
+        combinations(runs, 2) if count <= _ALL_PAIRS_UP_TO else ((i, i % count + 1) for i in runs)
+    )
+    size = max(1, min(16, (1 << 20) // weights.shape[1]))
+    batches = [np.array(pairs[start : start + size]) for start in range(0, len(pairs), size)]
+    norms = np.concatenate(
+        list(workers.map_locally(partial(_squared_spectral_norms, model, weights), batches))
+    )
+    spectral_between = float(norms[count:].mean()) if count > 1 else np.nan
+    return Distances(to_full, between, float(norms[:count].mean()), spectral_between)
+
+
+def _squared_spectral_norms(model: HasWeightMatrix, weights: Floats, pairs: Indices) -> Floats:
+    differences = weights[pairs[:, 0]] - weights[pairs[:, 1]]
+    if not (size := float(max(differences.max(), -differences.min()))):
+        return np.zeros(len(pairs))
+    # The products are taken in the run's precision, on a scale where they cannot underflow.
+    differences /= size
+    matrices = model.as_matrices(differences)
+    if matrices.shape[1] < matrices.shape[2]:
+        matrices = matrices.transpose(0, 2, 1)
+    grams = (matrices.transpose(0, 2, 1) @ matrices).astype(np.float64)
+    return size * size * np.linalg.eigvalsh(grams)[:, -1]

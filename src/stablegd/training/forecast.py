@@ -1,0 +1,80 @@
+"""Before training: how much memory it needs, and how long it may take."""
+
+import logging
+import math
+
+from stablegd.base.memory import require_memory
+from stablegd.training.engine import Engine
+from stablegd.training.problem import Problem
+from stablegd.training.rounds import ROUND_PREDICTIONS
+from stablegd.training.workers import Workers
+
+_LONG_SECONDS = 30.0
+_TRIAL_SECONDS = 0.1
+# Steps × rows × parameters below which even a convolutional network is done in seconds
+_PLAINLY_SHORT = 1e8
+
+
+def require_room(
+    problem: Problem,
+    steps: int,
+    checkpoints: int,
+    workers: int,
+    momentum: bool,
+    keep_neighbours: bool,
+) -> float:
+    """Estimate the bytes that training allocates, and refuse the job if they are not free."""
+    size, runs = problem.start.parameters.size, len(problem.shares)
+    # A round's weights stand beside the last round's until it is whole, and a velocity doubles
+    # them. Kept neighbours add two more copies for the best step, and a float64 model.
+    copies = (1 + momentum) * (2 + 2 * keep_neighbours) + 2 * keep_neighbours
+    weights = (copies * runs + checkpoints) * size * problem.dtype.itemsize
+    models = 8 * size * (checkpoints + 8)
+    # A worker holds a few copies of the weights, and a tile of activations for each neuron.
+    scratch = 8 * workers * size * (8 + 200 / problem.start.n_features)
+    records = 8 * (12 * steps + 4 * ROUND_PREDICTIONS * (runs > 1))
+    n_bytes = weights + models + scratch + records + problem.inputs.nbytes
+    require_memory(
+        n_bytes,
+        f"Training {runs:,} run(s) of {size:,} parameters for {steps:,} steps",
+        "Use fewer neighbours (folds in place of leave-one-out), a smaller width or fewer steps.",
+    )
+    return float(n_bytes)
+
+
+def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
+    """Log what a long job will cost. Nothing is timed if the logger has been silenced."""
+    logger = logging.getLogger("stablegd")
+    if not logger.isEnabledFor(logging.WARNING):
+        return
+    runs, steps = len(engine.problem.shares), len(engine.method.step_sizes) - engine.state.step
+    # The steps that one worker takes, one after another.
+    serial = steps * math.ceil(runs / workers.count)
+    if serial * engine.problem.n * engine.problem.start.parameters.size < _PLAINLY_SHORT:
+        return
+    # The first leg may include compiling, so it can only show that the job is short.
+    if engine.time_a_leg(1, workers) * serial < _LONG_SECONDS:
+        return
+    length = 1
+    while True:
+        took = engine.time_a_leg(length, workers)
+        if (seconds := took / length * serial) < _LONG_SECONDS:
+            return
+        if took >= _TRIAL_SECONDS or length >= steps:
+            break
+        length = min(4 * length, steps)
+    # Python shows a warning even where logging was never set up, and this is worth showing.
+    logger.warning(
+        "Training %s run(s) for up to %s steps on %s worker(s). Estimated time: up to %s. "
+        "Estimated memory: %s.",
+        *(f"{number:,}" for number in (runs, steps, workers.count)),
+        _duration(seconds),
+        f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{math.ceil(n_bytes / 1e6)} MB",
+    )
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,129 @@
+"""What a checkpoint is a checkpoint of: the data, the model and the settings of a job."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stablegd.base.arrays import Floats
+from stablegd.models.losses import RobustLoss
+from stablegd.training.engine import Engine
+from stablegd.training.problem import Problem
+
+_PROBED_ROWS = 64
+# What each part is called in a message. A part can depend on those above it, so order matters.
+_PARTS = {
+    "inputs": "the inputs X differ",
+    "loss": "the loss differs",
+    "targets": "the targets y differ",
+    "row_weights": "sample_weight differs",
+    "neighbours": "the neighbours differ",
+    "test_rows": "the test rows differ",
+    "parameters": "the model's starting parameters differ",
+    "predictions": "the model differs, since it predicts otherwise from the same parameters",
+    "losses": "the loss differs",
+    "dtype": "dtype differs",
+    "steps": "the number of steps differs",
+    "automatic": "the step sizes differ",
+    "step_sizes": "the step sizes differ",
+    "momenta": "momentum differs",
+    "weight_decay": "weight_decay differs",
+    "patience": "patience differs",
+    "checkpoints": "the steps listed in checkpoints differ",
+    "keep_neighbours": "keep_neighbours differs",
+}
+_SHOWN = ("loss", "dtype", "steps", "patience", "keep_neighbours")
+
+# Text must agree exactly. Numbers were computed, so another machine may have rounded them apart.
+Identity = Mapping[str, NDArray[Any]]
+
+
+def identify(engine: Engine, marks: set[int], patience: int | None) -> Identity:
+    """Describe a job without its data. How it is shared among workers is no part of that."""
+    problem, method, n = engine.problem, engine.method, engine.problem.n
+    loss, steps, tested = problem.loss, len(method.step_sizes), problem.test_rows
+    automatic = method.step_times_sharpness is not None
+    replacements = slice(n, problem.trained_rows.stop)
+    shares = [
+        rows.astype(np.int64) for share in problem.shares for rows in (share.left_out, share.added)
+    ]
+    predictions, losses = _probe(problem)
+    name = str(getattr(loss, "name", "custom"))
+    parts = {
+        "inputs": _digest(problem.inputs[:n]),
+        "loss": f"{name}({loss.scale!r})" if isinstance(loss, RobustLoss) else name,
+        "targets": _digest(problem.targets[:n]),
+        "row_weights": np.zeros(0) if problem.weights is None else problem.weights[:n],
+        "neighbours": _digest(*shares, problem.inputs[replacements], problem.targets[replacements]),
+        "test_rows": _digest(problem.inputs[tested], problem.targets[tested]),
+        "parameters": _digest(np.asarray(problem.start.parameters, np.float64)),
+        "predictions": predictions,
+        "losses": losses,
+        "dtype": problem.dtype.name,
+        "steps": str(steps),
+        "automatic": str(automatic),
+        "step_sizes": np.zeros(0) if automatic else method.step_sizes,
+        "momenta": np.zeros(0) if method.momenta is None else method.momenta[:steps],
+        "weight_decay": float(method.weight_decay),
+        "patience": str(patience),
+        "checkpoints": _digest(np.array(sorted(marks), np.int64)),
+        "keep_neighbours": str(engine.keep_neighbours),
+    }
+    return {part: np.asarray(value) for part, value in parts.items()}
+
+
+def first_difference(saved: Identity, present: Identity) -> str | None:
+    """Say how the present job differs from the saved one, if it does."""
+    for part, difference in _PARTS.items():
+        there, here = saved[part], present[part]
+        if there.shape != here.shape or there.dtype.kind != here.dtype.kind:
+            return difference
+        if here.dtype.kind == "U":
+            if there != here:
+                return difference + (f" ({there} there, {here} here)" if part in _SHOWN else "")
+            continue
+        relative, absolute = 1e-12, 0.0
+        if part in ("predictions", "losses"):
+            relative = _rounding(present["predictions"])
+            absolute = relative * float(np.abs(here[np.isfinite(here)]).max(initial=0.0))
+        if not np.allclose(there, here, relative, absolute, equal_nan=True):
+            return difference
+    return None
+
+
+def _probe(problem: Problem) -> tuple[Floats, Floats]:
+    """Return some rows' predictions and losses, which is all that any model and loss can show.
+
+    They are taken a little away from the start, where paired neurons predict 0 whatever they are.
+    """
+    start, rows = problem.start.parameters, slice(0, problem.n, -(-problem.n // _PROBED_ROWS))
+    # Not a random generator, whose stream may change with NumPy's version.
+    nudges = (np.arange(1, len(start) + 1, dtype=np.int64) * 40503 % 65537) / 65537 - 0.5
+    moved = problem.start.with_parameters(start + 0.2 * nudges * np.where(start == 0, 1.0, start))
+    inputs = problem.inputs[rows]
+    with np.errstate(all="ignore"):
+        predictions = np.asarray(moved.predict(inputs), np.float64).reshape(len(inputs), -1)
+        losses = problem.loss.value(predictions, problem.targets[rows])
+    return predictions, np.asarray(losses, np.float64)
+
+
+def _rounding(predictions: Floats) -> float:
+    """Allow more if the model evidently computes in single precision."""
+    with np.errstate(over="ignore"):
+        single = np.array_equal(predictions, predictions.astype(np.float32), equal_nan=True)
+    return 1e-4 if single else 1e-10
+
+
+def _digest(*arrays: NDArray[Any]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        if array.dtype.names:
+            # Field by field, since the padding between fields holds anything.
+            digest.update(repr([(n, _digest(array[n])) for n in array.dtype.names]).encode())
+        else:
+            plain = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+            digest.update(f"{plain.dtype.str}{plain.shape}".encode())
+            digest.update(plain.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

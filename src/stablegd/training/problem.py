@@ -1,0 +1,163 @@
+"""A checked training problem: the rows, and which of them each run trains on and watches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from stablegd.backends.leg import Rows
+from stablegd.base.arrays import Floats, Indices, as_weights, frozen
+from stablegd.base.errors import InputError
+from stablegd.base.rows import columns_of, form_of, in_precision
+from stablegd.models.examples import HasOwnPrecision, read_examples
+from stablegd.models.losses import Loss
+from stablegd.models.protocol import Model
+from stablegd.training.neighbours import Neighbours, ReplaceOne
+
+_NO_ROWS = np.zeros(0, np.intp)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One run's rows: the first n less `left_out` plus `added`, with `watched` only predicted."""
+
+    n: int
+    left_out: Indices
+    added: Indices
+    watched: Indices
+
+    def trained(self) -> Indices:
+        """List the rows, on demand: lists for all of leave-one-out would be n × n."""
+        return np.concatenate([np.delete(np.arange(self.n), self.left_out), self.added])
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sample's n rows, then any replacements, then any test rows, and each run's share.
+
+    Attributes:
+        inputs, targets: All rows along the first axis, with any floats in float64.
+        weights: Each row's weight over the sample's total, or None if they are all 1/n.
+        shares: The full run's, then each neighbour's.
+        held_rows: The neighbours' left-out rows, end to end.
+        compared_rows: The held rows if they are not the whole sample, else none. The full run
+            watches them, after the test rows, so that the gap compares like with like.
+    """
+
+    start: Model
+    loss: Loss
+    dtype: np.dtype[Any]
+    inputs: Floats
+    targets: Floats
+    weights: Floats | None
+    n: int
+    shares: list[Share]
+    held_rows: Indices
+    test_rows: Indices
+    compared_rows: Indices
+
+    @property
+    def trained_rows(self) -> slice:
+        """The rows that some run trains on."""
+        return slice(len(self.inputs) - len(self.test_rows))
+
+    def shaped_targets(self, prediction_shape: tuple[int, ...]) -> Floats:
+        """Return the sample's targets, shaped like its predictions where they are as many."""
+        targets = self.targets[: self.n]
+        if targets.shape[1] == self.start.n_outputs:
+            return targets.reshape(self.n, *prediction_shape)
+        return targets[:, 0] if targets.shape[1] == 1 else targets
+
+    def rows(self) -> Rows:
+        """Return the rows as a leg takes them. Every run divides by the whole sample's weight."""
+        weights = np.full(len(self.inputs), 1 / self.n) if self.weights is None else self.weights
+        return Rows(in_precision(self.inputs, self.dtype), self.targets, weights, self.loss)
+
+
+def pose(
+    model: Model,
+    X: object,
+    y: ArrayLike,
+    loss: Loss,
+    neighbours: Neighbours | None,
+    test: tuple[object, ArrayLike] | None,
+    dtype: DTypeLike,
+    sample_weight: ArrayLike | None,
+) -> Problem:
+    """Check the caller's arguments and lay the rows out."""
+    if not isinstance(neighbours, Neighbours | None):
+        raise InputError(
+            f"neighbours is {neighbours!r}. Pass LeaveOneOut(), KFold(10), LeaveGroupOut(groups), "
+            "ReplaceOne(X, y) or None."
+        )
+    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
+        raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
+
+    def examples(inputs: object, targets: object, owner: str) -> tuple[Floats, Floats]:
+        more = read_examples(model, inputs, targets, loss, owner)[2:]
+        for name, new, old in zip("Xy", more, parts[0], strict=True):
+            if form_of(new) != form_of(old):
+                raise InputError(
+                    f"{owner}{name} has rows of {new.dtype} shaped {new.shape[1:]}, but {name} has "
+                    f"rows of {old.dtype} shaped {old.shape[1:]}. Pass both in the same form."
+                )
+        return more
+
+    model, loss, inputs, targets = read_examples(model, X, y, loss)
+    parts = [(inputs, targets)]
+    n = len(parts[0][0])
+    left_out = [] if neighbours is None else neighbours.left_out(*parts[0])
+    added = [_NO_ROWS] * len(left_out)
+    if isinstance(neighbours, ReplaceOne):
+        parts.append(examples(neighbours.X, neighbours.y, "ReplaceOne's "))
+        added = list(n + np.arange(len(left_out))[:, None])
+    first_test_row = sum(len(part[0]) for part in parts)
+    if test is not None:
+        parts.append(examples(*test, "The test "))
+    inputs, targets = (frozen(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
+
+    held_rows = np.concatenate([_NO_ROWS, *left_out])
+    compared_rows = _NO_ROWS if np.array_equal(np.sort(held_rows), np.arange(n)) else held_rows
+    test_rows = np.arange(first_test_row, len(inputs))
+    shares = [Share(n, _NO_ROWS, _NO_ROWS, np.concatenate([test_rows, compared_rows]))]
+    shares += [Share(n, rows, new, rows) for rows, new in zip(left_out, added, strict=True)]
+    precision = _precision(dtype, model, *columns_of(inputs), targets, model.parameters)
+    weights = None
+    if sample_weight is not None:
+        weights = np.ones(len(inputs))
+        weights[:n] = _shares_of_weight(as_weights(sample_weight, n), held_rows)
+        weights[n:first_test_row] = weights[held_rows[: first_test_row - n]]
+    rows = held_rows, test_rows, compared_rows
+    return Problem(model, loss, precision, inputs, targets, weights, n, shares, *rows)
+
+
+def _shares_of_weight(weights: Floats, held_rows: Indices) -> Floats:
+    if len(held_rows) and not weights[held_rows].any():
+        raise InputError("Every left-out row has weight zero. Leave out rows that have weight.")
+    scaled = weights / weights.max()
+    return np.asarray(scaled / scaled.sum())
+
+
+def _precision(dtype: DTypeLike, model: Model, *arrays: Floats) -> np.dtype[Any]:
+    precision: np.dtype[Any] | None
+    try:
+        precision = np.dtype(dtype)
+    except TypeError:
+        precision = None
+    if precision is None or precision not in (np.float32, np.float64):
+        raise InputError(f"dtype is {dtype!r}. Use 'float32' or 'float64'.")
+    if isinstance(model, HasOwnPrecision):
+        if precision.itemsize < model.precision.itemsize:
+            raise InputError(
+                "dtype is float32, but a module runs in its own dtype, which is float64. "
+                "Call module.float() instead."
+            )
+        precision = model.precision
+    largest = max(float(np.abs(array).max()) for array in arrays if array.dtype.kind == "f")
+    if largest > float(np.finfo(precision.name).max) ** 0.45:
+        raise InputError(
+            f"The data or the weights reach {largest:.3g}, whose square is too large for "
+            f"{precision}. Scale them down."
+        )
+    return precision

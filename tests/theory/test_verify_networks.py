@@ -1,0 +1,51 @@
+"""The checks of Richards & Rabbat's results for networks, and the derivatives that they rest on."""
+
+import numpy as np
+import oracles
+import pytest
+from checking import assert_family_holds_and_can_fail
+
+from stablegd.models.losses import as_loss
+from stablegd.theory.weak.checks import (
+    network_constants,
+    network_curvature,
+    network_risk,
+    network_sizes,
+)
+from stablegd.theory.weak.checks.small_networks import Task
+
+MODULES = network_constants, network_curvature, network_sizes, network_risk
+FAMILIES = [family for module in MODULES for family in module.FAMILIES]
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.statements[0].name)
+def test_each_statement_holds_and_can_fail(family):
+    assert_family_holds_and_can_fail(family, count=15)
+
+
+@pytest.mark.parametrize(
+    ("build", "printed", "corrected"),
+    [
+        (network_sizes.sparse_hidden_norm, (1032 / 360, 37 / 60), (1032 / 360, 1032 / 360)),
+        (network_sizes.sparse_short_run, (75 / 36, 1), (25 / 36, 1)),
+        (network_risk.unlimited_step, (np.hypot(1, 50**0.5 - 1) - 1, 0.05), (0.2952593, 2)),
+    ],
+)
+def test_counterexamples(build, printed, corrected):
+    example = build()
+    assert example.reproduced
+    assert example.printed == pytest.approx(printed)
+    assert example.corrected == pytest.approx(corrected)
+
+
+@pytest.mark.parametrize("trained", oracles.TRAINED)
+@pytest.mark.parametrize("loss", oracles.LOSSES)
+def test_dense_derivatives_and_descent_match_autograd(loss, trained):
+    net, (X, y) = oracles.network(2, 3, "gelu", trained), oracles.sample(4, 2, loss)
+    task = Task(net, as_loss(oracles.library_loss(loss)), X, y)
+    path = task.descend(0.3, 2)
+    oracles.assert_close(path, oracles.descend(net, X, y, loss, [0.3, 0.3]))
+    losses, risk = task.losses(task.model(path)), oracles.risk_function(net, X[[1]], y[[1]], loss)
+    oracles.assert_close(losses.values[2], oracles.row_losses(net, path[2], X, y, loss))
+    oracles.assert_close(losses.gradients[2, 1], oracles.gradient(risk, path[2]))
+    oracles.assert_close(losses.hessians[2, 1], oracles.dense_hessian(risk, path[2]))

@@ -1,0 +1,74 @@
+"""The checks of Richards & Rabbat's general results: they hold, they can fail, and they bite."""
+
+import numpy as np
+import oracles
+import pytest
+from checking import assert_family_holds_and_can_fail
+
+from stablegd.models.losses import as_loss
+from stablegd.theory.checking.exact import Population
+from stablegd.theory.checking.judge import draw_cases, judge
+from stablegd.theory.weak import formulas
+from stablegd.theory.weak.checks import cocoercivity, counterexamples, generalisation, optimisation
+from stablegd.theory.weak.checks.problems import Problem, waves
+
+FAMILIES = cocoercivity.FAMILIES + generalisation.FAMILIES + optimisation.FAMILIES
+ERROR = formulas.optimisation_error
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.statements[0].name)
+def test_each_family_holds_and_can_fail(family):
+    assert_family_holds_and_can_fail(family)
+
+
+@pytest.mark.parametrize(
+    ("function", "wrong", "name"),
+    [
+        ("expansion", lambda eta, epsilon: 1 + eta * epsilon / 2, "weakly_convex_distance"),
+        ("segment_negativity", lambda epsilon, rho, length: epsilon, "pointwise_expansiveness"),
+        ("cocoercivity_defect", lambda e, D, rho: e * D**2, "pointwise_cocoercivity_measured"),
+        ("optimisation_error", lambda d, t, G: ERROR(d, t, 0 * G), "generalised_training_risk"),
+    ],
+)
+def test_a_formula_without_its_nonconvex_term_is_caught(monkeypatch, function, wrong, name):
+    monkeypatch.setattr(formulas, function, wrong)
+    ((family, statement),) = ((f, s) for f in FAMILIES for s in f.statements if s.name == name)
+    assert judge(statement, draw_cases(family, 30, True, seed=0)[name]).violations
+
+
+def test_the_counterexamples():
+    found = [example() for example in counterexamples.COUNTEREXAMPLES]
+    assert all(example.reproduced for example in found)
+    figures = [(*example.printed, example.corrected[1]) for example in found]
+    expected = [
+        (1, 0.5, 1),
+        (0.5, 0, 0.5),
+        (0.75, 0.5**0.5, 0.625**0.5),
+        (1.953518, 1.946895, 1.978335),
+        (1.953518, 1.948365, 1.973450),
+        (1.953518, 1.948365, 1.973450),
+    ]
+    np.testing.assert_allclose(figures, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("trained", oracles.TRAINED)
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_the_dense_derivatives_match_autograd(loss, trained):
+    net, (X, y) = oracles.network(2, 3, "gelu", trained), oracles.sample(3, 2, loss)
+    shares = np.array([0.5, 0.3, 0.2])
+    problem = Problem(net, as_loss(loss), Population(X, y, shares))
+    points = net.parameters + np.array([[0.0], [0.3]])
+    risk = oracles.risk_function(net, X, y, loss, shares)
+    for point, gradient, hessian in zip(points, *problem.derivatives(points, shares), strict=True):
+        oracles.assert_close(gradient, oracles.gradient(risk, point))
+        oracles.assert_close(hessian, oracles.dense_hessian(risk, point))
+
+
+def test_a_wave_attains_its_constants():
+    x, shares = np.array([[1.2, 1.6]]), np.ones(1)
+    problem = waves(np.zeros(2), Population(x, np.zeros(1), shares))
+    constants, steepest = problem.constants(np.ones(1)), x[0] * np.pi / 8
+    assert problem.losses(steepest) == pytest.approx(1)
+    assert constants.lipschitz == pytest.approx(np.hypot(*problem.derivatives(steepest, shares)[0]))
+    assert constants.weak_convexity[0] == pytest.approx(problem.negativity(np.zeros(2), shares))
+    assert (constants.smoothness, constants.hessian_lipschitz) == pytest.approx((4, 8))
