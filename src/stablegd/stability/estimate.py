@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, Indices, as_count
 from stablegd.base.blas import single_threaded_blas
-from stablegd.base.errors import InputError
+from stablegd.base.errors import DuplicateRowsWarning, InputError, MeasurementWarning
 from stablegd.base.memory import require_memory
 from stablegd.base.rows import as_rows
 from stablegd.models.examples import read_inputs
@@ -75,7 +75,7 @@ class LeaveOneOutEstimate:
         if step > self.trusted_through:
             warnings.warn(
                 f"The estimate is trusted only through step {self.trusted_through}.",
-                RuntimeWarning,
+                MeasurementWarning,
                 stacklevel=2,
             )
         given = as_rows(X, "X")
@@ -204,6 +204,6 @@ def _warn_of_twins(run: Run[Any]) -> None:
         warnings.warn(
             f"{repeats:,} row(s) repeat an earlier one, and a twin left in flatters leave-one-out. "
             "To judge the error, train with neighbours=KFold(10).",
-            UserWarning,
+            DuplicateRowsWarning,
             stacklevel=3,
         )

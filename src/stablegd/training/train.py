@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from stablegd.base.arrays import as_count, as_positive
 from stablegd.base.blas import single_threaded_blas
-from stablegd.base.errors import DivergenceError, InputError
+from stablegd.base.errors import DivergenceError, InputError, StepSizeWarning
 from stablegd.models.losses import LossLike, as_loss
 from stablegd.models.protocol import require_model
 from stablegd.models.smoothness import Support
@@ -126,7 +126,7 @@ def train(
         warnings.warn(
             "The first step already passes stop_exponent's horizon, so no step is taken. Use a "
             "smaller step size.",
-            RuntimeWarning,
+            StepSizeWarning,
             stacklevel=2,
         )
     if horizon is not None:
@@ -145,7 +145,7 @@ def train(
         warnings.warn(
             f"The run ended at ηT = {run.step_sizes.sum():.3g}, before stop_exponent's "
             f"{problem.n**stop_exponent:.3g}. Allow more steps.",
-            RuntimeWarning,
+            StepSizeWarning,
             stacklevel=2,
         )
     # Weight decay may raise the risk by as much as it lowers the penalty.
@@ -154,7 +154,7 @@ def train(
         warnings.warn(
             f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}, so "
             f"the step size is too large. A safe one is {_step_to_suggest(problem, steps):.3g}.",
-            RuntimeWarning,
+            StepSizeWarning,
             stacklevel=2,
         )
     return run
