@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stablegd.base.errors import Notice
+
 
 @contextmanager
 def warnings_into(notices: list[str]) -> Iterator[None]:
@@ -12,7 +14,8 @@ def warnings_into(notices: list[str]) -> Iterator[None]:
         warnings.simplefilter("always")
         yield
     for warning in caught:
-        sentence = str(warning.message)
+        sentence, kind = str(warning.message), warning.category
         # Deprecations and the like are for a programmer, and say nothing about the result.
-        if warning.category in (UserWarning, RuntimeWarning) and sentence not in notices:
+        about_result = issubclass(kind, Notice) or kind in (UserWarning, RuntimeWarning)
+        if about_result and sentence not in notices:
             notices.append(sentence)
