@@ -174,7 +174,7 @@ def test_a_later_failure_warns_and_does_not_end_the_loop():
     (module, X, y), loss = classifier(), nn.CrossEntropyLoss()
     monitor = sg.Monitor(module, torch.optim.SGD(module.parameters()), loss, [(X, y)], every=1)
     module.requires_grad_(False)
-    with pytest.warns(RuntimeWarning, match="Step 1 was not measured.*no parameter"):
+    with pytest.warns(sg.MeasurementWarning, match="Step 1 was not measured.*no parameter"):
         monitor.step()
     assert monitor.table().largest.isna().tolist() == [False, True]
     assert not monitor.table().diverged.any()

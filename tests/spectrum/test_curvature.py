@@ -49,7 +49,7 @@ def test_thick_restarts(monkeypatch):
 def test_an_unconverged_result_is_flagged_and_honest(max_products, monkeypatch):
     monkeypatch.setattr(lanczos, "_LONGEST_BASIS", 24)
     net, (X, y) = network(4, 20, trained="both"), sample(50, 4)
-    with pytest.warns(RuntimeWarning, match="not converged"):
+    with pytest.warns(sg.ConvergenceWarning, match="not converged"):
         result = sg.curvature(net, X, y, max_products=max_products)
     spectrum = np.linalg.eigvalsh(oracles.hessian(net, X, y))
     assert not result.smallest_converged

@@ -55,7 +55,7 @@ def test_a_wide_network_approaches_it():
 
 def test_too_few_nodes_are_reported_with_an_error_that_covers_the_truth(monkeypatch):
     monkeypatch.setattr(limit, "_NODE_COUNTS", (1, 2))
-    with pytest.warns(RuntimeWarning, match="not converged"):
+    with pytest.warns(sg.ConvergenceWarning, match="not converged"):
         found = limit_kernel(ROWS, weight_scale=0.6)
     assert not found.converged
     assert 1e-6 < np.linalg.norm(found.matrix - by_gauss_hermite("tanh", 0.6), 2) < found.error

@@ -12,7 +12,7 @@ import numpy as np
 from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import Floats, as_count, as_positive
 from stablegd.base.blas import single_threaded_blas
-from stablegd.base.errors import InputError
+from stablegd.base.errors import InputError, MeasurementWarning
 from stablegd.monitor.update import Update, updates
 from stablegd.spectrum.hessian import tolerance_for, without_rounding
 from stablegd.spectrum.lanczos import extreme_eigenvalues
@@ -132,7 +132,7 @@ class Monitor:
             if not self._records:
                 raise
             # Hours of training are worth more than one row.
-            warnings.warn(f"Step {record.step} was not measured. {error}", RuntimeWarning, 3)
+            warnings.warn(f"Step {record.step} was not measured. {error}", MeasurementWarning, 3)
         record.margin = record.learning_rate * record.largest
         record.threshold = min(group.threshold for group in groups)
         record.estimated_growth = max(group.growth(record.smallest) for group in groups)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, as_count, as_positive, as_weights
 from stablegd.base.blas import single_threaded_blas
-from stablegd.base.errors import InputError
+from stablegd.base.errors import ConvergenceWarning, InputError
 from stablegd.models.examples import HasOwnPrecision, read_examples
 from stablegd.models.losses import Loss, LossLike
 from stablegd.models.protocol import HasCurvatureFloor, Model, Operator, require_model
@@ -66,7 +66,7 @@ def curvature(
     """Measure both ends of the spectrum of ∇²[(1/n)·Σ_i g(f(x_i), y_i)], without forming it.
 
     The work is done in float64, or in a PyTorch module's own dtype. If an end has not converged,
-    its flag is False and a RuntimeWarning says so.
+    its flag is False and a ConvergenceWarning says so.
 
     Args:
         X: The inputs or, without `y`, a DataLoader of (inputs, targets) batches.
@@ -107,7 +107,7 @@ def curvature(
         warnings.warn(
             f"The curvature has not converged after {products} products: the residuals are "
             f"{smallest.residual:.1e} and {largest.residual:.1e}. Raise max_products or tolerance.",
-            RuntimeWarning,
+            ConvergenceWarning,
             stacklevel=2,
         )
     return result

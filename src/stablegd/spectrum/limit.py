@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from stablegd.base.arrays import Floats, as_floats, as_positive, choose, chunks
-from stablegd.base.errors import InputError
+from stablegd.base.errors import ConvergenceWarning, InputError
 from stablegd.base.memory import require_memory
 
 _NODE_COUNTS = (4, 8, 16, 32)
@@ -89,7 +89,7 @@ def limit_kernel(
 
     This is the mean of `tangent_kernel` over the hidden weights of a network with output weights of
     ±1/√width and a trained first layer. It is n times Richards & Kuzborskij's K. If the quadrature
-    has not converged, a RuntimeWarning says so.
+    has not converged, a ConvergenceWarning says so.
 
     Args:
         X: (n, d). A vector is read as one column.
@@ -115,7 +115,7 @@ def limit_kernel(
             return LimitKernel(matrix, error, converged=True)
     warnings.warn(
         f"The limit kernel has not converged with {count} nodes: its error is about {error:.1e}.",
-        RuntimeWarning,
+        ConvergenceWarning,
         stacklevel=2,
     )
     return LimitKernel(matrix, error, converged=False)
