@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from stablegd.apps.analyse.experiment import measured
 from stablegd.apps.report.drawing import BOUND_COLOURS
 from stablegd.apps.studies import plots
 from stablegd.apps.studies.study import Row, Study, bound_columns, by_name
@@ -55,14 +55,14 @@ def measure(case: Case, seed: int) -> list[Row]:
     )
     declared = Declared(teacher.max_input_norm, teacher.max_target)
     found = by_name(shallow_bounds(Setting(run, declared)))
-    rows = []
-    for step, stability in zip(run.checkpoints[2:], measured(run.stability)[2:], strict=True):
+    stabilities, gaps, rows = np.asarray(run.stability), np.asarray(run.gap), []
+    for step, stability in zip(run.checkpoints[2:], stabilities[2:], strict=True):
         row: Row = {
             "width": case.width,
             "rows": case.rows,
             "horizon": _STEP_SIZE * step,
             "stability_measured": stability,
-            "gap_measured": measured(run.gap)[step],
+            "gap_measured": gaps[step],
         }
         for column, (_, name, _) in _BOUNDS.items():
             row |= bound_columns(column, found[name], step)
