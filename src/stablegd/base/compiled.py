@@ -1,15 +1,82 @@
 """Compile a function with Numba on first use, and keep the machine code for later processes."""
 
+import hashlib
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
+from numba.core import caching, serialize
+
+from stablegd.base.files import write_atomically
+
+# These change the machine code, and Numba's own key leaves them out.
+_NUMBA_SETTINGS = ("OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML")
 
 
-def compiled(function: Callable[..., None], **options: object) -> Any:
-    """Return the compiled function, which releases the GIL."""
+def compiled(function: Callable[..., None], depends_on: object = (), **options: object) -> Any:
+    """Return the compiled function, which releases the GIL. Its cache never makes a call fail.
+
+    Args:
+        function: What to compile.
+        depends_on: Every value from outside the function's file that is built into its code.
+            The `repr` becomes part of the cache's key.
+        **options: For `numba.njit`.
+    """
     options |= {"nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no folder can be written to
-        return numba.njit(**options)(function)
+    dispatcher = numba.njit(**options)(function)
+    # A set prints in another order in each process.
+    ordered = {name: sorted(x) if isinstance(x, set) else x for name, x in options.items()}
+    with suppress(RuntimeError):  # no folder can be written to
+        dispatcher._cache = _DiskCache(function, (depends_on, ordered))
+    return dispatcher
+
+
+class _DiskCache(caching.FunctionCache):  # type: ignore[misc]
+    """One file for each key, with a checksum. A damaged file is a miss, and so is written anew.
+
+    Numba's own cache runs whatever its index points to. That can be damaged code or, after a
+    failed write or a race between processes, the code of another key.
+    """
+
+    def __init__(self, function: Callable[..., None], depends_on: object) -> None:
+        super().__init__(function)
+        self.key = (
+            depends_on,
+            function.__module__,
+            self._impl.locator.get_source_stamp(),
+            (numba.__version__, llvmlite.__version__),
+            [getattr(numba.config, name, None) for name in _NUMBA_SETTINGS],
+        )
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        path = self._path(signature, context.codegen())
+        try:
+            checksum, _, code = path.read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != _checksum(path, code):
+            return None
+        return self._impl.rebuild(context, pickle.loads(code))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if self._impl.check_cachable(result):
+            path = self._path(signature, result.codegen)
+            code = serialize.dumps(self._impl.reduce(result))
+            with suppress(OSError):
+                self._impl.locator.ensure_cache_path()
+                write_atomically({path: _checksum(path, code) + b"\n" + code})
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        # Numba's part of the key holds the argument types and the processor compiled for.
+        key = repr((self.key, self._index_key(signature, codegen)))
+        digest = hashlib.sha256(key.encode()).hexdigest()[:24]
+        return Path(self.cache_path, f"{self._impl.filename_base}.{digest}.nbc")
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).hexdigest().encode()

@@ -99,11 +99,11 @@ def _erf(z: Vector) -> tuple[Vector, Vector]:
 
 
 def _gelu(z: Vector) -> tuple[Vector, Vector]:
-    """z·Φ(z) = max(z, 0) − |z|·Φ(−|z|), and the slopes at z and −z sum to 1."""
+    """z·Φ(z) = max(z, 0) − |z|·Φ(−|z|), and the derivatives at z and −z sum to 1."""
     size, bell, tail = _gaussian_tail(z, math.sqrt(0.5))
     below = tail * 0.5
-    left_slope = below - size * bell * (1 / math.sqrt(2 * math.pi))
-    return z.at_least(0.0) - size * below, z.if_negative(left_slope, 1.0 - left_slope)
+    left_derivative = below - size * bell * (1 / math.sqrt(2 * math.pi))
+    return z.at_least(0.0) - size * below, z.if_negative(left_derivative, 1.0 - left_derivative)
 
 
 VECTOR_ACTIVATIONS: dict[str, Callable[[Vector], tuple[Vector, Vector]]] = {

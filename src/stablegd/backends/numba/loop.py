@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
+import scipy
 
 from stablegd.backends.numba.tiles import backward, forward
+from stablegd.backends.numba.vectors import VECTOR_BYTES
 from stablegd.backends.numba.workspace import BLOCK_ROWS, TILE_ROWS, Workspace
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.compiled import compiled
@@ -24,14 +27,18 @@ _helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model
 
 
 def _cached_on_disk(function: Callable[..., None]) -> Any:
-    """Numba notices edits to this file alone, so the name carries a digest of the whole kernel."""
+    """Key the cache on the whole kernel's source and on what it works out while compiling.
+
+    The vector width follows the host, even where Numba compiles for a generic processor. NumPy and
+    SciPy compute the polynomials' coefficients.
+    """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    function.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:12]
-    return compiled(function)
+    digest = hashlib.sha256(sources).hexdigest()
+    return compiled(function, (digest, VECTOR_BYTES, np.__version__, scipy.__version__))
 
 
 @_helper
-def _loss_and_slope(loss: int, scale: float, f: float, y: float) -> tuple[float, float]:
+def _loss_and_derivative(loss: int, scale: float, f: float, y: float) -> tuple[float, float]:
     """Return g(f, y) and g′(f, y), by the formulas of `models.losses`."""
     error = f - y
     if loss == SQUARED:
@@ -75,8 +82,8 @@ def _forward_tile(work: Workspace, inputs: Floats, rows: Indices, first: int) ->
     for offset in range(count, padded):
         for column in range(work.tile.shape[1]):
             work.tile[offset, column] = 0
-        for output in range(work.pulls.shape[1]):
-            work.pulls[offset, output] = 0
+        for output in range(work.grad_outputs.shape[1]):
+            work.grad_outputs[offset, output] = 0
     forward(work, padded)
     return count
 
@@ -94,9 +101,9 @@ def _take_step(work: Workspace, step_size: float, momentum: float, weight_decay:
     squared_length = 0.0
     for index in range(len(parameters)):
         direction = gradient[index] + weight_decay * parameters[index]
-        carried = momentum * velocity[index] + direction
-        move = step_size * (direction + momentum * carried)
-        velocity[index] = carried
+        new_velocity = momentum * velocity[index] + direction
+        move = step_size * (direction + momentum * new_velocity)
+        velocity[index] = new_velocity
         parameters[index] -= move
         gradient[index] = 0
         squared_length += move * move
@@ -122,7 +129,12 @@ def run_leg(
     predictions: Floats,
     step_lengths: Floats,
 ) -> None:
-    """Take the steps of a `Leg`, and fill the last four arrays as `LegResult` describes."""
+    """Take one step of Nesterov's method for each step size, and fill the last four arrays.
+
+    The first three have an entry for the start and one after each step: the weighted risk, the
+    largest |g′| on the trained rows, and the predictions. Those are for the watched rows and then,
+    if there is room, for the trained ones. `step_lengths` has the length of each move.
+    """
     steps, outputs = len(step_sizes), targets.shape[1]
     watch_trained = predictions.shape[1] > len(watched_rows)
     for step in range(steps + 1):
@@ -132,32 +144,34 @@ def run_leg(
                     prediction = network_scale * work.sums[offset, output]
                     predictions[step, first + offset, output] = prediction
 
-        risk, largest_slope = 0.0, 0.0
+        risk, largest_derivative = 0.0, 0.0
         for first in range(0, len(trained_rows), TILE_ROWS):
             count = _forward_tile(work, inputs, trained_rows, first)
             for offset in range(count):
                 row = trained_rows[first + offset]
-                level = _log_sum_exp(work.sums, offset, network_scale) if loss == SOFTMAX else 0.0
+                log_sum = _log_sum_exp(work.sums, offset, network_scale) if loss == SOFTMAX else 0.0
                 for output in range(outputs):
                     prediction = network_scale * work.sums[offset, output]
                     if watch_trained:
                         predictions[step, len(watched_rows) + first + offset, output] = prediction
                     target = targets[row, output]
                     if loss == SOFTMAX:
-                        surprise = level - prediction
-                        value, slope = target * surprise, math.exp(-surprise) - target
+                        minus_log_p = log_sum - prediction
+                        value, derivative = target * minus_log_p, math.exp(-minus_log_p) - target
                     else:
-                        value, slope = _loss_and_slope(loss, loss_scale, prediction, target)
+                        value, derivative = _loss_and_derivative(
+                            loss, loss_scale, prediction, target
+                        )
                     risk += weights[row] * value
-                    largest_slope = max(largest_slope, abs(slope))
-                    work.pulls[offset, output] = network_scale * weights[row] * slope
+                    largest_derivative = max(largest_derivative, abs(derivative))
+                    work.grad_outputs[offset, output] = network_scale * weights[row] * derivative
                 if outputs == 1:
-                    pull = work.pulls[offset, 0]
+                    grad_output = work.grad_outputs[offset, 0]
                     for column in range(work.tile.shape[1]):
-                        work.tile[offset, column] *= pull
+                        work.tile[offset, column] *= grad_output
             if step < steps:
                 backward(work, count)
-        risks[step], largest_slopes[step] = risk, largest_slope
+        risks[step], largest_slopes[step] = risk, largest_derivative
 
         if step < steps:
             step_lengths[step] = _take_step(work, step_sizes[step], momenta[step], weight_decay)

@@ -2,7 +2,7 @@
 
 These functions emit vector code (see `vectors`). Their loops over `count()` run in the kernel, and
 their loops over `range()` are unrolled. A tile is padded to whole blocks with rows whose inputs and
-pulls are zero.
+output gradients are zero.
 """
 
 from collections.abc import Callable
@@ -42,27 +42,29 @@ def _by_column(matrix: Array, first: Index, offset: int, term: Index) -> Vector:
 
 
 def _sum_inputs(work: SimpleNamespace, panel: Index, first: Index) -> None:
-    """values[row] = Σ_a tile[row, a]·hidden[a], for one block of rows."""
+    """activations[row] = Σ_a tile[row, a]·hidden[a], for one block of rows."""
     inputs = work.tile.shape[1]
     sums = _block_product(
         partial(_by_row, work.tile, first), work.hidden, panel, inputs, BLOCK_ROWS
     )
     for row, vector in zip(_block(first), sums, strict=True):
-        work.values.store(vector, panel, row)
+        work.activations.store(vector, panel, row)
 
 
 def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
     for code, activation in enumerate(VECTOR_ACTIVATIONS.values()):
         with work.activation.equals(code):
             for row in rows.count(_ACTIVATED_TOGETHER):
-                value, slope = activation(work.values.load(panel, row, count=_ACTIVATED_TOGETHER))
-                work.values.store(value, panel, row)
-                work.slopes.store(slope, panel, row)
+                value, derivative = activation(
+                    work.activations.load(panel, row, count=_ACTIVATED_TOGETHER)
+                )
+                work.activations.store(value, panel, row)
+                work.derivatives.store(derivative, panel, row)
 
 
 @emitted
 def forward(work: SimpleNamespace, rows: Index) -> None:
-    """Fill `values`, `slopes` and `sums` for the first `rows` rows of the tile."""
+    """Fill `activations`, `derivatives` and `sums` for the first `rows` rows of the tile."""
     panels, outputs, _ = work.output.shape
     for output in outputs.count():
         for row in rows.count():
@@ -75,38 +77,38 @@ def forward(work: SimpleNamespace, rows: Index) -> None:
             weights = work.output.load(panel, output)
             for first in rows.count(BLOCK_ROWS):
                 for row in _block(first):
-                    work.lane_sums.add(work.values.load(panel, row) * weights, output, row)
+                    work.lane_sums.add(work.activations.load(panel, row) * weights, output, row)
     for output in outputs.count():
         for row in rows.count():
             work.sums.store_total(work.lane_sums.load(output, row), row, output)
 
 
 def _add_output_gradient(work: SimpleNamespace, panel: Index, rows: Index) -> None:
-    """output_gradient[c] += Σ_row pulls[row, c]·values[row]."""
+    """output_gradient[c] += Σ_row grad_outputs[row, c]·activations[row]."""
     for output in work.output.shape[1].count():
-        total = Sum(work.values.zero())
+        total = Sum(work.activations.zero())
         for first in rows.count(BLOCK_ROWS):
             head, *rest = (
-                work.pulls.broadcast(row, output) * work.values.load(panel, row)
+                work.grad_outputs.broadcast(row, output) * work.activations.load(panel, row)
                 for row in _block(first)
             )
             total.add(sum(rest, head))
         work.output_gradient.add(total.vector, panel, output)
 
 
-def _pull_through_output(work: SimpleNamespace, panel: Index, rows: Index) -> None:
-    """slopes[row] *= Σ_c pulls[row, c]·output[c]."""
+def _backward_through_output(work: SimpleNamespace, panel: Index, rows: Index) -> None:
+    """derivatives[row] *= Σ_c grad_outputs[row, c]·output[c]."""
     outputs = work.output.shape[1]
     for first in rows.count(BLOCK_ROWS):
         factors = _block_product(
-            partial(_by_row, work.pulls, first), work.output, panel, outputs, BLOCK_ROWS
+            partial(_by_row, work.grad_outputs, first), work.output, panel, outputs, BLOCK_ROWS
         )
         for row, factor in zip(_block(first), factors, strict=True):
-            work.slopes.store(work.slopes.load(panel, row) * factor, panel, row)
+            work.derivatives.store(work.derivatives.load(panel, row) * factor, panel, row)
 
 
 def _add_hidden_gradient(work: SimpleNamespace, panel: Index, rows: Index, factor: Vector) -> None:
-    """hidden_gradient[a] += factor·Σ_row tile[row, a]·slopes[row].
+    """hidden_gradient[a] += factor·Σ_row tile[row, a]·derivatives[row].
 
     The inputs are split into blocks of nearly equal height, since a low block leaves the
     multipliers idle: 9 inputs are 4 + 5, not 6 + 3.
@@ -120,26 +122,27 @@ def _add_hidden_gradient(work: SimpleNamespace, panel: Index, rows: Index, facto
         for height in range(1, BLOCK_ROWS + 1):
             with size.equals(height):
                 left = partial(_by_column, work.tile, first)
-                sums = _block_product(left, work.slopes, panel, rows, height)
+                sums = _block_product(left, work.derivatives, panel, rows, height)
                 for column, vector in zip(_block(first, height), sums, strict=True):
                     work.hidden_gradient.add(vector * factor, panel, column)
 
 
 @emitted
 def backward(work: SimpleNamespace, rows: Index) -> None:
-    """Add the tile's share to the gradient, given `pulls` and what `forward` left.
+    """Add the tile's share to the gradient, given `grad_outputs` and what `forward` left.
 
-    With one output, pull·output splits into a factor for each row and one for each neuron, which
-    saves a pass over the slopes. The caller has then multiplied each row of the tile by its pull.
+    With one output, grad_output·output splits into a factor for each row and one for each neuron,
+    which saves a pass over `derivatives`. The caller has then multiplied each row of the tile by
+    its `grad_outputs`.
     """
     panels, outputs, _ = work.output.shape
     for panel in panels.count():
-        with work.both.equals(1):
+        with work.trains_output.equals(1):
             _add_output_gradient(work, panel, rows)
         factor = Sum(work.output.zero())
         with outputs.equals(1):
             factor.add(work.output.load(panel))
         with outputs.at_most(2).equals(2):
             factor.add(factor.vector.like(1.0))
-            _pull_through_output(work, panel, rows)
+            _backward_through_output(work, panel, rows)
         _add_hidden_gradient(work, panel, rows, factor.vector)

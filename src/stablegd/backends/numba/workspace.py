@@ -25,18 +25,18 @@ class Workspace(NamedTuple):
     parameters: Floats  # the trained weights as one vector; `hidden` and `output` view its memory
     gradient: Floats  # laid out the same way
     velocity: Floats  # laid out the same way
-    hidden: Floats  # (P, d, L)
-    output: Floats  # (P, k, L)
-    hidden_gradient: Floats  # (P, d, L)
-    output_gradient: Floats  # (P, k, L)
+    hidden: Floats  # (P, d, L), the first layer's weights
+    output: Floats  # (P, k, L), the output weights
+    hidden_gradient: Floats  # (P, d, L), the gradient in `hidden`
+    output_gradient: Floats  # (P, k, L), the gradient in `output`
     tile: Floats  # (R, d), the tile's inputs
-    values: Floats  # (P, R, L), the sums hidden·x and then φ of them
-    slopes: Floats  # (P, R, L), φ′ and then the gradient with respect to the sums
+    activations: Floats  # (P, R, L), the pre-activations hidden·x and then φ of them
+    derivatives: Floats  # (P, R, L), φ′ and then the gradient in the pre-activations
     lane_sums: Floats  # (k, R, L), the predictions before their lanes are added
     sums: Floats  # (R, k), the predictions before scaling
-    pulls: Floats  # (R, k), the gradient with respect to `sums`
+    grad_outputs: Floats  # (R, k), the output gradients: the risk's gradient in `sums`
     activation: int  # the position in VECTOR_ACTIVATIONS
-    both: int  # 1 if the output weights are trained
+    trains_output: int  # 1 if the output weights are trained
     width: int
 
 
@@ -64,13 +64,13 @@ def new_workspace(layers: Layers, activation: str, dtype: np.dtype[Any]) -> Work
         hidden_gradient=gradient[:boundary].reshape(panels, d, lanes),
         output_gradient=gradient[boundary:].reshape(panels, k, lanes),
         tile=aligned(TILE_ROWS, d),
-        values=aligned(panels, TILE_ROWS, lanes),
-        slopes=aligned(panels, TILE_ROWS, lanes),
+        activations=aligned(panels, TILE_ROWS, lanes),
+        derivatives=aligned(panels, TILE_ROWS, lanes),
         lane_sums=aligned(k, TILE_ROWS, lanes),
         sums=aligned(TILE_ROWS, k),
-        pulls=aligned(TILE_ROWS, k),
+        grad_outputs=aligned(TILE_ROWS, k),
         activation=list(VECTOR_ACTIVATIONS).index(activation),
-        both=int(layers.both),
+        trains_output=int(layers.both),
         width=width,
     )
     parameters[boundary:] = _to_panels(layers.output, work)
