@@ -6,12 +6,13 @@ import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
 import stablegd
-from stablegd.cli.main import main
+from stablegd.cli.main import app, main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -30,7 +31,15 @@ def run_commands(text):
             assert stop.value.code == 0, words
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda p: p.name)
+def reference():
+    return "".join(page.read_text() for page in PAGES if page.parent.name == "reference")
+
+
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=page_name)
 def test_examples_run_in_order_and_print_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
@@ -40,13 +49,12 @@ def test_examples_run_in_order_and_print_what_the_page_shows(page, tmp_path, mon
             run_commands(text)
             continue
         test = doctest.DocTestParser().get_doctest(text, names, page.name, "", 0)
-        failed, attempted = runner.run(test, clear_globs=False)
-        assert attempted
-        assert not failed
+        assert runner.run(test, clear_globs=False).attempted
         names = test.globs
+    assert not runner.failures
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_no_example_escapes_and_no_link_is_broken(page):
     unexecuted = blocks(page, "python") + blocks(page, "console")
     assert not unexecuted, "write examples as pycon or sh blocks, which are executed"
@@ -56,6 +64,11 @@ def test_no_example_escapes_and_no_link_is_broken(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in stablegd.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+def test_the_reference_has_every_public_name_once():
+    listed = re.findall(r"^::: stablegd\.(\w+)$", reference(), re.MULTILINE)
+    assert sorted(listed) == sorted(stablegd.__all__)
+
+
+def test_the_reference_has_the_flags_of_every_command():
+    listed = re.findall(r"<!-- flags: (\w+) -->", reference())
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
