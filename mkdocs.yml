@@ -2,7 +2,7 @@ site_name: stablegd
 site_description: Train a neural network and see how well it generalises, with no validation split.
 site_dir: build/site
 use_directory_urls: false # so that the pages also open from the disk
-hooks: [docs/command_flags.py]
+hooks: [docs/hooks.py]
 exclude_docs: |
   *.py
   __pycache__/
@@ -16,9 +16,10 @@ validation:
 theme:
   name: material
   font: false # web fonts would need the network
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  features: [navigation.footer, navigation.sections, search.highlight]
   palette:
     primary: blue grey
+extra_css: [style.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -37,6 +38,8 @@ plugins:
           options:
             docstring_options:
               warn_missing_types: false
+            docstring_section_style: list
+            extensions: [docs/hooks.py:ConstantDefaults]
             filters: ["!^_"]
             heading_level: 3
             members_order: source
