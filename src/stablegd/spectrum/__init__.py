@@ -1,1 +1,1 @@
-"""Extreme eigenvalues of the Hessian, from products alone."""
+"""The Hessian's extreme eigenvalues, and tangent kernels."""

@@ -1,6 +1,10 @@
-"""The extreme eigenvalues of the Hessian of a model's mean loss."""
+"""The extreme eigenvalues of the Hessian of a model's mean loss, on arrays or on a loader."""
+
+from __future__ import annotations
 
 import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +13,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, as_count, as_positive, as_weights
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import ConvergenceWarning, InputError
-from stablegd.models.examples import HasOwnPrecision, read_examples
-from stablegd.models.losses import Loss, LossLike
+from stablegd.base.rows import form_of
+from stablegd.base.threads import single_threaded_blas
+from stablegd.models.examples import Examples, HasOwnPrecision, read_examples
+from stablegd.models.losses import LossLike
 from stablegd.models.protocol import HasCurvatureFloor, Model, Operator, require_model
-from stablegd.spectrum.batches import Batches
 from stablegd.spectrum.lanczos import extreme_eigenvalues
 
 # Rounding moves an eigenvalue by up to about this many units in the last place of the norm.
 _ROUNDING_UNITS = 8
+# A loader's data up to this size are kept. Larger data are read again for every product.
+_KEPT_BYTES = 256 << 20
+_PAIRS = "Pass X and y, or a DataLoader whose batches are (inputs, targets)."
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,13 @@ class Curvature:
     from inside the spectrum, so only `lower_bound` is a guarantee.
 
     Attributes:
+        smallest: λmin, measured. It is negative where the risk is not convex. For a PyTorch
+            module, either end is reported as 0 if it is within rounding of 0.
+        largest: λmax, measured, which is also called the sharpness.
+        smallest_residual: ‖Hv − λv‖ for `smallest` and its unit vector v.
+        largest_residual: The same for `largest`.
+        smallest_converged: Whether `smallest_residual` is within the tolerance.
+        largest_converged: Whether `largest_residual` is within the tolerance.
         lower_bound: A number that no eigenvalue is below: for two layers, the exact smallest
             eigenvalue of the Hessian's residual part. −inf for a model that offers none.
         products: The number of Hessian-vector products used.
@@ -69,7 +83,11 @@ def curvature(
     its flag is False and a ConvergenceWarning says so.
 
     Args:
-        X: The inputs or, without `y`, a DataLoader of (inputs, targets) batches.
+        model: The model, at the parameters to measure at. Only the trained ones count.
+        X: The inputs (n, d) or, without `y`, a DataLoader or a list of (inputs, targets) batches.
+            A loader must give the same rows on every pass, in any order.
+        y: The targets, as for `train`.
+        loss: g, as for `train`.
         sample_weight: (n,), for the weighted mean loss. There is then no `lower_bound`.
         tolerance: The largest residual accepted, as a fraction of the Hessian's norm. The
             default is 10⁻⁹, or 10⁻⁵ for a float32 module.
@@ -80,7 +98,7 @@ def curvature(
     """
     require_model(model)
     tolerance = tolerance_for(model, tolerance)
-    operator, floor = hessian_of(model, X, y, loss, sample_weight, chunk_rows)
+    operator, floor = _hessian_of(model, X, y, loss, sample_weight, chunk_rows)
     # A module has threads of its own, and BLAS's would spin on their cores between products.
     with single_threaded_blas() if isinstance(model, HasOwnPrecision) else nullcontext():
         smallest, largest, products = extreme_eigenvalues(
@@ -113,37 +131,6 @@ def curvature(
     return result
 
 
-def hessian_of(
-    model: Model,
-    X: Any,
-    y: ArrayLike | None,
-    loss: LossLike,
-    sample_weight: ArrayLike | None = None,
-    chunk_rows: int | None = None,
-) -> tuple[Operator, float]:
-    """Return v ↦ ∇²R·v for `curvature`'s arguments, and a number that no eigenvalue is below."""
-    if y is not None:
-        model, loss, inputs, targets = read_examples(model, X, y, loss)
-    elif sample_weight is not None:
-        raise InputError("sample_weight needs rows in a fixed order. Pass X and y as arrays.")
-    else:
-        batches = Batches(model, X, loss)
-        if batches.kept is None or len(batches.kept) > 1:
-            return batches.hessian_operator(), -np.inf
-        model, loss, inputs, targets = batches.kept[0]
-    weights: Floats = np.ones(len(inputs))
-    if sample_weight is not None:
-        weights = as_weights(sample_weight, len(inputs))
-    weights, floor = weights / weights.sum(), -np.inf
-    # A floor leaves out the loss's own curvature, which only a convex loss makes safe.
-    if isinstance(model, HasCurvatureFloor) and np.ptp(weights) == 0 and loss.convex:
-        floor = model.curvature_floor(inputs, targets, loss)
-    if chunk_rows is None:
-        return model.hessian_operator(inputs, targets, loss, weights), floor
-    size = as_count(chunk_rows, "chunk_rows")
-    return _chunked_hessian(model, inputs, targets, loss, weights, size), floor
-
-
 def tolerance_for(model: Model, requested: float | None) -> float:
     """Return the tolerance asked for, or else the default for the model's precision."""
     single = isinstance(model, HasOwnPrecision) and model.precision == np.float32
@@ -165,16 +152,117 @@ def without_rounding(model: Model, smallest: float, largest: float) -> tuple[flo
     return (smallest if abs(smallest) > noise else 0.0, largest if abs(largest) > noise else 0.0)
 
 
-def _chunked_hessian(
-    model: Model, inputs: Floats, targets: Floats, loss: Loss, weights: Floats, chunk_rows: int
-) -> Operator:
-    # Every row keeps its own weight. A mean of the chunks' means would overweight a short last one.
+def sum_of(operators: Callable[[], Iterable[Operator]]) -> Operator:
+    """Add operators that are made anew in each product, so that few are in memory at once."""
+
     def product(direction: Floats) -> Floats:
-        total = np.zeros_like(direction)
-        for start in range(0, len(inputs), chunk_rows):
-            rows = slice(start, start + chunk_rows)
-            part = model.hessian_operator(inputs[rows], targets[rows], loss, weights[rows])
-            total += part(direction)
-        return total
+        return sum((operator(direction) for operator in operators()), np.zeros_like(direction))
 
     return product
+
+
+def _hessian_of(
+    model: Model,
+    X: Any,
+    y: ArrayLike | None,
+    loss: LossLike,
+    sample_weight: ArrayLike | None,
+    chunk_rows: int | None,
+) -> tuple[Operator, float]:
+    """Return v ↦ ∇²R·v for `curvature`'s arguments, and a number that no eigenvalue is below."""
+    if y is not None:
+        model, loss, inputs, targets = read_examples(model, X, y, loss)
+    elif sample_weight is not None:
+        raise InputError("sample_weight needs rows in a fixed order. Pass X and y as arrays.")
+    else:
+        batches = _Batches(model, X, loss)
+        if batches.kept is None or len(batches.kept) > 1:
+            return sum_of(batches.operators), -np.inf
+        model, loss, inputs, targets = batches.kept[0]
+    weights: Floats = np.ones(len(inputs))
+    if sample_weight is not None:
+        weights = as_weights(sample_weight, len(inputs))
+    weights, floor = weights / weights.sum(), -np.inf
+    # A floor leaves out the loss's own curvature, which only a convex loss makes safe.
+    if isinstance(model, HasCurvatureFloor) and np.ptp(weights) == 0 and loss.convex:
+        floor = model.curvature_floor(inputs, targets, loss)
+    if chunk_rows is None:
+        return model.hessian_operator(inputs, targets, loss, weights), floor
+    size = as_count(chunk_rows, "chunk_rows")
+    chunks = [slice(start, start + size) for start in range(0, len(inputs), size)]
+
+    def operators() -> Iterator[Operator]:
+        for rows in chunks:
+            yield model.hessian_operator(inputs[rows], targets[rows], loss, weights[rows])
+
+    return sum_of(operators), floor
+
+
+class _Batches:
+    """A loader that must give the same rows on every pass, in any order.
+
+    Attributes:
+        n: The number of rows.
+        kept: The batches, joined if their rows are alike, or None if they are too large to keep.
+    """
+
+    def __init__(self, model: Model, loader: object, loss: LossLike) -> None:
+        if not isinstance(loader, Iterable) or hasattr(loader, "shape"):
+            raise InputError(f"y is missing. {_PAIRS}")
+        if isinstance(loader, Iterator):
+            raise InputError(
+                "The batches can be read only once. Pass the DataLoader itself, or a list of them."
+            )
+        self._model, self._loader, self._loss = model, loader, loss
+        self._signature: tuple[int, int] | None = None
+        self.n, size, kept = 0, 0, []
+        for batch in self._read():
+            self.n += len(batch.inputs)
+            size += batch.inputs.nbytes + batch.targets.nbytes
+            if size <= _KEPT_BYTES:
+                # A loader may fill the same tensors again.
+                inputs, targets = batch.inputs.copy(), batch.targets.copy()
+                kept.append(batch._replace(inputs=inputs, targets=targets))
+        if not self.n:
+            raise InputError(f"The loader gives no batches. {_PAIRS}")
+        self.kept = _joined(kept) if size <= _KEPT_BYTES else None
+        if self.kept is not None:
+            for _ in self._read():  # random data would otherwise go unnoticed
+                pass
+
+    def operators(self) -> Iterator[Operator]:
+        """Weight every row by 1/n. A mean of the batches' means would overweight a short one."""
+        for model, loss, inputs, targets in self.kept or self._read():
+            yield model.hessian_operator(inputs, targets, loss, np.full(len(inputs), 1 / self.n))
+
+    def _read(self) -> Iterator[Examples]:
+        """Pass over the loader, and refuse it if its rows have changed."""
+        count = checksum = 0
+        for pair in self._loader:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                size = f" of {len(pair)}" if isinstance(pair, tuple | list) else ""
+                raise InputError(f"A batch is a {type(pair).__name__}{size}. {_PAIRS}")
+            X, y = pair
+            if isinstance(X, list) and all(hasattr(part, "detach") for part in X):
+                X = tuple(X)  # a DataLoader turns a tuple of inputs into a list of tensors
+            batch = read_examples(self._model, X, y, self._loss, "A batch's ")
+            self._loss, count = batch.loss, count + len(batch.inputs)
+            for row in range(len(batch.inputs)):
+                inputs, targets = batch.inputs[row : row + 1], batch.targets[row : row + 1]
+                # The square keeps exchanged targets from cancelling, as a checksum is linear.
+                checksum += zlib.crc32(targets.tobytes(), zlib.crc32(inputs.tobytes())) ** 2
+            yield batch
+        if self._signature not in (None, (count, checksum)):
+            raise InputError(
+                "The loader gives other rows on each pass, so its loss has no one Hessian. Turn "
+                "off random augmentation, sampling and drop_last, or pass list(loader)."
+            )
+        self._signature = count, checksum
+
+
+def _joined(batches: list[Examples]) -> list[Examples]:
+    if len({(form_of(batch.inputs), form_of(batch.targets)) for batch in batches}) > 1:
+        return batches
+    inputs = np.concatenate([batch.inputs for batch in batches])
+    targets = np.concatenate([batch.targets for batch in batches])
+    return [batches[0]._replace(inputs=inputs, targets=targets)]

@@ -7,6 +7,8 @@ over K. The quadrature runs over K. A few nodes then serve inputs of any size, w
 Gauss-Hermite nodes in u and v must grow like the squared norm.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 import warnings
@@ -32,7 +34,7 @@ class LimitKernel:
     """The kernel at infinite width.
 
     Attributes:
-        matrix: (n, n), on the scale of `tangent_kernel`.
+        matrix: (n, n), k(x_i, x_j), on the scale of `tangent_kernel`.
         error: The estimated quadrature error of any entry or eigenvalue. It is the Frobenius norm
             of the change when the nodes were last doubled, and 0 for a closed form.
         converged: Whether `error` is at most 10⁻⁸ of the matrix's Frobenius norm.
@@ -93,6 +95,8 @@ def limit_kernel(
 
     Args:
         X: (n, d). A vector is read as one column.
+        activation: φ: "tanh", "sigmoid", "erf", "softplus" or "gelu".
+        weight_scale: The standard deviation of each hidden weight.
     """
     name = choose(activation, {name: name for name in _EXPECTATIONS}, "activation")
     scale, inputs = as_positive(weight_scale, "weight_scale"), as_floats(X, "X")

@@ -1,5 +1,7 @@
 """The empirical tangent kernel of any model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 
@@ -22,7 +24,9 @@ def tangent_kernel(model: Model, X: object, other: object = None) -> Floats:
     whole Jacobian is never formed.
 
     Args:
-        other: The inputs for the columns. The default is X, which gives a symmetric result.
+        model: The model, at the parameters to take the Jacobian at.
+        X: The n inputs for the rows, in any form that the model takes.
+        other: The n′ inputs for the columns. The default is X, which makes the result symmetric.
 
     Returns:
         (n, n′) for one output, and (n, k, n′, k) for k outputs.
