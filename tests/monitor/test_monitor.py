@@ -1,6 +1,7 @@
 """The monitor's numbers, against dense Hessians and real optimisers."""
 
 import copy
+import re
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stablegd as sg
 from stablegd.monitor import snapshot
-from stablegd.monitor.update import updates
+from stablegd.monitor.monitor import updates
 
 
 def classifier(rows=40, width=4):
@@ -126,6 +127,13 @@ def test_threshold_and_growth_are_those_of_sgd_on_a_quadratic(settings):
     assert abs(w[1]) > 10
     assert update.growth(-0.5) == pytest.approx(w[2].item() / before)
     assert update.growth(0.5) == 1
+
+
+def test_help_explains_every_column():
+    module, X, y = classifier()
+    optimiser = torch.optim.SGD(module.parameters())
+    table = sg.Monitor(module, optimiser, nn.CrossEntropyLoss(), [(X, y)]).table()
+    assert re.findall(r"\| `(\w+)` \|", sg.Monitor.table.__doc__) == list(table)
 
 
 def test_warm_starts_save_products():

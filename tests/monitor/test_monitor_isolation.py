@@ -1,6 +1,7 @@
 """Training is the same, bit for bit, with the monitor and without."""
 
 import contextlib
+import functools
 import random
 
 import numpy as np
@@ -52,11 +53,19 @@ def seeded():
     return torch.Generator().manual_seed(3)
 
 
+def jittered(rows, generator):
+    X, y = data.default_collate(rows)
+    return X + generator.rand() / 10, y
+
+
 LOADERS = {
     "shuffled": lambda: data.DataLoader(data.Subset(Noisy(), range(20)), 8, shuffle=True),
     "own generator": lambda: data.DataLoader(Noisy(), 8, shuffle=True, generator=seeded()),
     "sampler's generator": lambda: data.DataLoader(
         Noisy(), 8, sampler=data.WeightedRandomSampler(range(24), 24, generator=seeded())
+    ),
+    "collate function's generator": lambda: data.DataLoader(
+        Noisy(), 8, collate_fn=functools.partial(jittered, generator=np.random.RandomState(1))
     ),
     "batch sampler": lambda: data.DataLoader(Noisy(), batch_sampler=Epochs()),
     "stream": lambda: data.DataLoader(Stream(), 8),

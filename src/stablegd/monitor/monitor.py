@@ -1,5 +1,7 @@
 """The monitor itself. PyTorch, pandas and Matplotlib are imported only when they are needed."""
 
+from __future__ import annotations
+
 import math
 import os
 import warnings
@@ -11,9 +13,8 @@ import numpy as np
 
 from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import Floats, as_count, as_positive
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError, MeasurementWarning
-from stablegd.monitor.update import Update, updates
+from stablegd.base.threads import single_threaded_blas
 from stablegd.spectrum.hessian import tolerance_for, without_rounding
 from stablegd.spectrum.lanczos import extreme_eigenvalues
 
@@ -50,9 +51,15 @@ class Monitor:
 
     Call `step` after each `optimiser.step()`, and `table` or `plot` at any time. Step 0 is measured
     at once. Measurements are made in evaluation mode, on a private copy of the module and on probe
-    rows that are drawn once. docs/monitor.md describes the columns.
+    rows that are drawn once.
+
+    The global random generators are restored, as are those in the attributes of the data set, the
+    collate function and the loss function. If one of these draws from a generator in a closure or
+    a global variable, that generator moves on.
 
     Args:
+        module: The network that your loop trains.
+        optimiser: Its optimiser. The Hessian covers the parameters that this updates.
         loss_function: Takes (outputs, targets) and returns the batch's mean loss.
         loader: A DataLoader or a list, of (inputs, targets) batches.
         every: The number of steps between measurements.
@@ -64,10 +71,10 @@ class Monitor:
 
     def __init__(
         self,
-        module: "torch.nn.Module",
-        optimiser: "torch.optim.Optimizer",
-        loss_function: "Callable[[torch.Tensor, torch.Tensor], torch.Tensor]",
-        loader: "DataLoader[Any] | Sequence[Any]",
+        module: torch.nn.Module,
+        optimiser: torch.optim.Optimizer,
+        loss_function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        loader: DataLoader[Any] | Sequence[Any],
         every: int = 50,
         *,
         probe_rows: int = 512,
@@ -99,14 +106,37 @@ class Monitor:
         if self._steps % self._every == 0:
             self._record(self._unmeasured[-1])
 
-    def table(self) -> "pd.DataFrame":
-        """Return one row for each measurement."""
+    def table(self) -> pd.DataFrame:
+        """Return one row for each measurement. Whatever could not be measured is NaN.
+
+        | Column | Kind | Meaning |
+        |---|---|---|
+        | `step` | | The number of calls to `step` so far |
+        | `learning_rate` | | η, the largest among the parameter groups |
+        | `loss` | measured | The mean loss on the probe rows, in evaluation mode |
+        | `smallest` | measured | λmin of that loss's Hessian |
+        | `largest` | measured | λmax, the sharpness |
+        | `margin` | measured | η·λmax |
+        | `threshold` | | The margin above which SGD is unstable on a quadratic, or NaN if not SGD |
+        | `estimated_growth` | estimated | The factor by which λmin lets a step part two runs |
+        | `estimated_total_growth` | estimated | The product of those factors since step 0 |
+        | `smallest_residual` | measured | A true eigenvalue lies within this of `smallest` |
+        | `largest_residual` | measured | The same for `largest` |
+        | `smallest_converged` | | Whether `smallest_residual` is within the tolerance |
+        | `largest_converged` | | Whether `largest_residual` is within the tolerance |
+        | `diverged` | | Whether a parameter, the loss or the Hessian was not finite |
+        | `products` | | The number of Hessian-vector products used |
+        """
         import pandas as pd
 
         return pd.DataFrame([asdict(record) for record in self._records])
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the table, and save it if given a path. The suffix chooses the format."""
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the table, and return the figure.
+
+        Args:
+            path: Where to save it too. The suffix chooses the format.
+        """
         from stablegd.monitor.figure import draw
 
         figure = draw(self.table())
@@ -142,12 +172,12 @@ class Monitor:
 
     def _measure(self, record: _Record) -> None:
         from stablegd.backends.pytorch.settings import recording
-        from stablegd.monitor.randomness import undisturbed
+        from stablegd.monitor.probe import forked_generators
         from stablegd.monitor.snapshot import Snapshot
 
         # NumPy's idle threads would take cores from PyTorch's.
         quiet = np.errstate(all="ignore")
-        with undisturbed(self._loss_function), recording(), single_threaded_blas(), quiet:
+        with forked_generators(self._loss_function), recording(), single_threaded_blas(), quiet:
             snapshot = Snapshot(self._module, self._optimiser, self._loss_function, self._probe)
             model, size = snapshot.model, snapshot.model.parameters.size
             record.loss = snapshot.loss()
@@ -178,6 +208,58 @@ class Monitor:
             smallest = last.smallest + change * taken / len(self._unmeasured)
             total *= max(group.growth(smallest) for group in groups)
         return total
+
+
+@dataclass(frozen=True)
+class Update:
+    """One parameter group's settings at one step. Only SGD's are modelled beyond the rate.
+
+    On a quadratic with curvature λ, PyTorch's SGD follows w″ = a·w′ − b·w. With momentum β and
+    dampening τ, a = 1 + β − (1 − τ)ηλ and b = β. With Nesterov's momentum, a = (1 + β)(1 − ηλ) and
+    b = β(1 − ηλ). The larger root of z² − az + b is the growth per step.
+    """
+
+    learning_rate: float
+    is_sgd: bool = False
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
+
+    @property
+    def threshold(self) -> float:
+        """The ηλ at which a root passes −1, or NaN if the optimiser is not SGD."""
+        if not self.is_sgd:
+            return math.nan
+        gain = 1 + 2 * self.momentum if self.nesterov else 1 - self.dampening
+        return 2 * (1 + self.momentum) / gain if gain > 0 else math.inf
+
+    def growth(self, smallest: float) -> float:
+        """Return the growth per step at the eigenvalue min(smallest, 0). Plainly, it is 1 + ηε."""
+        if smallest >= 0:
+            return 1.0
+        push, beta = -self.learning_rate * smallest, self.momentum
+        if self.nesterov:
+            a, b = (1 + beta) * (1 + push), beta * (1 + push)
+        else:
+            a, b = 1 + beta + (1 - self.dampening) * push, beta
+        return (a + math.sqrt(abs(a * a - 4 * b))) / 2
+
+
+def updates(optimiser: torch.optim.Optimizer) -> list[Update]:
+    """Return each group's present settings. A group that has no learning rate gets NaN."""
+    import torch
+
+    found = []
+    for group in optimiser.param_groups:
+        rate = math.nan if group.get("lr") is None else float(group["lr"])
+        if not isinstance(optimiser, torch.optim.SGD):
+            found.append(Update(rate))
+        elif not group["momentum"]:  # SGD then ignores the dampening
+            found.append(Update(rate, True))
+        else:
+            beta, dampening = float(group["momentum"]), float(group["dampening"])
+            found.append(Update(rate, True, beta, dampening, group["nesterov"]))
+    return found
 
 
 def _check(module: object, optimiser: object, loss_function: object) -> None:

@@ -1,12 +1,16 @@
-"""Draw a few of a loader's batches without running the loader.
+"""Draw a few of a loader's batches, and leave the loader and the random generators as they were.
 
 Iterating a DataLoader would move its generator and its sampler's, and would start or reset its
 persistent workers. So a copy of the sampler picks the rows, and they are fetched in this process.
 """
 
 import copy
+import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +19,11 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
-from stablegd.monitor.randomness import seed_globals, undisturbed
 
 # A sampler may have no end, so rows are chosen among its first million.
 _MOST_INDICES = 1_000_000
+# Generators sit in settings, a few levels down. Anything longer or deeper is taken to be data.
+_DEEPEST, _LONGEST = 10, 64
 _REMEDY = "Pass a list of (inputs, targets) batches in place of the loader."
 
 
@@ -31,9 +36,11 @@ def draw_probe(loader: DataLoader[Any] | Sequence[Any], rows: int, seed: int) ->
     """Return private copies of batches that hold at most `rows` rows between them."""
     generator = np.random.default_rng(seed)
     if isinstance(loader, DataLoader):
-        with undisturbed(loader.dataset, loader.sampler, loader.batch_sampler, loader.collate_fn):
-            seed_globals(seed)
-            return _take(_stand_in(loader, rows, generator), rows, generator)
+        with forked_generators(loader.dataset, loader.collate_fn):
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+            torch.default_generator.manual_seed(seed)
+            return _take(_private_loader(loader, rows, generator), rows, generator)
     if not isinstance(loader, Sequence):
         raise InputError(
             f"The loader is a {type(loader).__name__}, which reading might use up. Pass a "
@@ -42,7 +49,49 @@ def draw_probe(loader: DataLoader[Any] | Sequence[Any], rows: int, seed: int) ->
     return _take(_shuffled(loader, generator), rows, generator)
 
 
-def _stand_in(loader: DataLoader[Any], rows: int, generator: np.random.Generator) -> Iterable[Any]:
+@contextmanager
+def forked_generators(*owners: object) -> Iterator[None]:
+    """Restore the global generators on leaving, and those among the owners' attributes."""
+    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    devices = range(torch.cuda.device_count() if started else 0)
+    with torch.random.fork_rng(devices, device_type="cuda"), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        for item in _held_by(owners):
+            if isinstance(item, torch.Generator):
+                stack.callback(item.set_state, item.get_state())
+            elif isinstance(item, np.random.Generator):
+                stack.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
+            elif isinstance(item, np.random.RandomState):
+                stack.callback(item.set_state, item.get_state(legacy=False))
+            elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+                stack.callback(item.setstate, item.getstate())
+        yield
+
+
+def _held_by(owners: Iterable[object]) -> Iterable[object]:
+    """Return the owners, their attributes and items, those that these hold, and so on."""
+    found: dict[int, object] = {}
+    for _ in range(_DEEPEST):
+        new = {id(item): item for item in owners if id(item) not in found}
+        found |= new
+        owners = [part for item in new.values() for part in _parts(item)]
+    return found.values()
+
+
+def _parts(item: object) -> Iterable[object]:
+    if isinstance(item, list | tuple | dict):
+        return islice(item.values() if isinstance(item, dict) else item, _LONGEST)
+    if isinstance(item, partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, MethodType):
+        return [item.__self__]
+    return () if isinstance(item, type | ModuleType) else getattr(item, "__dict__", {}).values()
+
+
+def _private_loader(
+    loader: DataLoader[Any], rows: int, generator: np.random.Generator
+) -> Iterable[Any]:
     """Return a loader of its own, with no workers, over random rows of those the user's visits."""
     dataset, collate = loader.dataset, loader.collate_fn
     if isinstance(dataset, IterableDataset):
@@ -83,9 +132,9 @@ def _shallow_copy(item: Any) -> Any:
     # A copy with a finaliser would close the original's files.
     if not isinstance(item, Dataset) or hasattr(item, "__del__") or isinstance(item, list | dict):
         return item
-    twin = object.__new__(type(item))
-    vars(twin).update({name: _shallow_copy(part) for name, part in vars(item).items()})
-    return twin
+    duplicate = object.__new__(type(item))
+    vars(duplicate).update({name: _shallow_copy(part) for name, part in vars(item).items()})
+    return duplicate
 
 
 def _take(batches: Iterable[Any], rows: int, generator: np.random.Generator) -> list[Batch]:

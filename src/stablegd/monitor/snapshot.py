@@ -7,7 +7,7 @@ mean of single rows' losses.
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import groupby, islice
+from itertools import chain, groupby, islice, starmap
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, form_of
 from stablegd.models.protocol import Operator
 from stablegd.monitor.probe import Batch
+from stablegd.spectrum.hessian import sum_of
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
@@ -63,13 +64,10 @@ class Snapshot:
         sizes = [len(x) * m.layout.row_bytes + m.parameters.nbytes for m, x, _ in self._pieces]
         room = 1 if len(sizes) == 1 else int((np.cumsum(sizes) <= _KEPT_BYTES).sum())
         kept = [operator_of(*piece) for piece in self._pieces[:room]]
+        whole = sum_of(lambda: chain(kept, starmap(operator_of, self._pieces[room:])))
 
         def product(direction: Floats) -> Floats:
-            total = np.zeros_like(direction)
-            for operator in kept:
-                total += operator(direction)
-            for piece in self._pieces[room:]:
-                total += operator_of(*piece)(direction)
+            total = whole(direction)
             if not np.isfinite(np.linalg.norm(total)):
                 raise FloatingPointError("The Hessian is not finite.")
             return total
@@ -83,14 +81,14 @@ def _private_copy(module: nn.Module, optimiser: torch.optim.Optimizer) -> nn.Mod
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _private_copy(module.module, optimiser)
     # deepcopy refuses a tensor with a history, such as an output kept from the last forward pass.
-    stand_ins = {
+    detached = {
         id(value): value.detach().clone()
         for layer in module.modules()
         for value in [*vars(layer).values(), *layer.buffers(recurse=False)]
         if isinstance(value, Tensor) and not value.is_leaf
     }
     try:
-        twin = copy.deepcopy(module, stand_ins)
+        duplicate = copy.deepcopy(module, detached)
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"The module cannot be copied ({error}). Remove whatever copy.deepcopy refuses."
@@ -98,19 +96,19 @@ def _private_copy(module: nn.Module, optimiser: torch.optim.Optimizer) -> nn.Mod
     updated = {id(weight) for group in optimiser.param_groups for weight in group["params"]}
     if not any(id(weight) in updated for weight in module.parameters()):
         raise InputError("The optimiser updates none of the module's parameters. Pass its own.")
-    for original, weight in zip(module.parameters(), twin.parameters(), strict=True):
+    for original, weight in zip(module.parameters(), duplicate.parameters(), strict=True):
         if nn.parameter.is_lazy(weight):
             continue  # from_torch says what to do
         weight.requires_grad_(original.requires_grad and id(original) in updated)
         if not weight.isfinite().all():
             raise FloatingPointError("A parameter is not finite.")
-    for layer in twin.modules():
+    for layer in duplicate.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False  # the same gradient, in a form that has a derivative
-    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in twin.parameters()):
-        twin.float()
-    twin.eval()
-    return twin
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in duplicate.parameters()):
+        duplicate.float()
+    duplicate.eval()
+    return duplicate
 
 
 def _pieces(
