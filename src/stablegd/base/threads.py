@@ -40,16 +40,6 @@ def single_threaded_blas() -> Iterator[None]:
         yield
 
 
-class _Limits(threading.local):
-    of_process = SharedSetting(lambda: _limited(process_wide=True))
-
-    def __init__(self) -> None:
-        self.of_thread = SharedSetting(lambda: _limited(process_wide=False))
-
-
-_limits = _Limits()
-
-
 @contextmanager
 def _limited(*, process_wide: bool) -> Iterator[None]:
     """Hold the libraries of one kind to one thread."""
@@ -67,6 +57,16 @@ def _limited(*, process_wide: bool) -> Iterator[None]:
         if process_wide or thread == threading.get_ident():
             for library, count in before:
                 _set_threads(library, count)
+
+
+class _Limits(threading.local):
+    of_process = SharedSetting(lambda: _limited(process_wide=True))
+
+    def __init__(self) -> None:
+        self.of_thread = SharedSetting(lambda: _limited(process_wide=False))
+
+
+_limits = _Limits()
 
 
 @functools.cache
