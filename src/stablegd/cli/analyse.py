@@ -1,11 +1,13 @@
 """`stablegd analyse`. The numerical packages are imported only once the command runs."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
+from stablegd.apps.report.folder import check_folder
 from stablegd.base.errors import InputError
 from stablegd.cli import long_runs, table_options as shared
 from stablegd.cli.terminal import progress_bar, say
@@ -64,11 +66,14 @@ def analyse(
     if scheme is None:
         raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, loo or auto.")
 
-    from stablegd.apps.analyse.dataset import encode, has_many_codes
-    from stablegd.apps.report.folder import check_folder, write_files
+    check_folder(out, _OUTPUTS, file)
+
+    import pandas as pd
+
+    from stablegd.apps.analyse import analysis as sg
+    from stablegd.tables.numbers import is_number
     from stablegd.tables.task import prepare
 
-    check_folder(out, _OUTPUTS, file)
     columns = partial(
         prepare,
         shared.load_table(file, example, options),
@@ -78,36 +83,44 @@ def analyse(
         categorical=categorical or (),
         keep=keep or (),
     )
-    prepared = columns(task=task)
-    reason = prepared.task_reason
-    if task is None and has_many_codes(prepared):
-        prepared = columns(task="regression")
+    table = columns(task=task)
+    reason, labels = table.task_reason, set(table.y if table.task == "classification" else ())
+    if task is None and len(labels) > 2 and all(map(is_number, labels)):
+        table = columns(task="regression")
         reason = (
-            f"The values of {prepared.target_name!r} look like codes for classes, but the papers "
+            f"The values of {table.target_name!r} look like codes for classes, but the papers "
             "cover only two, so they were taken as numbers. For classes, use stablegd fit."
         )
-        prepared.notices.append(reason)
-    data = encode(prepared)
+        table.notices.append(reason)
+    y = pd.Series(table.y, name=table.target_name)
+    y.attrs["decimal"] = table.precedent.decimal
 
-    from stablegd.apps.analyse import experiment
-    from stablegd.apps.analyse.settings import Settings
-    from stablegd.apps.report import page, records, words
-
-    settings = Settings(width, scaling, activation, loss, trained, step, steps, scheme, seed, jobs)
     with long_runs.training_on(scheduler), progress_bar() as progress:
-        analysis = experiment.analyse(data, settings, progress, checkpoint)
-        progress("Drawing the report", 0, None)
-        texts = (
-            records.summary_json(analysis),
-            records.curves_csv(analysis),
-            page.report_html(analysis),
+        found = sg.analyse(
+            table.frame,
+            y,
+            task=table.task,
+            width=width,
+            scaling=scaling,
+            activation=activation,
+            loss=loss,
+            trained=trained,
+            step_size=step,
+            steps=steps,
+            neighbours=scheme,
+            seed=seed,
+            n_jobs=jobs,
+            progress=progress,
+            checkpoint_folder=checkpoint,
         )
-    write_files(out, dict(zip(_OUTPUTS, texts, strict=True)))
+        analysis = replace(found, source=table.source, notices=table.notices + found.notices)
+        progress("Drawing the report", 0, None)
+        analysis.report(out)
 
-    say(f"{data.source}: {len(data.columns):,} rows, {data.target.task} of {data.target.name}.")
+    say(f"{table.source}: {len(y):,} rows, {table.task} of {table.target_name}.")
     if reason not in analysis.notices:
         say(reason)
     for notice in analysis.notices:
         say(f"Note: {notice}")
-    say("\n" + "\n\n".join(words.findings(analysis)))
+    say("\n" + "\n\n".join(analysis.findings))
     say(f"\nOpen {out / 'report.html'} for the figures.")

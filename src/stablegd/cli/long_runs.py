@@ -1,19 +1,17 @@
-"""What the commands that train share: a cluster, a checkpoint folder, the forecast and Ctrl-C."""
+"""What the commands that train share: threads, a cluster, checkpoints and the forecast."""
 
-import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from stablegd.base.errors import InputError
 from stablegd.cli.terminal import say
 
-INTERRUPTED = 130
 _SECONDS_TO_CONNECT = 5.0
 
 Jobs = Annotated[int | None, Option(min=1, help="The number of threads.", show_default="all cores")]
@@ -33,29 +31,6 @@ Checkpoint = Annotated[
         help="Save training there as it goes. The same command then resumes it.",
     ),
 ]
-
-
-def interruptible(command: Callable[..., None]) -> Callable[..., None]:
-    """Make Ctrl-C end a command with one line that says what was kept."""
-
-    @functools.wraps(command)
-    def wrapped(**options: Any) -> None:
-        try:
-            command(**options)
-        except KeyboardInterrupt as stop:
-            advice = _how_to_resume(options["checkpoint"]) if "checkpoint" in options else ""
-            say(f"{str(stop) or 'Interrupted.'} {advice}".rstrip(), sys.stderr)
-            raise Exit(INTERRUPTED) from None
-
-    return wrapped
-
-
-def _how_to_resume(folder: Path | None) -> str:
-    if folder is None:
-        return "No training was kept. Give --checkpoint DIR to be able to resume."
-    if not any(folder.glob("*/checkpoint.npz")):
-        return "No training had been saved yet."
-    return f"Run the same command again to resume from {folder}."
 
 
 @contextmanager

@@ -1,21 +1,60 @@
 """The `stablegd` command: its subcommands, and the one place where errors become messages."""
 
+import functools
 import os
 import sys
 import threading
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from stablegd import __version__
+from stablegd.apps.report.words import arguments_as_flags
 from stablegd.base.errors import InputError
 from stablegd.cli.analyse import analyse
 from stablegd.cli.fit import fit
-from stablegd.cli.long_runs import INTERRUPTED, interruptible
 from stablegd.cli.predict import predict
 from stablegd.cli.study import study
 from stablegd.cli.terminal import say
 from stablegd.cli.verify import verify
+
+INTERRUPTED = 130
+# What messages call a Python name on the command line, where that is not --name.
+_FLAGS = {
+    "checkpoint_folder": "--checkpoint",
+    "folder": "--out",
+    "max_steps": "--steps",
+    "n_jobs": "--jobs",
+    "step_size": "--step",
+    "y": "--target",
+    "StableClassifier": "stablegd fit",
+}
+
+
+def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
+    """Make Ctrl-C end a command with one line that says what was kept."""
+
+    @functools.wraps(command)
+    def wrapped(**options: Any) -> None:
+        try:
+            command(**options)
+        except KeyboardInterrupt as stop:
+            advice = _how_to_resume(options["checkpoint"]) if "checkpoint" in options else ""
+            say(f"{str(stop) or 'Interrupted.'} {advice}".rstrip(), sys.stderr)
+            raise typer.Exit(INTERRUPTED) from None
+
+    return wrapped
+
+
+def _how_to_resume(folder: Path | None) -> str:
+    if folder is None:
+        return "No training was kept. Give --checkpoint DIR to be able to resume."
+    if not any(folder.glob("*/checkpoint.npz")):
+        return "No training had been saved yet."
+    return f"Run the same command again to resume from {folder}."
+
 
 app = typer.Typer(
     add_completion=False,
@@ -25,7 +64,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (fit, predict, analyse, verify, study):
-    app.command()(interruptible(command))
+    app.command()(_interruptible(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -47,7 +86,8 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with status 1, a bad command line with 2, Ctrl-C with 130."""
     try:
-        app(arguments, prog_name="stablegd")
+        with arguments_as_flags(_FLAGS):
+            app(arguments, prog_name="stablegd")
     except SystemExit as stop:
         busy = any(thread.name.startswith("stablegd") for thread in threading.enumerate())
         if stop.code == INTERRUPTED and busy and arguments is None:

@@ -1,1 +1,1 @@
-"""The experiment behind `stablegd analyse`: two runs, baselines and bounds on one table."""
+"""`analyse`: two runs, baselines and the papers' bounds on one table."""

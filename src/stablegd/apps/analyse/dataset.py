@@ -1,22 +1,35 @@
-"""A prepared table in the papers' setting: inputs of unit size, and a number or two classes."""
+"""A table in the papers' setting: inputs of unit size, and a number or two classes."""
 
-from dataclasses import dataclass
-from typing import Literal
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from stablegd.base.arrays import Floats
+from stablegd.apps.report.words import argument
+from stablegd.base.arrays import Floats, as_floats, without_tensor
 from stablegd.base.errors import InputError
+from stablegd.tables.dtypes import kind_of, numbers_of, seconds_of
 from stablegd.tables.encoder import Encoder
-from stablegd.tables.numbers import is_number, read_numbers
+from stablegd.tables.numbers import read_numbers
 from stablegd.tables.scaling import NumericScale
+from stablegd.tables.target import Task
 from stablegd.tables.task import Prepared
 
 
 @dataclass(frozen=True)
 class Target:
-    """The target as trained on: (value − centre)/scale, or −1 and 1 for the two `classes`."""
+    """The target as trained on.
+
+    Attributes:
+        name: Its name in the report.
+        values: (n,). (y − centre)/scale, or −1 and 1 for the two classes.
+        centre: The mean of a numeric target.
+        scale: The standard deviation of a numeric target.
+        classes: The labels of −1 and of 1, as text. A numeric target has none.
+    """
 
     name: str
     values: Floats
@@ -25,7 +38,8 @@ class Target:
     classes: tuple[str, ...] = ()
 
     @property
-    def task(self) -> Literal["regression", "classification"]:
+    def task(self) -> Task:
+        """Whether it is "regression" or "classification"."""
         return "classification" if self.classes else "regression"
 
 
@@ -36,11 +50,11 @@ class Dataset:
     Attributes:
         inputs: (n, d + 1), with a mean squared norm of 1 but for the last, which is constant.
         columns: (n, d), for the linear model. A number has variance 1, and an indicator is centred.
+        target: The target as trained on.
         features: The names of the table's columns that were used.
-        notices: What was skipped, filled in or set aside.
+        notices: What was filled in, read as categories or set aside.
     """
 
-    source: str
     inputs: Floats
     columns: Floats
     target: Target
@@ -48,43 +62,75 @@ class Dataset:
     notices: list[str]
 
 
-def encode(prepared: Prepared) -> Dataset:
-    target = _target(prepared)
-    frame, notices = prepared.frame.copy(), list(prepared.notices)
+def as_dataset(X: Any, y: Any, task: str | None) -> Dataset:
+    """Check and encode what `analyse` was given. Rows are matched by position."""
+    frame = _frame(X, "X")
+    target, notices = _target(y, len(frame), task), []
     # Left to the encoder, missing numbers would get indicators too. Here a number is one input.
-    for name, column in prepared.frame.items():
-        if column.dtype != object and (missing := column.isna().sum()):
-            frame[name] = column.fillna(column.median())
+    for place, (name, column) in enumerate(list(frame.items())):
+        if 0 < (missing := column.isna().sum()) < len(frame) and kind_of(column) != "text":
+            if column.dtype.kind != "M":
+                column = pd.Series(
+                    (seconds_of if kind_of(column) == "date" else numbers_of)(column)
+                )
+            frame.isetitem(place, column.fillna(column.median()).array)
             notices.append(f"Filled {missing:,} missing cell(s) of {name!r} with its median.")
     encoder = Encoder.fit(frame, np.ones(len(frame)))
     inputs = encoder.transform(frame).inputs
     columns = inputs[:, :-1] * np.sqrt(sum(code.variance for code in encoder.codes.values()))
-    notices += encoder.notices
-    return Dataset(prepared.source, inputs, columns, target, list(encoder.kinds), notices)
+    return Dataset(inputs, columns, target, list(encoder.kinds), notices + encoder.notices)
 
 
-def has_many_codes(prepared: Prepared) -> bool:
-    """Whether the target is more than two classes, all of them named by numbers."""
-    if prepared.task == "regression":
-        return False
-    classes = set(prepared.y)
-    return len(classes) > 2 and all(map(is_number, classes))
+def encode(prepared: Prepared) -> Dataset:
+    """Encode a table that was read from a file."""
+    data = as_dataset(prepared.frame, pd.Series(prepared.y), prepared.task)
+    return replace(data, notices=prepared.notices + data.notices)
 
 
-def _target(prepared: Prepared) -> Target:
-    name, y = prepared.target_name, prepared.y
-    if prepared.task == "regression":
-        scale = NumericScale.standard(y, np.ones(len(y)))
-        return Target(name, scale.apply(y), scale.centre, scale.spread)
-    classes = sorted(pd.unique(y))
-    numbers = read_numbers(classes, prepared.precedent.decimal or ".")[0]
+def _frame(values: Any, name: str) -> pd.DataFrame:
+    """Return a copy with rows numbered from 0, whose unnamed columns are x0, x1 and so on."""
+    values = values.to_pandas() if hasattr(values, "to_pandas") else without_tensor(values)
+    try:
+        frame = pd.DataFrame(values).reset_index(drop=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not a table ({error}). Pass one row per example.") from None
+    if frame.empty:
+        raise InputError(f"{name} is empty. Pass one row per example.")
+    if isinstance(frame.columns, pd.RangeIndex):
+        return frame.add_prefix("x") if name == "X" else frame.rename(columns={0: name})
+    return frame.rename(columns=str)
+
+
+def _target(y: Any, n_rows: int, task: str | None) -> Target:
+    if task not in (None, "regression", "classification"):
+        raise InputError(f"task is {task!r}. Use 'regression', 'classification' or None.")
+    if (table := _frame(y, "y")).shape != (n_rows, 1):
+        raise InputError(f"y has shape {np.shape(y)}. Pass one value for each of {n_rows} rows.")
+    name, column = table.columns[0], table.iloc[:, 0]
+    if (missing := column.isna()).any():
+        raise InputError(
+            f"y is missing in row {np.argmax(missing)} (counting from 0). Fill in the value or "
+            "drop the row."
+        )
+    if (count := column.nunique()) == 1:
+        raise InputError("y is constant, so there is nothing to learn. Pass a target that varies.")
+    if task == "regression" or (task is None and count > 2 and kind_of(column) == "number"):
+        values = as_floats(column, "y")
+        scale = NumericScale.standard(values, np.ones(n_rows))
+        return Target(name, scale.apply(values), scale.centre, scale.spread)
+
+    labels = column.astype(str)
+    classes = sorted(labels.unique())
+    # Labels that are numbers go in their order. A column from a file knows its decimal mark.
+    numbers = read_numbers(classes, getattr(y, "attrs", {}).get("decimal") or ".")[0]
     numeric = not np.isnan(numbers).any()
     if len(classes) > 2:
-        remedy = "Give --task regression, name" if numeric else "Name"
+        remedy = f"Give {argument('task', 'regression')}, name" if numeric else "Name"
         raise InputError(
             f"The target {name!r} has {len(classes):,} classes, and the papers cover a number or "
-            f"two classes. {remedy} another column with --target, or use stablegd fit."
+            f"two classes. {remedy} another column with {argument('y')}, or use "
+            f"{argument('StableClassifier')}."
         )
     if numeric and numbers[0] > numbers[1]:
         classes.reverse()
-    return Target(name, np.where(y == classes[1], 1.0, -1.0), classes=tuple(classes))
+    return Target(name, np.where(labels == classes[1], 1.0, -1.0), classes=tuple(classes))

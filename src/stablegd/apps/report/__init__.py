@@ -1,1 +1,1 @@
-"""Figures, the HTML page and the files written beside it."""
+"""What the reports share: their wording, their look and their output folder."""

@@ -6,24 +6,26 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from stablegd.apps.report.words import argument
 from stablegd.base.errors import InputError
 
 
 def check_folder(folder: Path, names: Iterable[str], source: Path | None = None) -> None:
     """Refuse, before any work is done, a folder that cannot take the files or would lose data."""
+    out = argument("folder")
     with _explained(folder):
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not existing.is_dir():
-            raise InputError(f"{existing} is a file, not a folder. Give --out a folder.")
+            raise InputError(f"{existing} is a file, not a folder. Give {out} a folder.")
         if not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(
-                f"Cannot write to {existing}. Give --out a folder that you can write to."
+                f"Cannot write to {existing}. Give {out} a folder that you can write to."
             )
         for path in (folder / name for name in names):
             if path.is_dir():
-                raise InputError(f"{path} is a folder. Move it, or give --out another folder.")
+                raise InputError(f"{path} is a folder. Move it, or give {out} another folder.")
             if _same(path, source):
-                raise InputError(f"The output would replace {source}. Give --out another folder.")
+                raise InputError(f"The output would replace {source}. Give {out} another folder.")
 
 
 def check_file(path: Path, sources: Iterable[Path]) -> Path:
@@ -75,6 +77,6 @@ def _explained(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot write to {place}: {error.strerror}. Free some space, or give --out another "
-            "folder."
+            f"Cannot write to {place}: {error.strerror}. Free some space, or give "
+            f"{argument('folder')} another folder."
         ) from None

@@ -5,23 +5,8 @@ from base64 import b64encode
 import jinja2
 from matplotlib.figure import Figure
 
-from stablegd.apps.analyse.experiment import Analysis, measured
-from stablegd.apps.report import figures, words
+from stablegd.apps.report import words
 from stablegd.apps.report.drawing import as_svg
-
-
-def report_html(analysis: Analysis) -> str:
-    """Render the page of an analysis."""
-    return render(
-        "report.html",
-        analysis=analysis,
-        findings=words.findings(analysis),
-        held_out=words.held_out_phrase(analysis),
-        audit=words.audit_sentence(analysis),
-        safe_neighbours=len(measured(analysis.safe.run.held_out_predictions)),
-        has_oracle=any(b.quantity == "oracle" and b.applies for b in analysis.safe.bounds),
-        figures=figures,
-    )
 
 
 def render(template: str, **values: object) -> str:
@@ -35,7 +20,6 @@ def render(template: str, **values: object) -> str:
     )
     environment.filters.update(
         number=words.number,
-        verdict=words.verdict,
         count="{:,}".format,
         percent="{:.0%}".format,
         image=_data_address,

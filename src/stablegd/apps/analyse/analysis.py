@@ -1,0 +1,447 @@
+"""`analyse`, and the `Analysis` that it returns: its findings and its files."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stablegd.apps.analyse import figures
+from stablegd.apps.analyse.dataset import Dataset, as_dataset
+from stablegd.apps.analyse.runs import AnalysedRun, Experiment, analyse_run
+from stablegd.apps.report.folder import check_folder, write_files
+from stablegd.apps.report.page import render
+from stablegd.apps.report.records import FORMAT_VERSION, plain_values
+from stablegd.apps.report.words import argument, number
+from stablegd.apps.scores import Score, baseline_scores, score
+from stablegd.base.arrays import Floats, as_count, as_positive
+from stablegd.base.blas import single_threaded_blas
+from stablegd.base.errors import (
+    ConvergenceWarning,
+    DuplicateRowsWarning,
+    InputError,
+    StepSizeWarning,
+)
+from stablegd.models.losses import Logistic, as_loss
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.spectrum.hessian import Curvature
+from stablegd.stability.along_run import curvature_along
+from stablegd.stability.estimate import LeaveOneOutEstimate
+from stablegd.theory.bound import Bound
+from stablegd.theory.certificate import certified_risk, why_not_certifiable
+
+_CURVATURE_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Analysis:
+    """What `analyse` found. Printing it shows the findings and the notices.
+
+    Risks are mean losses on the target as trained on, which is `data.target`.
+
+    Attributes:
+        data: The encoded `inputs`, the `target` as trained on, and the `features` that were used.
+        main: The run that learns. `main.held_out` has its best step, its held-out risk and their
+            kind, and `main.bounds` says which theorems apply to it.
+        safe: A short run at the theorems' step size, with up to 16 leave-one-out neighbours.
+        estimate: The leave-one-out estimate, with its audit. If the held-out risk was measured
+            instead, it may cover fewer or more steps than the main run.
+        certified_risk: At each step of the main run, a value that the leave-one-out risk cannot
+            exceed, or None if there is no certificate.
+        no_certificate: Why there is no certificate, or None if there is one.
+        curvatures: The Hessian's extreme eigenvalues, measured at the main run's checkpoints.
+        network: The held-out `risk` at the best step, and the `error`: the root mean square in
+            the target's units, or the share of wrong classes. Their kind is `main.held_out.kind`.
+        linear: The same for ridge or logistic regression, measured by folds.
+        constant: The same for a constant, measured by folds.
+        max_steps: The most steps that the main run was allowed.
+        seed: The seed of the start and the folds.
+        notices: Sentences on what was filled in or set aside, and on what limits the result.
+        source: The table's name in the report. Change it with `dataclasses.replace`.
+    """
+
+    data: Dataset
+    main: AnalysedRun
+    safe: AnalysedRun
+    estimate: LeaveOneOutEstimate
+    certified_risk: Floats | None
+    no_certificate: str | None
+    curvatures: list[Curvature]
+    network: Score
+    linear: Score
+    constant: Score
+    max_steps: int
+    seed: int
+    notices: list[str]
+    source: str = "X"
+
+    @property
+    def stop_reason(self) -> Literal["completed", "no improvement"]:
+        """Whether the main run took all its steps, or ended as the held-out risk had turned."""
+        return "completed" if self.main.run.steps == self.max_steps else "no improvement"
+
+    @property
+    def still_falling(self) -> bool:
+        """Whether the held-out risk was lowest within the last hundredth of the allowed steps."""
+        return self.main.held_out.best_step >= 0.99 * self.max_steps
+
+    @property
+    def findings(self) -> list[str]:
+        """Three paragraphs: where to stop, what error to expect, and which theorems apply."""
+        return [_where_to_stop(self), _error_to_expect(self), _which_theorems(self)]
+
+    def report(self, folder: str | os.PathLike[str]) -> None:
+        """Write report.html, summary.json and curves.csv, as `stablegd analyse` does.
+
+        Args:
+            folder: It is made if need be. An earlier report in it is replaced, once the new one
+                is complete.
+
+        Raises:
+            InputError: The folder cannot be written to.
+        """
+        audit = _audit_sentence(self.estimate)
+        page = render("report.html", analysis=self, audit=audit, figures=figures, verdict=_verdict)
+        files = {"summary.json": _summary_json(self), "curves.csv": _curves_csv(self)}
+        files["report.html"] = page
+        check_folder(Path(folder), files)
+        write_files(Path(folder), files)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([*self.findings, *(f"Note: {notice}" for notice in self.notices)])
+
+
+def analyse(
+    X: Any,
+    y: ArrayLike,
+    *,
+    task: Literal["regression", "classification"] | None = None,
+    width: int = 1024,
+    scaling: float = 0.5,
+    activation: str = "tanh",
+    loss: str | None = None,
+    trained: str = "first",
+    step_size: float | None = None,
+    steps: int = 2000,
+    neighbours: int | Literal["auto", "loo"] = "auto",
+    seed: int = 0,
+    n_jobs: int | None = None,
+    progress: Callable[[str, int, int | None], None] | None = None,
+    checkpoint_folder: str | os.PathLike[str] | None = None,
+) -> Analysis:
+    """Train a two-layer network on a table, and set the papers' bounds beside what is measured.
+
+    The inputs and the target are standardised. The main run takes a step large enough to learn
+    with, and a second, short run takes the small step that the theorems cover.
+
+    Args:
+        X: A DataFrame or an array (n, columns). It may hold text, dates and missing cells.
+        y: (n,), numbers or two classes. Rows are matched with X by position.
+        task: By default, text or two different values are classes, and other numbers a quantity.
+        width: The number of neurons, which is even.
+        scaling: The output is divided by width^scaling.
+        activation: "tanh", "sigmoid", "erf", "softplus" or "gelu".
+        loss: "squared", "logistic", "pseudo_huber" or "log_cosh". The default is "squared", or
+            "logistic" for two classes.
+        trained: The layers to train, "first" or "both".
+        step_size: The main run's. The default is set from the data.
+        steps: The most steps of the main run. It may end once 300 have brought no improvement.
+        neighbours: A number of folds, or "loo", to measure the held-out risk. "auto" estimates
+            leave-one-out, and measures with 10 folds if the audit fails. If rows repeat, both
+            "auto" and "loo" give way to 10 folds.
+        seed: Draws the start and the folds.
+        n_jobs: The number of threads. None means all cores. It does not change the result.
+        progress: Called with a stage's name, the work done, and the work in all or None.
+        checkpoint_folder: Where to save training as it goes. The same call resumes from there.
+
+    Raises:
+        InputError: The data or a setting cannot be used, or descent diverged.
+        TooLargeError: The job would not fit in memory.
+    """
+    steps = as_count(steps, "steps")
+    step_size = None if step_size is None else as_positive(step_size, "The step size")
+    if isinstance(neighbours, str) and neighbours not in ("auto", "loo"):
+        raise InputError(f"neighbours is {neighbours!r}. Use a number of folds, 'loo' or 'auto'.")
+    if not callable(progress := progress or (lambda stage, done, total: None)):
+        raise InputError(f"progress is {progress!r}. Pass a function of (stage, done, total).")
+    data = as_dataset(X, y, task)
+    inputs, target = data.inputs, data.target
+    chosen = as_loss(loss or ("logistic" if target.classes else "squared"))
+    if isinstance(chosen, Logistic) and not target.classes:
+        raise InputError(
+            f"The logistic loss needs two classes, but {target.name!r} has more values. "
+            f"Leave {argument('loss')} out, or name another column with {argument('y')}."
+        )
+    start = TwoLayerNet.random(
+        inputs.shape[1], width, seed, activation=activation, scaling=scaling, trained=trained
+    )
+    folder = None if checkpoint_folder is None else Path(checkpoint_folder)
+
+    with single_threaded_blas(), warnings.catch_warnings():
+        # Each of these becomes an error or a notice.
+        for category in (StepSizeWarning, ConvergenceWarning, DuplicateRowsWarning):
+            warnings.simplefilter("ignore", category)
+        experiment = Experiment(
+            start, inputs, target.values, chosen, neighbours, seed, n_jobs, progress, folder
+        )
+        run, estimate = experiment.train_main(step_size, steps)
+        no_certificate = why_not_certifiable(run)
+        certified = None if no_certificate else certified_risk(run, partial(progress, "Certifying"))
+        safe_run = experiment.train_safe(run.steps)
+        progress("Measuring curvature", 0, None)
+        curvatures = curvature_along(run, tolerance=_CURVATURE_TOLERANCE, n_jobs=n_jobs)
+        baselines = baseline_scores(data, chosen, experiment.fold_rows)
+        progress("Evaluating the bounds", 0, None)
+        main, safe = analyse_run(run, estimate), analyse_run(safe_run, estimate)
+
+    notices = data.notices + experiment.notices
+    if len(unconverged := run.checkpoints[[not found.converged for found in curvatures]]):
+        at = ", ".join(map(str, unconverged))
+        notices.append(f"The eigenvalues did not converge at step(s) {at}, and are approximate.")
+    scores = score(main.held_out.predictions, target, chosen), *baselines
+    checks = estimate, certified, no_certificate, curvatures
+    return Analysis(data, main, safe, *checks, *scores, steps, seed, notices)
+
+
+def _where_to_stop(analysis: Analysis) -> str:
+    best, run = analysis.main.held_out.best_step, analysis.main.run
+    if analysis.still_falling:
+        return (
+            f"The error on held-out rows was still falling at the limit of {run.steps:,} steps. "
+            f"Step {best:,} is the best so far, and more steps ({argument('steps')}) may lower "
+            "it further."
+        )
+    waited = (
+        f"Training ended after {run.steps - best:,} more steps without improvement."
+        if analysis.stop_reason == "no improvement"
+        else f"It did not improve again by step {run.steps:,}, the last one."
+    )
+    if best == 0:
+        return f"Stop at step 0: training never lowered the error on held-out rows. {waited}"
+    return f"Stop at step {best:,}, where the error on held-out rows was lowest. {waited}"
+
+
+def _error_to_expect(analysis: Analysis) -> str:
+    target = analysis.data.target
+
+    def error(score: Score) -> str:
+        return f"{score.error:.1%}" if target.classes else number(score.error)
+
+    expected = (
+        f"Expect about {error(analysis.network)} of new rows to get the wrong {target.name}"
+        if target.classes
+        else f"Expect an error of about {error(analysis.network)} in {target.name} on new rows"
+    )
+    measure = "" if target.classes else "root mean square, "
+    constant = "always choosing the commoner class" if target.classes else "a constant"
+    text = (
+        f"{expected} ({measure}{analysis.main.held_out.description}). A linear model gets "
+        f"{error(analysis.linear)}, and {constant} gets {error(analysis.constant)}."
+    )
+    if analysis.network.error >= analysis.linear.error:
+        text += " On this table the network is no better than the linear model."
+    return text
+
+
+def _which_theorems(analysis: Analysis) -> str:
+    main, safe = analysis.main, analysis.safe
+    ratio = main.run.step_sizes[0] / safe.run.step_sizes[0]
+    # Lemma 3 starts from a measured stability, so it predicts nothing by itself.
+    on_main, on_safe = (
+        [b for b in one.bounds if b.quantity == "gap" and "Theorem" in b.source]
+        for one in (main, safe)
+    )
+    if applying := [bound for bound in on_main if bound.applies]:
+        tightest = min(applying, key=lambda bound: bound.value)
+        return (
+            f"{len(applying)} of the papers' bounds on overfitting apply to this run. "
+            + _compare(tightest, main, main.run.steps)
+        )
+    text = "None of the papers' theorems on overfitting covers this whole run"
+    text += f": its step is {number(ratio)} times the safe one." if ratio > 1.5 else "."
+    useful = [
+        (step, -bound.curve[step], index)
+        for index, bound in enumerate(on_safe)
+        for step in range(1, bound.applies_through + 1)
+        if not bound.vacuous_at(step)
+    ]
+    if not useful:
+        return f"{text} In a second run, at the safe step, none gives a useful bound either."
+    step, _, index = max(useful)
+    return (
+        f"{text} In a second run, at the safe step, they give a useful bound through step {step}. "
+        + _compare(on_safe[index], safe, step)
+    )
+
+
+def _compare(bound: Bound, one: AnalysedRun, step: int) -> str:
+    kind, gap = one.held_out.kind, float(one.held_out.gap[step])
+    vacuous = ", which is vacuous" if bound.vacuous_at(step) else ""
+    return (
+        f"At step {step:,} the tightest ({bound.source}) bounds the gap between true and training "
+        f"risk by {number(bound.curve[step])}{vacuous}; the {kind} gap is {number(gap)}."
+    )
+
+
+def _audit_sentence(estimate: LeaveOneOutEstimate) -> str:
+    audit, trusted, steps = estimate.audit, estimate.trusted_through, len(estimate.risk) - 1
+    verdict = (
+        f"It was at most {audit.error.max():.1%} off in {steps:,} steps."
+        if trusted == steps
+        else f"It was over 10% off after step {trusted:,}, and is not trusted from there on."
+    )
+    return (
+        f"The estimate was audited against {len(audit.rows)} real copies. {verdict} The network's "
+        f"kernel, which the estimate takes as fixed, moved by {audit.kernel_drift[-1]:.1%}."
+    )
+
+
+def _verdict(bound: Bound) -> str:
+    """Say how far a bound applies to its run."""
+    if bound.applies:
+        return "applies, but is vacuous" if bound.vacuous else "applies"
+    if bound.applies_through > 0:
+        vacuous = ", and is vacuous there" if bound.vacuous_at(bound.applies_through) else ""
+        return f"applies through step {bound.applies_through:,}{vacuous}"
+    return "does not apply"
+
+
+def _summary_json(analysis: Analysis) -> str:
+    """Return the findings, the settings and every bound, as strict JSON."""
+    run, held_out, target = analysis.main.run, analysis.main.held_out, analysis.data.target
+    best, error = held_out.best_step, "error_rate" if target.classes else "rmse"
+    estimate, certified = analysis.estimate, analysis.certified_risk
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "source": analysis.source,
+        "rows": len(run.X),
+        "features": analysis.data.features,
+        "target": target.name,
+        "task": target.task,
+        **({"classes": target.classes} if target.classes else {}),
+        "best_step": best,
+        "steps": run.steps,
+        "stop_reason": analysis.stop_reason,
+        "still_falling": analysis.still_falling,
+        "train_risk": run.train_risk[best],
+        "held_out_risk": held_out.risk[best],
+        "held_out_kind": held_out.kind,
+        f"held_out_{error}": analysis.network.error,
+        "baselines": {
+            name: {
+                "kind": "measured",
+                "held_out_risk": score.risk,
+                f"held_out_{error}": score.error,
+            }
+            for name, score in (("linear", analysis.linear), ("constant", analysis.constant))
+        },
+        "estimate": {
+            "kind": "estimated",
+            "steps": len(estimate.risk) - 1,
+            "trusted_through": estimate.trusted_through,
+            "audited_rows": len(estimate.audit.rows),
+            "largest_audit_error": estimate.audit.error.max(),
+            "kernel_drift": estimate.audit.kernel_drift[-1],
+        },
+        "certificate": None
+        if certified is None
+        else {"kind": "certified", "best_step": certified.argmin(), "risk": certified.min()},
+        "findings": analysis.findings,
+        "notices": analysis.notices,
+        "settings": {
+            "width": run.start.width,
+            "scaling": run.start.scaling,
+            "activation": run.start.activation,
+            "loss": run.loss.name,
+            "trained": run.start.trained,
+            "step_size": run.step_sizes[0],
+            "steps": analysis.max_steps,
+            "neighbours": held_out.neighbours,
+            "seed": analysis.seed,
+        },
+        "curvature": [
+            {"kind": "measured", "step": step, **asdict(curvature)}
+            for step, curvature in zip(run.checkpoints, analysis.curvatures, strict=True)
+        ],
+        "bounds": _bounds(analysis.main),
+        "safe_run": {
+            "step_size": analysis.safe.run.step_sizes[0],
+            "steps": analysis.safe.run.steps,
+            "neighbours": len(analysis.safe.held_out.predictions),
+            "bounds": _bounds(analysis.safe),
+        },
+    }
+    return json.dumps(plain_values(summary), indent=2, allow_nan=False) + "\n"
+
+
+def _bounds(one: AnalysedRun) -> list[dict[str, Any]]:
+    return [
+        {
+            "kind": "bound",
+            "name": bound.name,
+            "source": bound.source,
+            "quantity": bound.quantity,
+            "side": bound.side,
+            "value": bound.value,
+            "applies": bound.applies,
+            "applies_through": bound.applies_through,
+            "vacuous": bound.vacuous,
+            "constants": dict(bound.constants),
+            "hypotheses": [asdict(hypothesis) for hypothesis in bound.hypotheses],
+        }
+        for bound in one.bounds
+    ]
+
+
+def _curves_csv(analysis: Analysis) -> str:
+    """Return one line per step. A cell is empty where nothing was measured or no bound applies."""
+    main, entries = analysis.main.run, analysis.main.run.steps + 1
+    columns: dict[str, list[str]] = {"step": [str(step) for step in range(entries)]}
+
+    def add(name: str, values: ArrayLike | None, steps: ArrayLike | None = None) -> None:
+        numbers = np.asarray([] if values is None else values, dtype=float)[:entries]
+        filled = np.full(entries, np.nan)
+        filled[
+            np.arange(len(numbers)) if steps is None or values is None else np.asarray(steps)
+        ] = numbers
+        if np.isfinite(filled).any():
+            columns[name] = [repr(cell) if math.isfinite(cell) else "" for cell in filled.tolist()]
+
+    def add_run(prefix: str, one: AnalysedRun) -> None:
+        run, held_out = one.run, one.held_out
+        add(f"{prefix}train_risk", run.train_risk)
+        add(f"{prefix}held_out_risk", held_out.risk)
+        add(f"{prefix}gap", held_out.gap)
+        add(f"{prefix}mean_squared_distance", held_out.mean_squared_distance, run.checkpoints)
+        for name in ("stability", "spectral_stability", "path_length"):
+            add(prefix + name, getattr(run, name), run.checkpoints)
+        add(f"{prefix}generalisation_error", held_out.generalisation_error)
+        add(f"{prefix}optimisation_error", one.errors.optimisation)
+        add(f"{prefix}approximation_error", one.errors.approximation)
+        for bound in one.bounds:
+            if bound.applies_through > 0:
+                add(f"{prefix}bound_{bound.name}", bound.curve[: bound.applies_through + 1])
+
+    add_run("", analysis.main)
+    add("stability", analysis.main.held_out.stability, main.checkpoints)
+    add("estimated_risk", analysis.estimate.risk[: analysis.estimate.trusted_through + 1])
+    add("certified_risk", analysis.certified_risk)
+    add("smallest_eigenvalue", [c.smallest for c in analysis.curvatures], main.checkpoints)
+    add("largest_eigenvalue", [c.largest for c in analysis.curvatures], main.checkpoints)
+    add("bound_residual_blocks", [c.lower_bound for c in analysis.curvatures], main.checkpoints)
+    add_run("safe_", analysis.safe)
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
+    return text.getvalue()

@@ -1,0 +1,238 @@
+"""The two runs of an analysis: one at a step that learns, one at the step of the theorems."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from stablegd.apps.report.words import argument
+from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
+from stablegd.models.losses import Loss
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.stability.estimate import LeaveOneOutEstimate, estimate_leave_one_out
+from stablegd.theory.bound import Bound
+from stablegd.theory.evaluate import bounds
+from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
+from stablegd.theory.weak.optimisation_bounds import mean_of_steps
+from stablegd.training.neighbours import KFold, LeaveOneOut, twin_numbers
+from stablegd.training.run import Run
+from stablegd.training.steps import learning_step_size
+from stablegd.training.train import train
+
+Kind = Literal["measured", "estimated"]
+
+_FOLDS, _PATIENCE = 10, 300
+_SAFE_STEPS, _SAFE_NEIGHBOURS = 64, 16
+# Most tables show within this many steps where to stop, or that the audit fails.
+_FIRST_STEPS = 512
+# On a smaller job, a short first run could save less than it would cost when all steps are needed.
+_CHEAP_ROW_STEPS = 2_000_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HeldOut:
+    """How a run does on rows that were left out. All the numbers are of one kind.
+
+    Attributes:
+        kind: "measured" on real neighbours, or "estimated" from the full run alone.
+        neighbours: "leave-one-out", or the folds, such as "10 folds".
+        description: The kind and where the numbers came from, as the report words it.
+        best_step: The step with the lowest `risk`.
+        predictions: Each left-out row's prediction at that step, of the target as trained on.
+        risk: (steps + 1,), the mean loss on left-out rows.
+        gap: (steps + 1,), `risk` minus the training risk.
+        generalisation_error: (steps + 1,), the mean `gap` over steps 1 to t.
+        test_error: (steps + 1,), the mean `risk` over steps 1 to t.
+        mean_squared_distance: At each checkpoint, from the neighbours' weights to the full run's.
+        stability: At each checkpoint, as a `Run` defines it. Folds give None.
+    """
+
+    kind: Kind
+    neighbours: str
+    description: str
+    best_step: int
+    predictions: Floats
+    risk: Floats
+    gap: Floats
+    generalisation_error: Floats
+    test_error: Floats
+    mean_squared_distance: Floats
+    stability: Floats | None
+
+    def __repr__(self) -> str:
+        best = self.best_step
+        return f"HeldOut({self.description}, best_step={best}, risk there={self.risk[best]:.4g})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AnalysedRun:
+    """A run, how it does on left-out rows, and what the papers say of it.
+
+    Attributes:
+        run: What was measured. It has no neighbours if `held_out` is estimated.
+        held_out: The held-out risk, the gap and the stability, with their kind.
+        bounds: `bounds(run)`.
+        errors: `decompose_error(run)`.
+    """
+
+    run: Run[TwoLayerNet]
+    held_out: HeldOut
+    bounds: list[Bound]
+    errors: ErrorDecomposition
+
+    def __repr__(self) -> str:
+        return f"AnalysedRun({self.run!r}, {self.held_out!r})"
+
+
+def analyse_run(run: Run[TwoLayerNet], estimate: LeaveOneOutEstimate) -> AnalysedRun:
+    """Evaluate the bounds. The estimate is used only for a run without neighbours."""
+    source: Any = estimate if run.neighbours is None else run
+    name = f"{run.neighbours.folds} folds" if isinstance(run.neighbours, KFold) else "leave-one-out"
+    kind: Kind = "estimated" if source is estimate else "measured"
+    best = source.best_step
+    if source is estimate:
+        text = f"estimated {name}, audited on {len(estimate.audit.rows)} rows"
+        predictions, risk = estimate.predictions[best].astype(np.float64), estimate.risk
+        gap = risk - run.train_risk
+    else:
+        text, predictions = f"measured by {name}", source.held_out_predictions
+        risk, gap = source.held_out_risk, source.gap
+    errors = mean_of_steps(gap), mean_of_steps(run.train_risk) + mean_of_steps(gap)
+    distances = source.mean_squared_distance, source.stability
+    held_out = HeldOut(kind, name, text, best, predictions, risk, gap, *errors, *distances)
+    return AnalysedRun(run, held_out, bounds(run), decompose_error(run))
+
+
+@dataclass
+class Experiment:
+    """Trains the runs of one analysis. Bad settings are refused before anything is trained.
+
+    Each call of `train` has its own subfolder of `checkpoint_folder`, whose name must not change.
+    """
+
+    start: TwoLayerNet
+    X: Floats
+    y: Floats
+    loss: Loss
+    neighbours: int | Literal["auto", "loo"]
+    seed: int
+    n_jobs: int | None
+    progress: Callable[[str, int, int | None], None]
+    checkpoint_folder: Path | None
+
+    def __post_init__(self) -> None:
+        n, width = len(self.X), self.start.width
+        require_memory(
+            8 * (3 * n * width + (_SAFE_NEIGHBOURS + 100) * self.start.parameters.size),
+            f"Analysing {n:,} rows at width {width:,}",
+            f"Use a smaller {argument('width')} or fewer rows.",
+        )
+        self.notices: list[str] = []
+        self.folds = KFold(
+            _FOLDS if isinstance(self.neighbours, str) else self.neighbours, self.seed
+        )
+        self.fold_rows = self.folds.left_out(self.X, self.y[:, None])
+        self._duplicates = twin_numbers(self.X, self.y[:, None])
+        self._usual_step = learning_step_size(self.start, self.loss, self.X)
+
+    def train_main(
+        self, step_size: float | None, steps: int
+    ) -> tuple[Run[TwoLayerNet], LeaveOneOutEstimate]:
+        """Train the run that learns, with neighbours unless the audited estimate can stand in.
+
+        Returns:
+            The run, and the estimate. That covers exactly the steps of a run without neighbours.
+        """
+        self.progress("Training", 0, steps)
+        step_size = self._usual_step if step_size is None else step_size
+        descend = partial(self._train, "Training", step_size=step_size, dtype="float32")
+        runs: list[Run[TwoLayerNet]] = []
+
+        def estimate_through(last: int) -> tuple[Run[TwoLayerNet], LeaveOneOutEstimate]:
+            runs.append(run := descend(f"look-{len(runs) + 1}", steps=last))
+            self._refuse_divergence(run)
+            told = partial(self.progress, "Estimating leave-one-out")
+            return run, estimate_leave_one_out(
+                run, seed=self.seed, n_jobs=self.n_jobs, progress=told
+            )
+
+        if repeats := len(self.X) - len(np.unique(self._duplicates)):
+            notice = (
+                f"{repeats:,} row(s) repeat an earlier one, and each shares a fold with its twins."
+            )
+            if isinstance(self.neighbours, str):
+                notice += (
+                    f" A twin left in flatters leave-one-out, so {_FOLDS} folds were used instead."
+                )
+            self.notices.append(notice)
+        wanted = self.neighbours == "auto" and not repeats
+        at_once = wanted and len(self.X) * steps <= _CHEAP_ROW_STEPS
+        run, estimate = estimate_through(steps if at_once else min(_FIRST_STEPS, steps))
+        if wanted:
+            for attempts_left in (2, 1, 0):
+                # The audit must reach as far past the best step as measured folds would have gone.
+                needed, trusted = (
+                    min(steps, estimate.best_step + _PATIENCE),
+                    estimate.trusted_through,
+                )
+                if trusted == run.steps >= needed:
+                    self._note_unsteadiness(run)
+                    return run, estimate
+                if trusted < min(needed, run.steps) or not attempts_left:
+                    break
+                run, estimate = estimate_through(steps if trusted < needed else needed)
+            self.notices.append(
+                f"The leave-one-out estimate failed its audit after step {trusted:,}, so the "
+                f"held-out risk was measured with {_FOLDS} folds."
+            )
+        scheme = LeaveOneOut() if self.neighbours == "loo" and not repeats else self.folds
+        run = descend("measured", steps=steps, neighbours=scheme, patience=_PATIENCE)
+        self._refuse_divergence(run)
+        self._note_unsteadiness(run)
+        return run, estimate
+
+    def train_safe(self, most_steps: int) -> Run[TwoLayerNet]:
+        """Train at the safe step, in float64, since the neighbours differ by little there."""
+        # The rows are drawn at random, from those without a duplicate as far as they last.
+        shuffled = np.random.default_rng(self.seed).permutation(len(self.X))
+        repeated = np.bincount(self._duplicates)[self._duplicates[shuffled]] > 1
+        scheme = LeaveOneOut(shuffled[np.argsort(repeated, kind="stable")][:_SAFE_NEIGHBOURS])
+        stage, steps = "Training at the safe step", min(_SAFE_STEPS, most_steps)
+        return self._train(stage, "safe", steps=steps, neighbours=scheme, checkpoints=range(steps))
+
+    def _train(self, stage: str, subfolder: str, **settings: Any) -> Run[TwoLayerNet]:
+        settings |= self._controls(stage, subfolder)
+        return train(self.start, self.X, self.y, self.loss, **settings)
+
+    def _controls(self, stage: str, subfolder: str) -> dict[str, Any]:
+        return {
+            "n_jobs": self.n_jobs,
+            "progress": partial(self.progress, stage),
+            "checkpoint_folder": self.checkpoint_folder and self.checkpoint_folder / subfolder,
+        }
+
+    def _smaller_step(self, run: Run[TwoLayerNet]) -> str:
+        return argument("step_size", min(self._usual_step, run.step_sizes[0] / 4))
+
+    def _refuse_divergence(self, run: Run[TwoLayerNet]) -> None:
+        risk = run.train_risk
+        if risk[-1] > 1.001 * risk[0]:
+            raise InputError(
+                f"Descent diverged at step {np.argmax(risk > 1.001 * risk[0])}: with the step size "
+                f"{run.step_sizes[0]:.3g} the training risk rose from {risk[0]:.3g} to "
+                f"{risk[-1]:.3g}. Use a smaller one, such as {self._smaller_step(run)}."
+            )
+
+    def _note_unsteadiness(self, run: Run[TwoLayerNet]) -> None:
+        if len(rises := np.flatnonzero(np.diff(run.train_risk) > 1e-4 * run.train_risk[0])):
+            self.notices.append(
+                f"The training risk rose at step {rises[0] + 1:,}, so descent was unstable and the "
+                f"held-out error may not hold for the full run. Try {self._smaller_step(run)}."
+            )
