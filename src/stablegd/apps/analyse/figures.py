@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from stablegd.apps.analyse.runs import AnalysedRun
 from stablegd.apps.report import drawing
-from stablegd.apps.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY, STYLES
 from stablegd.apps.report.words import number
 from stablegd.base.arrays import Floats
+from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY, STYLES
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.theory.bound import Bound, Quantity

@@ -20,7 +20,6 @@ from stablegd.stability.estimate import LeaveOneOutEstimate, estimate_leave_one_
 from stablegd.theory.bound import Bound
 from stablegd.theory.evaluate import bounds
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
-from stablegd.theory.weak.optimisation_bounds import mean_of_steps
 from stablegd.training.neighbours import KFold, LeaveOneOut, twin_numbers
 from stablegd.training.run import Run
 from stablegd.training.steps import learning_step_size
@@ -104,10 +103,14 @@ def analyse_run(run: Run[TwoLayerNet], estimate: LeaveOneOutEstimate) -> Analyse
     else:
         text, predictions = f"measured by {name}", source.held_out_predictions
         risk, gap = source.held_out_risk, source.gap
-    errors = mean_of_steps(gap), mean_of_steps(run.train_risk) + mean_of_steps(gap)
+    errors = _mean_so_far(gap), _mean_so_far(run.train_risk) + _mean_so_far(gap)
     distances = source.mean_squared_distance, source.stability
     held_out = HeldOut(kind, name, text, best, predictions, risk, gap, *errors, *distances)
     return AnalysedRun(run, held_out, bounds(run), decompose_error(run))
+
+
+def _mean_so_far(values: Floats) -> Floats:
+    return np.concatenate([values[:1], np.cumsum(values[1:]) / np.arange(1, len(values))])
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""One visual language for all figures: the line's style says which kind of number it shows."""
+"""The panels, axes and legends of the reports' figures."""
 
 import io
 
@@ -7,10 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-# From Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, SKY, GREY = "#0072B2", "#56B4E9", "#666666"
-BOUND_COLOURS = ("#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#8C6D31")
-STYLES = {"measured": "-", "estimated": "-."}
+from stablegd.base.plotting import (
+    BLUE as BLUE,
+    BOUND_COLOURS as BOUND_COLOURS,
+    GREY as GREY,
+    SKY as SKY,
+    dress,
+)
 
 
 def panels(*titles: str, height: float = 4.3) -> tuple[Figure, list[Axes]]:
@@ -20,13 +23,6 @@ def panels(*titles: str, height: float = 4.3) -> tuple[Figure, list[Axes]]:
     for panel, title in zip(axes, titles, strict=True):
         dress(panel, title)
     return figure, axes
-
-
-def dress(panel: Axes, title: str) -> None:
-    """Give a panel its title, grid and frame."""
-    panel.set_title(title, loc="left", fontsize=11)
-    panel.grid(color="#e6e6e6")
-    panel.spines[["top", "right"]].set_visible(False)
 
 
 def step_axis(panel: Axes, steps: int, first: int = 1) -> None:
