@@ -1,5 +1,6 @@
 """The public names. `__init__.py` reads this list, and so do type checkers."""
 
+from .apps.studies.study import StudyResult as StudyResult, study as study
 from .apps.studies.teacher import Teacher as Teacher
 from .backends.pytorch.entry import from_torch as from_torch
 from .base.errors import (
@@ -30,15 +31,32 @@ from .stability.along_run import curvature_along as curvature_along
 from .stability.estimate import estimate_leave_one_out as estimate_leave_one_out
 from .theory.bound import Bound as Bound, Hypothesis as Hypothesis
 from .theory.certificate import certify as certify
+from .theory.checking import (
+    CheckResult as CheckResult,
+    Counterexample as Counterexample,
+    Statement as Statement,
+)
 from .theory.declared import Constants as Constants
 from .theory.evaluate import bounds as bounds
-from .theory.shallow.interpolation import interpolant as interpolant
-from .theory.shallow.linearisation import linearise as linearise
-from .theory.shallow.oracle import oracle as oracle
-from .theory.shallow.planning import Plan as Plan
-from .theory.weak.complexity import complexity as complexity
-from .theory.weak.decomposition import decompose_error as decompose_error
-from .theory.weak.from_constants import bounds_from_constants as bounds_from_constants
+from .theory.shallow.conditions import Plan as Plan
+from .theory.shallow.linearisation import (
+    Interpolant as Interpolant,
+    Linearisation as Linearisation,
+    interpolant as interpolant,
+    linearise as linearise,
+)
+from .theory.shallow.oracle import Oracle as Oracle, oracle as oracle
+from .theory.verify import Verification as Verification, verify as verify
+from .theory.weak.bounds import bounds_from_constants as bounds_from_constants
+from .theory.weak.complexity import (
+    Bracket as Bracket,
+    Complexity as Complexity,
+    complexity as complexity,
+)
+from .theory.weak.decomposition import (
+    ErrorDecomposition as ErrorDecomposition,
+    decompose_error as decompose_error,
+)
 from .training.interrupted import Interrupted as Interrupted
 from .training.neighbours import (
     KFold as KFold,

@@ -1,7 +1,6 @@
 """The studies' tables against independent computations, their statistics, and the command."""
 
 import functools
-from importlib import import_module
 from xml.etree import ElementTree
 
 import numpy as np
@@ -19,13 +18,9 @@ from stablegd.models.three_layer import ThreeLayerNet
 NAMES = ["width", "scaling", "stability", "consistency", "oracle"]
 
 
-def named(name):
-    return import_module(f"stablegd.apps.studies.{name}").STUDY
-
-
 @functools.cache
 def table_of(name):
-    return named(name).run(2, 5, quick=True, n_jobs=1)
+    return sg.study(name, seeds=2, seed=5, quick=True, n_jobs=1).table
 
 
 def row_of(name, **setting):
@@ -52,6 +47,26 @@ def test_width_matches_a_dense_hessian_and_jacobian():
     assert row.smallest_eigenvalue_measured == pytest.approx(oracles.eigenvalue_range(end, X, y)[0])
     moved, curvature = np.linalg.norm(end.hidden - start.hidden), 4 / np.sqrt(27 * 8)
     assert row.kernel_drift_bound == pytest.approx(2 * curvature * moved)
+
+
+@pytest.mark.parametrize(
+    ("signs", "mean_weight", "slope"),
+    [([-1, 1], 0.0, -1), ([1], 0.0, -1), ([-1, 1], 0.7, -1), ([1], 0.7, -0.5)],
+)
+def test_the_kernel_drifts_as_one_over_width_with_either_symmetry_and_no_pairs(
+    signs, mean_weight, slope
+):
+    X, y = Teacher.random(4).sample(20)
+
+    def drift(width, seed):
+        rng = np.random.default_rng(seed)
+        start = sg.TwoLayerNet(rng.normal(mean_weight, 1, (width, 4)), rng.choice(signs, width))
+        # Every start is given the same errors, so that only the symmetry differs.
+        end = sg.train(start, X, y + start.predict(X), step_size=1.0, steps=30, n_jobs=1).model
+        return np.linalg.norm(sg.tangent_kernel(end, X) - sg.tangent_kernel(start, X), 2)
+
+    narrow, wide = (np.mean([drift(width, seed) for seed in range(6)]) for width in (64, 4096))
+    assert np.log(wide / narrow) / np.log(64) == pytest.approx(slope, abs=0.15)
 
 
 @pytest.mark.parametrize(("layers", "word"), [(2, "two"), (3, "three")])
@@ -158,19 +173,19 @@ def test_a_slopes_error_matches_its_scatter_over_repeats():
 def test_the_reading_says_when_a_slope_disagrees_or_does_not_exist():
     table = power_law(np.random.default_rng(1), 10, -1.0, 0.05)
     slope = summary.fit_slope(table, "x", "y")
-    assert "inside the 95% interval" in summary.slope_sentence("y", slope, -1)
-    assert summary.slope_sentence("y", slope, -0.5).endswith("below.")
-    assert "They disagree" in summary.slope_sentence("y", slope, -2)
+    assert "inside the 95% interval" in summary.verdict("y", slope, -1)
+    assert summary.verdict("y", slope, -0.5).endswith("below.")
+    assert "They disagree" in summary.verdict("y", slope, -2)
     assert summary.fit_slope(table, "x", "y", sign=-1) is None
     assert summary.fit_slope(table[table["x"] == 1], "x", "y") is None
-    assert "no slope" in summary.slope_sentence("y", None, -1)
+    assert "no slope" in summary.verdict("y", None, -1)
 
 
 def test_a_bound_counts_and_is_dashed_only_where_it_applies_with_every_seed():
     table = power_law(np.random.default_rng(2), 3, 1.0, 0.1)
     fails = (table["x"] == 8) | ((table["x"] == 4) & (table["seed"] == 1))
     table = table.assign(b=table["y"] * table["x"] * 0.75, b_applies=~fails, b_vacuous=False)
-    assert summary.looseness_sentence("B", table, ["x"], "y", "b") == (
+    assert summary.looseness("B", table, ["x"], "y", "b") == (
         "B applies at 2 of 4 settings, and is 0.75 to 1.5 times the measured mean. "
         "The measured mean breaks it at 1 of them."
     )
@@ -190,10 +205,10 @@ def test_a_bound_counts_and_is_dashed_only_where_it_applies_with_every_seed():
 
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_each_table_can_be_drawn_and_read(name):
-    table = table_of(name)
-    for panel in named(name).draw(table).axes:
+    found = sg.StudyResult(name, table_of(name))
+    for panel in found.plot().axes:
         assert any("measured" in label for label in panel.get_legend_handles_labels()[1])
-    text = "\n".join(named(name).read(table))
+    text = found.summary()
     assert "predicted" in text
     assert "nan" not in text.split()
 
@@ -221,5 +236,5 @@ def test_bad_requests_are_refused_before_any_work(tmp_path):
     with pytest.raises(sg.InputError, match="not a folder"):
         study("width", tmp_path / "file")
     with pytest.raises(sg.InputError, match="number of seeds"):
-        named("width").run(1)
+        sg.study("width", seeds=1)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]

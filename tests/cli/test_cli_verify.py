@@ -9,7 +9,7 @@ import pytest
 import stablegd.theory
 from stablegd.cli.main import main
 from stablegd.theory import verify as suite
-from stablegd.theory.checking.statement import Case, Counterexample, Family, Statement
+from stablegd.theory.checking import Case, Counterexample, Family, Statement
 
 NAMES = [statement.name for family in suite.FAMILIES for statement in family.statements]
 

@@ -9,12 +9,11 @@ from scipy import optimize
 import stablegd as sg
 from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting
-from stablegd.theory.weak import both_layers
-from stablegd.theory.weak.checks.small_networks import interaction_by_force
-from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
-from stablegd.theory.weak.network_bounds import network_bounds
-from stablegd.theory.weak.network_formulas import Charges
-from stablegd.theory.weak.regularised import penalty, regularised_minimiser
+from stablegd.theory.weak import network_bounds as module
+from stablegd.theory.weak.bounds import weak_convexity_bounds
+from stablegd.theory.weak.checks.problems import interaction_by_force
+from stablegd.theory.weak.formulas import Charges
+from stablegd.theory.weak.network_bounds import network_bounds, penalty, regularised_minimiser
 
 NAMES = ["both_layers_training_risk", "both_layers_true_risk"]
 
@@ -84,7 +83,7 @@ def test_a_comparator_is_a_candidate_and_enlarges_its_own_set():
 
     far = run.start.parameters + 50
     with np.errstate(over="ignore", invalid="ignore"):
-        weighed = both_layers._Comparison(Setting(run, Declared()))._weigh("far", far, 0.0)
+        weighed = module._Comparison(Setting(run, Declared()))._weigh("far", far, 0.0)
     assert weighed.max_output[-1] == pytest.approx(abs(far[-4:]).max())
     assert weighed.constant[-1] == pytest.approx(stated_bound(run, far, 1)[1])
     assert weighed.constant[-1] > plain.constants["C"]
@@ -95,7 +94,7 @@ def test_a_comparator_is_a_candidate_and_enlarges_its_own_set():
 def test_a_solver_that_stops_early_says_so(monkeypatch):
     run = trained()
     full = found(run)[NAMES[0]]
-    monkeypatch.setattr(both_layers, "_SOLVER_WORK", 1)
+    monkeypatch.setattr(module, "_SOLVER_WORK", 1)
     early = found(run)[NAMES[0]]
     assert early.constants["converged"] == 0
     assert any("before converging" in hypothesis.detail for hypothesis in early.hypotheses)

@@ -7,7 +7,7 @@ import pytest
 
 import stablegd as sg
 from stablegd.theory.declared import Constants
-from stablegd.theory.weak.from_constants import bounds_from_constants
+from stablegd.theory.weak.bounds import bounds_from_constants
 
 L, BETA, RHO, EPSILON, N, ETA = 2.0, 3.0, 0.5, 0.7, 5000, 0.05
 CONSTANTS = Constants(L, BETA, RHO, EPSILON)

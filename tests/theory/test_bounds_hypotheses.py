@@ -8,7 +8,7 @@ from oracles import Product, named_bounds, network, sample
 
 import stablegd as sg
 from stablegd.models.losses import Squared
-from stablegd.theory.weak import gap_bounds
+from stablegd.theory.weak import bounds as module
 
 # Rows of norm 1 and targets of size 1, so that G = 1, C0 = ½ and κ = H = B2/√width.
 X, Y = np.array([[1.0, 0.0], [0.0, 1.0], [0.6, 0.8]]), np.array([1.0, -1.0, 1.0])
@@ -178,7 +178,7 @@ def test_a_long_run_rounds_its_horizons_up(monkeypatch):
     net = sg.TwoLayerNet.random(2, 50, trained="both")
     run = sg.train(net, X, Y, "logistic", 0.002, 2200)
     spaced = named_bounds(run)
-    monkeypatch.setattr(gap_bounds, "_MOST_HORIZONS", 2200)
+    monkeypatch.setattr(module, "_MOST_HORIZONS", 2200)
     for name, exact in named_bounds(run).items():
         assert np.all(np.abs(spaced[name].curve) >= np.abs(exact.curve))
         assert spaced[name].value == exact.value

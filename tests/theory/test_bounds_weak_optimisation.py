@@ -13,9 +13,8 @@ from stablegd.models.smoothness import Support, smoothness
 from stablegd.theory.declared import Constants, Declared
 from stablegd.theory.setting import Setting
 from stablegd.theory.weak import comparison
+from stablegd.theory.weak.bounds import optimisation_bounds, weak_convexity_bounds
 from stablegd.theory.weak.checks.problems import Wave
-from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
-from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
 
 PATH, TRAINING, TRUE = (f"weakly_convex_{name}" for name in ("path", "training_risk", "true_risk"))
 LEMMA_4 = "generalised_training_risk"

@@ -6,10 +6,8 @@ from oracles import network
 
 import stablegd as sg
 from stablegd.models.three_layer import ThreeLayerNet
-from stablegd.theory.weak.checks.small_networks import interaction_by_force
-from stablegd.theory.weak.complexity import complexity
-from stablegd.theory.weak.interaction import interaction
-from stablegd.theory.weak.sparse_example import SparseExample
+from stablegd.theory.weak.checks.problems import interaction_by_force
+from stablegd.theory.weak.complexity import SparseExample, complexity, interaction
 
 
 def planar_interaction(hidden, output):

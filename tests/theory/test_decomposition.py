@@ -10,8 +10,8 @@ import stablegd as sg
 from stablegd.theory.declared import Constants, Declared
 from stablegd.theory.setting import Setting
 from stablegd.theory.weak import comparison
+from stablegd.theory.weak.bounds import optimisation_bounds
 from stablegd.theory.weak.decomposition import decompose_error
-from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
 
 NET, TRAIN, TEST = sg.TwoLayerNet.random(3, 4096), sample(20, 3), sample(50, 3, seed=1)
 

@@ -4,15 +4,14 @@ import re
 import numpy as np
 import oracles
 import pytest
-from checking import assert_family_holds_and_can_fail
 from oracles import assert_close
 from scipy import optimize
 
 import stablegd as sg
 from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting
-from stablegd.theory.shallow import kernel_bounds as module, limit_bound
-from stablegd.theory.shallow.checks import kernel_counterexamples, kernels, linearisation
+from stablegd.theory.shallow import kernel_bounds as module
+from stablegd.theory.shallow.checks import counterexamples
 
 NAMES = ["oracle_by_linearisation", "oracle_by_empirical_kernel", "oracle_by_limit_kernel"]
 # Two nearly orthogonal rows keep the width that the limit kernel needs small.
@@ -105,9 +104,9 @@ def test_a_numerically_singular_kernel_is_not_inverted():
 def test_many_rows_go_through_landmarks(monkeypatch):
     net, (X, y) = sg.TwoLayerNet.random(3, width=64), oracles.sample(120, 3)
     exact = evaluate(net, X, y)[0]
-    monkeypatch.setattr(module, "MOST_ROWS", 100)
+    monkeypatch.setattr(module, "_MOST_ROWS", 100)
     monkeypatch.setattr(module, "_LANDMARKS", 40)
-    monkeypatch.setattr(limit_bound, "_FEW_ROWS", 100)
+    monkeypatch.setattr(module, "_FEW_ROWS", 100)
     ridge, empirical, limit = evaluate(net, X, y)
     assert_close(ridge.curve, exact.curve, 1e-2)
     assert ridge.value >= true_oracle(net, X, y, 10)
@@ -170,28 +169,14 @@ def test_edge_cases_give_the_oracle_itself():
 
 
 @pytest.mark.parametrize(
-    "family",
-    [*linearisation.FAMILIES, *kernels.FAMILIES],
-    ids=lambda family: family.statements[0].name,
-)
-def test_each_check_holds_and_can_fail(family):
-    assert_family_holds_and_can_fail(family)
-
-
-def test_every_counterexample_is_reproduced():
-    for make in (*linearisation.COUNTEREXAMPLES, *kernels.COUNTEREXAMPLES):
-        assert make().reproduced
-
-
-@pytest.mark.parametrize(
     ("make", "printed"),
     [
-        (linearisation.remainder_without_its_weight, (0.2900 - 0.2384, 0)),
-        (linearisation.remainder_at_a_long_input, (0.2384, 0.0962)),
-        (kernel_counterexamples.concentration_at_a_long_input, (8, 1.3581)),
-        (kernel_counterexamples.empirical_kernel_without_the_start, (1 / 12, 0)),
-        (kernel_counterexamples.pseudo_inverse, (0.5, 0)),
-        (kernel_counterexamples.start_predictions_tail, (0.0967, 0.05)),
+        (counterexamples.remainder_without_its_weight, (0.2900 - 0.2384, 0)),
+        (counterexamples.remainder_at_a_long_input, (0.2384, 0.0962)),
+        (counterexamples.concentration_at_a_long_input, (8, 1.3581)),
+        (counterexamples.empirical_kernel_without_the_start, (1 / 12, 0)),
+        (counterexamples.pseudo_inverse, (0.5, 0)),
+        (counterexamples.start_predictions_tail, (0.0967, 0.05)),
     ],
 )
 def test_the_counterexamples_have_their_known_figures(make, printed):

@@ -4,8 +4,7 @@ import pytest
 from oracles import assert_close
 
 import stablegd as sg
-from stablegd.theory.shallow.interpolation import interpolant
-from stablegd.theory.shallow.linearisation import linearise
+from stablegd.theory.shallow.linearisation import interpolant, linearise
 
 NETWORKS = [
     oracles.network(3, 9),

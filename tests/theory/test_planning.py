@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stablegd as sg
-from stablegd.theory.shallow.planning import Plan
+from stablegd.theory.shallow.conditions import Plan
 
 X = np.random.default_rng(0).uniform(-0.5, 0.5, (16, 2))
 Y = np.sin(3 * X[:, 0])

@@ -5,17 +5,14 @@ import math
 import numpy as np
 import oracles
 import pytest
-from checking import assert_family_holds_and_can_fail
 
 import stablegd as sg
 from stablegd.models.shallow import ShallowConstants
 from stablegd.theory.shallow import formulas
-from stablegd.theory.shallow.checks import counterexamples, descent, expectations, landscape
-from stablegd.theory.shallow.checks.expectations import Expectations
+from stablegd.theory.shallow.checks import counterexamples
+from stablegd.theory.shallow.checks.descent import Expectations
 from stablegd.theory.shallow.checks.problems import ShallowProblem
 from stablegd.theory.shallow.oracle import oracle
-
-FAMILIES = landscape.FAMILIES + descent.FAMILIES + expectations.FAMILIES
 
 # The printed form's left and right side, and the corrected right side.
 FIGURES = {
@@ -30,17 +27,12 @@ FIGURES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.statements[0].name)
-def test_each_statement_holds_and_can_fail(family):
-    assert_family_holds_and_can_fail(family)
-
-
-@pytest.mark.parametrize("build", counterexamples.COUNTEREXAMPLES)
-def test_counterexamples(build):
-    example = build()
+@pytest.mark.parametrize("name", FIGURES)
+def test_counterexamples(name):
+    example = getattr(counterexamples, name)()
     assert example.reproduced
     sides = (*example.printed, example.corrected[1])
-    assert sides == pytest.approx(FIGURES[build.__name__], rel=5e-4, abs=0)
+    assert sides == pytest.approx(FIGURES[name], rel=5e-4, abs=0)
 
 
 def small_problem(activation="tanh"):
@@ -75,29 +67,6 @@ def test_expectations_after_one_step_match_their_closed_forms():
     assert exact.stability[1] == exact.spectral_stability[1] == pytest.approx(0.1**2 / 2)
     assert exact.gradient_sums[1] == pytest.approx(1)
     assert exact.gap[1] == pytest.approx(math.tanh(0.1) / 2)
-
-
-def test_the_formulas_against_arithmetic():
-    """G = 2, H = 0.1 and C0 = 2, so κ = 0.2 and ρ = 4.4. With ηT = 5 and n = 200, s = 0.1."""
-    constants, one = ShallowConstants(2.0, 0.1, 2.0, math.inf), np.array(1.0)
-    factor = 0.4 * math.exp(1.5) + 0.04 * math.exp(3)
-    pairs = [
-        (formulas.segment_eigenvalue(constants, 2 * one, 3 * one), -0.8),
-        (formulas.convexity_defect(constants, 2 * one, 3 * one), 0.9),
-        (formulas.path_length(constants, 0.1, np.array([2, 1.5, 1.22])), [0, 0.05 / 0.78, 0.2]),
-        (formulas.eigenvalue_between_runs(constants, 4 * one, (1, 4)), -0.3 * (16 + 2**0.5)),
-        (formulas.cocoercivity_defect(constants, 3 * one), 0.6),
-        (formulas.expansion(constants, 0.5), 1.25),
-        (formulas.summed_risk(3, 2 * one), 12),
-        (formulas.gap_from_start(constants, 200, 5.0, 3.0), 3 * factor),
-        (formulas.true_risk(constants, 200, 5.0, 3.0), 3 + 6 * factor),
-        (formulas.true_risk_constant(constants), 128 * math.exp(3)),
-        (formulas.excess_risk(constants, 200, 5.0, 3.0, 0.5), factor / 2 + 1.2 * (1 + 2 * factor)),
-        (formulas.excess_risk(constants, 200, 0.0, 3.0, 0.5), math.inf),
-        (formulas.excess_risk(constants, 200, 0.0, 0.0, 0.5), 0),
-    ]
-    for actual, expected in pairs:
-        assert actual == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("exponent", [0.25, 0.5, 0.75])

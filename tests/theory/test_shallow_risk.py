@@ -11,7 +11,7 @@ import stablegd as sg
 from stablegd.base.errors import InputError
 from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting
-from stablegd.theory.shallow import risk_bounds
+from stablegd.theory.shallow import bounds as module
 from stablegd.theory.shallow.oracle import oracle, search
 
 RNG = np.random.default_rng(0)
@@ -31,7 +31,7 @@ NAMES = [
 
 def evaluate(run, **declared):
     with np.errstate(over="ignore", invalid="ignore"):
-        found = risk_bounds.shallow_risk_bounds(Setting(run, Declared(**declared)))
+        found = module.shallow_risk_bounds(Setting(run, Declared(**declared)))
     return {bound.name: bound for bound in found}
 
 
@@ -176,7 +176,7 @@ def test_noisy_targets_refute_a_variance_of_0(run):
 
 
 def test_no_solver_runs_when_the_step_is_too_large(monkeypatch):
-    monkeypatch.delattr(risk_bounds, "search")
+    monkeypatch.delattr(module, "search")
     found = evaluate(sg.train(NET, X, Y, step_size=6.0, steps=3), **TAUGHT)
     assert [bound.applies_through for bound in found.values()] == [0] * 5
     assert found["shallow_path_length"].value == math.inf

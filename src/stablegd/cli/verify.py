@@ -3,15 +3,14 @@
 import json
 import math
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
+import stablegd as sg
 from stablegd.cli.terminal import progress_bar, say
-
-if TYPE_CHECKING:
-    from stablegd.theory.checking.judge import Outcome
-    from stablegd.theory.checking.statement import Counterexample
 
 
 def verify(
@@ -29,22 +28,11 @@ def verify(
 
     Exits with status 1 on a violation, too few cases, or a counterexample that is not reproduced.
     """
-    from stablegd.theory import verify as suite
-
     with progress_bar() as progress:
-        outcomes = suite.check(
-            cases, only, seed, jobs, lambda done, total: progress("Checking", done, total)
+        found = sg.verify(
+            cases=cases, only=only, seed=seed, n_jobs=jobs, progress=partial(progress, "Checking")
         )
-        examples = suite.counterexamples(only)
-    problems = [f"{o.statement.name} is violated." for o in outcomes if o.violations]
-    problems += [
-        f"{o.statement.name} has only {o.cases} cases that meet its hypotheses."
-        for o in outcomes
-        if o.cases < cases
-    ]
-    problems += [
-        f"A counterexample to {e.source} was not reproduced." for e in examples if not e.reproduced
-    ]
+    outcomes, examples, problems = found.checks, found.counterexamples, found.problems
     if as_json:
         say(json.dumps([_record(outcome) for outcome in outcomes], indent=2, allow_nan=False))
     else:
@@ -56,7 +44,7 @@ def verify(
         raise Exit(1)
 
 
-def _record(outcome: "Outcome") -> dict[str, Any]:
+def _record(outcome: "sg.CheckResult") -> dict[str, Any]:
     ratio = outcome.tightest_ratio
     return {
         "name": outcome.statement.name,
@@ -71,7 +59,7 @@ def _record(outcome: "Outcome") -> dict[str, Any]:
     }
 
 
-def _checks_table(outcomes: "list[Outcome]") -> str:
+def _checks_table(outcomes: "Sequence[sg.CheckResult]") -> str:
     width = max(len(outcome.statement.name) for outcome in outcomes)
     lines, last_paper = ["Measured on random cases. The ratio is the left side over the right."], ""
     for outcome in outcomes:
@@ -89,7 +77,7 @@ def _checks_table(outcomes: "list[Outcome]") -> str:
     return "\n".join(lines)
 
 
-def _counterexamples_list(examples: "list[Counterexample]") -> str:
+def _counterexamples_list(examples: "Sequence[sg.Counterexample]") -> str:
     def sides(left: float, right: float) -> str:
         return f"{left:.7g} {'>' if left > right else '≤'} {right:.7g}"
 

@@ -1,5 +1,7 @@
 """A theorem evaluated on a run, with the hypotheses that it rests on."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
@@ -46,6 +48,7 @@ class Hypothesis:
     """One condition of a theorem.
 
     Attributes:
+        statement: The condition, in words and symbols.
         status: "holds", "failed" (by the run's last step), or "assumed" (it concerns the
             population, which a sample cannot confirm).
         detail: The values behind the status and, for a failure, what would mend it.
@@ -65,6 +68,11 @@ def checked(statement: str, passes: NDArray[np.bool_], detail: str, remedy: str)
     return Hypothesis(statement, "failed", f"{detail} {remedy}".strip(), int(np.argmin(passes)) - 1)
 
 
+def any_failed(hypotheses: Sequence[Hypothesis]) -> bool:
+    """Whether one of the conditions has failed by the last step."""
+    return any(hypothesis.status == "failed" for hypothesis in hypotheses)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Bound:
     """A theorem's bound on one quantity, at every step of a run.
@@ -74,11 +82,12 @@ class Bound:
         source: The paper and the result.
         quantity: What is bounded. "gap" is the expected true risk minus the training risk.
         side: "upper" or "lower".
-        formula: The right side, in the notation of docs/bounds.md.
+        formula: The right side, in the notation of the manual's page on bounds.
         curve: (steps + 1,). Past `applies_through` it is a formula's value and no guarantee. It is
             infinite where the formula has no value.
         trivial: (steps + 1,), the level at which the bound tells nothing new.
-        constants: The constants behind the value at the last step.
+        hypotheses: Each condition of the theorem, with its status on this run.
+        constants: The constants behind the value at the last step, by symbol.
     """
 
     name: str
@@ -112,7 +121,11 @@ class Bound:
         return self.vacuous_at(-1)
 
     def vacuous_at(self, step: int) -> bool:
-        """Whether the value at a step is worse than the trivial bound."""
+        """Whether the value at a step is worse than the trivial bound.
+
+        Args:
+            step: An index into `curve`.
+        """
         value, sign = self.curve[step], 1 if self.side == "upper" else -1
         return bool(np.isinf(value) or sign * value > sign * self.trivial[step])
 

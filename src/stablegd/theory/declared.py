@@ -1,14 +1,21 @@
 """What a user may declare about a problem, beyond what a run shows."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
 
 from stablegd.base.arrays import Floats, as_positive
 from stablegd.base.errors import InputError
+from stablegd.models.examples import ReadsOwnRows
 from stablegd.models.protocol import Model
 from stablegd.spectrum.hessian import Curvature
+from stablegd.training.run import Run
 
 
 @dataclass(frozen=True)
@@ -59,3 +66,25 @@ class Declared:
             )
         if self.nonconvexity is not None and not callable(self.nonconvexity):
             raise InputError("nonconvexity must be G, a function of a parameter vector. Pass one.")
+
+
+def checked_comparator(run: Run[Any], comparator: Model) -> Model:
+    """Return the run's model at the comparator's parameters, if that is what the comparator is."""
+    remedy = "Pass the run's model at other parameters: run.start.with_parameters(...)."
+    if not isinstance(comparator, Model):
+        raise InputError(f"comparator is a {type(comparator).__name__}, not a model. {remedy}")
+    if isinstance(comparator, ReadsOwnRows):
+        comparator = comparator.read(run.X, "The run's X")[0]
+    shapes = [(m.n_features, m.n_outputs, m.parameters.size) for m in (comparator, run.start)]
+    if shapes[0] != shapes[1]:
+        raise InputError(
+            f"The comparator has (inputs, outputs, parameters) = {shapes[0]}, but the run's model "
+            f"has {shapes[1]}. {remedy}"
+        )
+    model: Model = run.start.with_parameters(comparator.parameters)
+    if not np.allclose(model.predict(run.X).ravel(), comparator.predict(run.X).ravel()):
+        raise InputError(
+            "The comparator differs from the run's model in something that is not trained, such "
+            f"as the activation or frozen output weights. {remedy}"
+        )
+    return model

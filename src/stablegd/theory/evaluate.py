@@ -1,5 +1,7 @@
 """`bounds`: every result of both papers on one run."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +14,10 @@ from stablegd.spectrum.hessian import Curvature
 from stablegd.theory.bound import Bound
 from stablegd.theory.declared import Constants, Declared
 from stablegd.theory.setting import Setting
-from stablegd.theory.shallow.gap_bounds import shallow_bounds
+from stablegd.theory.shallow.bounds import shallow_bounds, shallow_risk_bounds
 from stablegd.theory.shallow.kernel_bounds import kernel_bounds
-from stablegd.theory.shallow.risk_bounds import shallow_risk_bounds
-from stablegd.theory.weak.comparison import declared_point
-from stablegd.theory.weak.gap_bounds import weak_convexity_bounds
+from stablegd.theory.weak.bounds import optimisation_bounds, weak_convexity_bounds
 from stablegd.theory.weak.network_bounds import network_bounds
-from stablegd.theory.weak.optimisation_bounds import optimisation_bounds
 from stablegd.training.run import Run, require_run
 
 _GROUPS = (
@@ -49,6 +48,7 @@ def bounds(
     hypothesis is marked as assumed.
 
     Args:
+        run: A run from `train`. The results apply only to plain descent.
         max_input_norm: Cx, a bound on ‖x‖ for every possible row.
         max_target: Cy, a bound on |y| for every possible row.
         comparator: The run's model at other parameters, as one more point to compare descent with.
@@ -58,6 +58,9 @@ def bounds(
         nonconvexity: G, with uᵀ∇²R·u ≥ −G(u). It adds Richards & Rabbat's Lemma 4.
         curvatures: `curvature_along(run)`. With `constants`, it gives Theorem 1 its ε_s, and fails
             a declared β, ρ or ε that it contradicts.
+
+    Returns:
+        One `Bound` for each result, under a name of its own.
     """
     require_run(run)
     declared = Declared(
@@ -65,9 +68,8 @@ def bounds(
     )
     if comparator is None and noise_variance is not None:
         raise InputError("noise_variance needs the teacher network. Pass it as comparator.")
-    if comparator is not None:
-        declared_point(run, comparator)  # refuses an unsuitable one, whichever results would use it
     # Outside its hypotheses a formula may overflow. That is reported as an infinite bound.
     with np.errstate(over="ignore", invalid="ignore"):
         setting = Setting(run, declared)
+        _ = setting.comparator  # refuses an unsuitable one, whichever results would use it
         return [bound for group in _GROUPS for bound in group(setting)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from stablegd.base.arrays import Floats, as_positive
 from stablegd.models.examples import read_examples
 from stablegd.models.losses import Logistic
+from stablegd.models.protocol import Model
 from stablegd.models.smoothness import HasDerivativeBounds, HasKinks, Support
 from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked, shown_above
-from stablegd.theory.declared import Declared
+from stablegd.theory.declared import Declared, checked_comparator
 from stablegd.training.neighbours import ReplaceOne
 from stablegd.training.run import Run, beyond_plain_descent
 
@@ -87,6 +89,12 @@ class Setting:
             detail = f"{self.bounded_targets.detail} {note}"
             self.bounded_targets = replace(self.bounded_targets, detail=detail)
         self.population = Support(input_norm, target, start_error)
+
+    @cached_property
+    def comparator(self) -> Model | None:
+        """The declared comparator, once it is known to be the run's model at other parameters."""
+        declared = self.declared.comparator
+        return None if declared is None else checked_comparator(self.run, declared)
 
     def _limit(
         self, statement: str, argument: str, declared: float | None, seen: float

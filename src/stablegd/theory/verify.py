@@ -1,91 +1,111 @@
-"""All the checks and counterexamples, and how they are run."""
+"""`verify`: both sides of every inequality of the two papers, on seeded random cases."""
 
+from __future__ import annotations
+
+import numbers
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import joblib
 
+from stablegd.base.arrays import as_count
 from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
-from stablegd.theory.checking.judge import Outcome, draw_cases, judge
-from stablegd.theory.checking.statement import Case, Counterexample, Family
-from stablegd.theory.shallow.checks import (
-    counterexamples as shallow_counterexamples,
-    descent,
-    expectations,
-    kernels,
-    landscape,
-    linearisation,
-)
-from stablegd.theory.weak.checks import (
-    cocoercivity,
-    counterexamples as weak_counterexamples,
-    generalisation,
-    network_constants,
-    network_curvature,
-    network_risk,
-    network_sizes,
-    optimisation,
-)
+from stablegd.theory.checking import Case, CheckResult, Counterexample, Family, draw_cases, judge
+from stablegd.theory.shallow.checks import counterexamples as shallow, descent, kernels, landscape
+from stablegd.theory.weak.checks import counterexamples as weak, general, networks
 
-FAMILIES: tuple[Family, ...] = (
-    *linearisation.FAMILIES,
-    *landscape.FAMILIES,
-    *descent.FAMILIES,
-    *expectations.FAMILIES,
-    *kernels.FAMILIES,
-    *network_constants.FAMILIES,
-    *cocoercivity.FAMILIES,
-    *generalisation.FAMILIES,
-    *optimisation.FAMILIES,
-    *network_curvature.FAMILIES,
-    *network_sizes.FAMILIES,
-    *network_risk.FAMILIES,
+FAMILIES = tuple(
+    family
+    for checks in (landscape, descent, kernels, general, networks)
+    for family in checks.FAMILIES
 )
-COUNTEREXAMPLES: tuple[Callable[[], Counterexample], ...] = (
-    *shallow_counterexamples.COUNTEREXAMPLES,
-    *linearisation.COUNTEREXAMPLES,
-    *kernels.COUNTEREXAMPLES,
-    *weak_counterexamples.COUNTEREXAMPLES,
-    *network_risk.COUNTEREXAMPLES,
-    *network_sizes.COUNTEREXAMPLES,
-)
+COUNTEREXAMPLES = (*shallow.COUNTEREXAMPLES, *weak.COUNTEREXAMPLES)
 
 
-def check(
-    cases: int, only: str, seed: int, n_jobs: int | None, progress: Callable[[int, int], None]
-) -> list[Outcome]:
-    """Judge each statement that has `only` in its name or source, half its cases being long runs.
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """What `verify` found. Every number is measured, and passing is evidence and no proof.
 
-    The cases are many and tiny, so they hold the interpreter's lock, and go to processes.
+    Attributes:
+        checks: One result for each inequality, grouped by paper.
+        counterexamples: The inputs on which a printed form fails and the corrected one holds.
+        cases: The number of cases that each check was asked for.
     """
-    families = [
-        family
-        for family in FAMILIES
-        if any(_matches(only, s.name, s.source) for s in family.statements)
-    ]
-    if not families:
-        raise InputError(f"No check has {only!r} in its name or source. Try --only 'Lemma 1'.")
+
+    checks: tuple[CheckResult, ...]
+    counterexamples: tuple[Counterexample, ...]
+    cases: int
+
+    @property
+    def problems(self) -> list[str]:
+        """A sentence for each violation, shortage of cases and counterexample not reproduced."""
+        short = (check for check in self.checks if check.cases < self.cases)
+        lost = (example for example in self.counterexamples if not example.reproduced)
+        return [
+            *(f"{c.statement.name} is violated." for c in self.checks if c.violations),
+            *(
+                f"{c.statement.name} has only {c.cases} cases that meet its hypotheses."
+                for c in short
+            ),
+            *(f"A counterexample to {example.source} was not reproduced." for example in lost),
+        ]
+
+    @property
+    def passed(self) -> bool:
+        """Whether there are no `problems`."""
+        return not self.problems
+
+    def __repr__(self) -> str:
+        verdict = " ".join(self.problems) or "No violation."
+        return f"<Verification of {len(self.checks)} statements in {self.cases} cases. {verdict}>"
+
+
+def verify(
+    *,
+    cases: int = 200,
+    only: str = "",
+    seed: int = 0,
+    n_jobs: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Verification:
+    """Evaluate both sides of every inequality of both papers, and rerun the counterexamples.
+
+    Args:
+        cases: The cases to count for each inequality, at least 2. Half of any runs are long.
+        only: Check only what has this text in its name or its source, such as "Lemma 3".
+        seed: Draws the cases.
+        n_jobs: The number of processes, which does not change the result. None is all cores.
+        progress: Called with the batches of cases done, and their number.
+    """
+    cases, seed = as_count(cases, "cases", 2), as_count(seed, "seed", 0)
+    if n_jobs is not None and (not isinstance(n_jobs, numbers.Integral) or n_jobs == 0):
+        raise InputError(f"n_jobs is {n_jobs!r}. Use a number of processes, or None for all cores.")
+
+    def wanted(*texts: str) -> bool:
+        return isinstance(only, str) and any(only.casefold() in text.casefold() for text in texts)
+
+    statements = [s for family in FAMILIES for s in family.statements if wanted(s.name, s.source)]
+    if not statements:
+        raise InputError(f"No check has {only!r} in its name or source. Try 'Lemma 1'.")
+    families = [f for f in FAMILIES if any(s in statements for s in f.statements)]
     halves = [(cases // 2, False), (cases - cases // 2, True)]
     tasks = [(family, *half, seed) for family in families for half in halves]
     drawn: dict[str, list[Case]] = {}
+    # The cases are many and tiny, so they hold the interpreter's lock, and go to processes.
     parallel = joblib.Parallel(n_jobs or -1, return_as="generator", batch_size=1)
     for done, part in enumerate(parallel(joblib.delayed(_draw)(*task) for task in tasks), 1):
         for name, more in part.items():
             drawn.setdefault(name, []).extend(more)
-        progress(done, len(tasks))
-    statements = [s for f in families for s in f.statements if _matches(only, s.name, s.source)]
+        if progress is not None:
+            progress(done, len(tasks))
     statements.sort(key=lambda statement: statement.source.partition(", ")[0])
-    return [judge(statement, drawn[statement.name]) for statement in statements]
-
-
-def counterexamples(only: str = "") -> list[Counterexample]:
-    """Compute the counterexamples that have `only` in their source."""
     examples = (compute() for compute in COUNTEREXAMPLES)
-    return [example for example in examples if _matches(only, example.source)]
-
-
-def _matches(wanted: str, *texts: str) -> bool:
-    return any(wanted.casefold() in text.casefold() for text in texts)
+    return Verification(
+        tuple(judge(statement, drawn[statement.name]) for statement in statements),
+        tuple(example for example in examples if wanted(example.source)),
+        cases,
+    )
 
 
 def _draw(family: Family, count: int, long: bool, seed: int) -> dict[str, list[Case]]:

@@ -1,8 +1,5 @@
 """Means over seeds in the reports' visual language: solid, dashed and dotted lines."""
 
-import io
-
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -87,15 +84,3 @@ def finish(
             panel.yaxis.set_minor_locator(NullLocator())
     panel.set(xlabel=x_label, ylabel=y_label)
     drawing.legend_below(panel)
-
-
-def as_svg(figure: Figure) -> bytes:
-    """Keep text as text, since its outlines would be most of the file."""
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        return drawing.as_svg(figure)
-
-
-def as_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=120)
-    return buffer.getvalue()

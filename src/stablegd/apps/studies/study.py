@@ -1,73 +1,100 @@
-"""What a study is, and the loop that repeats its cases over seeds."""
+"""`study`: repeat an experiment on teacher networks over seeds, and set it beside the theory."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from pathlib import Path
+from typing import Any
 
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
+from stablegd.apps.report.drawing import as_svg
+from stablegd.apps.report.folder import write_files
+from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
+from stablegd.apps.studies.curvature import SCALING, WIDTH
+from stablegd.apps.studies.risk import CONSISTENCY, ORACLE, STABILITY
+from stablegd.apps.studies.summary import Row, Study
 from stablegd.base.arrays import as_count
-from stablegd.theory.bound import Bound
+from stablegd.base.errors import InputError
 from stablegd.training.workers import Workers
 
-Case = TypeVar("Case")
-Row = dict[str, float | bool | str]
+_STUDIES: dict[str, Study[Any]] = dict(
+    zip(NAMES, (WIDTH, SCALING, STABILITY, CONSISTENCY, ORACLE), strict=True)
+)
 
 
-@dataclass(frozen=True)
-class Study(Generic[Case]):
-    """An experiment, with the figure and the reading of its table.
+@dataclass(frozen=True, eq=False)
+class StudyResult:
+    """A study's table, from which its figure and its reading follow.
 
     Attributes:
-        cases: The settings to run with each seed.
-        quick_cases: Tiny ones, which show the outputs and nothing about the theory.
-        measure: Takes a case and a seed, and returns rows of the table. A column of results ends
-            in its kind: _measured or _bound.
-        draw: Sees only the table, so the CSV file holds all that the figure shows.
-        read: Likewise, and returns a few paragraphs.
+        name: The study's name.
+        table: A row for each seed and setting. A result's column ends in `_measured` or `_bound`,
+            and a bound is a guarantee only where its `_applies` column is true.
     """
 
-    cases: Sequence[Case]
-    quick_cases: Sequence[Case]
-    measure: Callable[[Case, int], list[Row]]
-    draw: Callable[[pd.DataFrame], Figure]
-    read: Callable[[pd.DataFrame], list[str]]
+    name: str
+    table: pd.DataFrame
 
-    def run(
-        self,
-        seeds: int,
-        first_seed: int = 0,
-        *,
-        quick: bool = False,
-        n_jobs: int | None = None,
-        progress: Callable[[int, int], None] = lambda done, total: None,
-    ) -> pd.DataFrame:
-        """Return the rows of every case with every seed. They do not depend on the workers."""
-        seeds = as_count(seeds, "The number of seeds", 2)
-        first_seed = as_count(first_seed, "The seed", 0)
-        cases = self.quick_cases if quick else self.cases
-        tasks = [(case, seed) for seed in range(first_seed, first_seed + seeds) for case in cases]
-        rows: list[Row] = []
-        progress(0, len(tasks))
-        with Workers(n_jobs, at_most=len(tasks)) as workers:
-            for done, found in enumerate(workers.map(self._rows, tasks), 1):
-                rows += found
-                progress(done, len(tasks))
-        return pd.DataFrame(rows)
+    def summary(self) -> str:
+        """Set the fitted slopes beside the predicted ones, and say how loose each bound is."""
+        return "\n\n".join(_STUDIES[self.name].read(self.table))
 
-    def _rows(self, task: tuple[Case, int]) -> list[Row]:
-        return [{"seed": task[1], **row} for row in self.measure(*task)]
+    def plot(self) -> Figure:
+        """Draw the means over seeds, with the bounds."""
+        return _STUDIES[self.name].draw(self.table)
+
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        """Write NAME.svg, NAME.png and NAME.csv, replacing any that exist.
+
+        Args:
+            folder: It is made if it is missing.
+        """
+        figure, png = self.plot(), io.BytesIO()
+        # Text is kept as text, since its outlines would be most of the file.
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            files: dict[str, str | bytes] = {f"{self.name}.svg": as_svg(figure)}
+        figure.savefig(png, format="png", dpi=120)
+        files[f"{self.name}.png"] = png.getvalue()
+        files[f"{self.name}.csv"] = self.table.to_csv(index=False, lineterminator="\n")
+        write_files(Path(folder), files)
 
 
-def bound_columns(column: str, bound: Bound, step: int) -> Row:
-    """Record a bound at one step, and whether it applies there or is only a formula's value."""
-    return {
-        column: float(bound.curve[step]),
-        f"{column}_applies": bool(step <= bound.applies_through),
-        f"{column}_vacuous": bound.vacuous_at(step),
-    }
+def study(
+    name: str,
+    *,
+    seeds: int | None = None,
+    seed: int = 0,
+    quick: bool = False,
+    n_jobs: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> StudyResult:
+    """Run an experiment on teacher networks, with every setting and every seed.
 
-
-def by_name(bounds: Sequence[Bound]) -> dict[str, Bound]:
-    return {bound.name: bound for bound in bounds}
+    Args:
+        name: "width", "scaling", "stability", "consistency" or "oracle".
+        seeds: How many seeds to average over, at least 2. The default is 12, or 3 if `quick`.
+        seed: The first seed. Each draws its own teacher, sample and start.
+        quick: Use tiny sizes, which show the outputs and nothing about the theory.
+        n_jobs: The number of threads, which does not change the results. None is all cores.
+        progress: Called with the pairs of setting and seed done, and their number.
+    """
+    if name not in NAMES:
+        raise InputError(f"Unknown study {name!r}. Choose one of: {', '.join(NAMES)}.")
+    chosen, default = _STUDIES[name], QUICK_SEEDS if quick else SEEDS
+    seeds = as_count(default if seeds is None else seeds, "The number of seeds", 2)
+    first, cases = as_count(seed, "The seed", 0), chosen.quick_cases if quick else chosen.cases
+    tasks = [(case, each) for each in range(first, first + seeds) for case in cases]
+    rows: list[Row] = []
+    progress = progress or (lambda done, total: None)
+    progress(0, len(tasks))
+    with Workers(n_jobs, at_most=len(tasks)) as workers:
+        for place, found in enumerate(workers.map(lambda task: chosen.measure(*task), tasks)):
+            rows += [{"seed": tasks[place][1], **row} for row in found]
+            progress(place + 1, len(tasks))
+    return StudyResult(name, pd.DataFrame(rows))

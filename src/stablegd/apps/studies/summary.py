@@ -1,13 +1,53 @@
-"""Means, slopes and their errors over seeds, and the sentences that report them."""
+"""A study's table: how its rows are recorded, and the means, slopes and sentences drawn from it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from scipy import special
 
 from stablegd.apps.report.words import number
 from stablegd.base.arrays import Floats
+from stablegd.theory.bound import Bound
+
+Case = TypeVar("Case")
+Row = dict[str, float | bool | str]
+
+
+@dataclass(frozen=True)
+class Study(Generic[Case]):
+    """An experiment, with the figure and the reading of its table.
+
+    Attributes:
+        cases: The settings to run with each seed.
+        quick_cases: Tiny ones, which show the outputs and nothing about the theory.
+        measure: Takes a case and a seed, and returns rows of the table. A column of results ends
+            in its kind: _measured or _bound.
+        draw: Sees only the table, so the CSV file holds all that the figure shows.
+        read: Likewise, and returns a few paragraphs.
+    """
+
+    cases: Sequence[Case]
+    quick_cases: Sequence[Case]
+    measure: Callable[[Case, int], list[Row]]
+    draw: Callable[[pd.DataFrame], Figure]
+    read: Callable[[pd.DataFrame], list[str]]
+
+
+def bound_columns(column: str, bound: Bound, step: int) -> Row:
+    """Record a bound at one step, and whether it applies there or is only a formula's value."""
+    return {
+        column: float(bound.curve[step]),
+        f"{column}_applies": bool(step <= bound.applies_through),
+        f"{column}_vacuous": bound.vacuous_at(step),
+    }
+
+
+def by_name(bounds: Sequence[Bound]) -> dict[str, Bound]:
+    return {bound.name: bound for bound in bounds}
 
 
 def by_seed(table: pd.DataFrame, x: str, y: str) -> tuple[Floats, Floats]:
@@ -58,7 +98,7 @@ def fit_slope(table: pd.DataFrame, x: str, y: str, sign: float = 1.0) -> Slope |
     return Slope(float(slopes[0]), float(np.sqrt((seeds - 1) * slopes[1:].var())), seeds)
 
 
-def slope_sentence(what: str, slope: Slope | None, predicted: float | None = None) -> str:
+def verdict(what: str, slope: Slope | None, predicted: float | None = None) -> str:
     """Set a fitted slope beside the predicted one, and say whether they agree."""
     if slope is None:
         return f"{what}: no slope, as a fit needs two or more means, all clearly above 0."
@@ -66,11 +106,11 @@ def slope_sentence(what: str, slope: Slope | None, predicted: float | None = Non
         return f"{what}: slope {slope}."
     low, high = slope.interval
     if low <= predicted <= high:
-        verdict = f"That is inside the 95% interval, {low:.2f} to {high:.2f}"
+        agreement = f"That is inside the 95% interval, {low:.2f} to {high:.2f}"
     else:
         side = "below" if slope.value < predicted else "above"
-        verdict = f"They disagree: the fit is {_two_digits(abs(slope.value - predicted))} {side}"
-    return f"{what}: slope {slope}, " + f"predicted {predicted:g}. {verdict}.".replace("-", "−")
+        agreement = f"They disagree: the fit is {_two_digits(abs(slope.value - predicted))} {side}"
+    return f"{what}: slope {slope}, " + f"predicted {predicted:g}. {agreement}.".replace("-", "−")
 
 
 def applying(table: pd.DataFrame, keys: list[str], bound: str) -> pd.DataFrame:
@@ -78,9 +118,7 @@ def applying(table: pd.DataFrame, keys: list[str], bound: str) -> pd.DataFrame:
     return table[table.groupby(keys)[f"{bound}_applies"].transform("all")]
 
 
-def looseness_sentence(
-    what: str, table: pd.DataFrame, keys: list[str], measured: str, bound: str
-) -> str:
+def looseness(what: str, table: pd.DataFrame, keys: list[str], measured: str, bound: str) -> str:
     """Say how many times larger than the measured mean a bound's mean is, where it applies."""
     valid = applying(table, keys, bound)
     means = valid.groupby(keys)[[measured, bound]].mean()

@@ -1,5 +1,7 @@
 """A population whose constants are known exactly: a teacher network, with bounded noise."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from dataclasses import dataclass
@@ -57,7 +59,15 @@ class Teacher:
         noise: float = 0.5,
         max_input_norm: float = 1.0,
     ) -> Self:
-        """Draw a mean of tanh neurons, whose inputs w·x have variance 4. So |net(x)| ≤ 1."""
+        """Draw a mean of tanh neurons, whose inputs w·x have variance 4. So |net(x)| ≤ 1.
+
+        Args:
+            n_features: The number of inputs.
+            width: The number of neurons.
+            seed: Draws their weights.
+            noise: The largest |ξ|.
+            max_input_norm: The sphere's radius.
+        """
         shape = as_count(width, "The width"), as_count(n_features, "n_features")
         require_memory(24 * shape[0] * shape[1], "The teacher", "Use a smaller width.")
         radius = as_positive(max_input_norm, "max_input_norm")
@@ -80,6 +90,13 @@ class Teacher:
         The excess-risk bound needs such a teacher. The move is a random mix of the gradients of f
         at a few random inputs, since a move in a random direction would barely change a wide
         network's predictions.
+
+        Args:
+            start: A network with one output.
+            distance: ‖W − W₀‖, in the Frobenius norm.
+            seed: Draws the direction.
+            noise: The largest |ξ|.
+            max_input_norm: The sphere's radius.
         """
         _require_one_output(start, "The start")
         distance = as_positive(distance, "distance")
@@ -111,7 +128,12 @@ class Teacher:
         return self.noise * self.noise / 3
 
     def sample(self, n: int, seed: int = 0) -> tuple[Floats, Floats]:
-        """Draw inputs (n, d) and targets (n,). A longer sample of a seed extends a shorter one."""
+        """Draw inputs (n, d) and targets (n,).
+
+        Args:
+            n: The number of rows.
+            seed: Draws them. A longer sample of a seed extends a shorter one.
+        """
         n, n_features = as_count(n, "The number of rows"), self.net.n_features
         require_memory(24 * n * (n_features + 1), f"A sample of {n:,} rows", "Draw fewer rows.")
         X = _on_sphere(_stream(seed, _INPUTS), n, n_features, self.max_input_norm)

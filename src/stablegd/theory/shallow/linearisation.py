@@ -1,16 +1,25 @@
-"""A model against its first-order expansion at the start."""
+"""A model's first-order expansion at the start: its error, and where it fits every row."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Generic
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from stablegd.base.arrays import Floats, as_inputs
+from stablegd.base.arrays import Floats, as_columns, as_inputs
 from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
 from stablegd.models.linear import LinearModel
 from stablegd.models.protocol import Model, require_model
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.shallow.kernel_formulas import remainder_bound
+from stablegd.spectrum.tangent import tangent_kernel
+from stablegd.theory.shallow.formulas import remainder_bound
+from stablegd.training.run import ModelT
+
+# Rounding moves an eigenvalue by about 10⁻¹⁶ of the largest, so above this Q̂ keeps five digits.
+_SMALLEST_SHARE = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +44,11 @@ def linearise(start: Model, model: Model, X: ArrayLike) -> Linearisation:
     For a two-layer network with output weights u, whose hidden weights moved by D, the bound is
     ½·max|u|·B2·‖x‖²·‖D‖op² (Richards & Kuzborskij 2021, Lemma 8, corrected). Output weights that
     moved by δu add B1·‖x‖·‖D‖op·‖δu‖. Here u includes the factor width^−scaling.
+
+    Args:
+        start: The model at w₀, such as `run.start`.
+        model: The model at w, such as `run.model`.
+        X: The rows at which to compare the two, (n, d).
     """
     require_model(start)
     require_model(model)
@@ -70,3 +84,105 @@ def _network_bound(start: TwoLayerNet, move: Floats, inputs: Floats) -> Floats:
     if layers.both:
         bound += layers.scale * phi.max_first * norms * distance * np.linalg.norm(output, axis=0)
     return bound
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolant(Generic[ModelT]):
+    """The minimum-norm interpolant of a linearised model. Every number is measured.
+
+    Attributes:
+        model: The model at w₀ + Jᵀ(JJᵀ)⁻¹r. Its linearisation fits every row, so its own errors
+            are the remainders of `linearise`.
+        squared_distance: Q̂ = rᵀ(JJᵀ)⁻¹r, which is ‖w − w₀‖².
+        smallest_eigenvalue: That of JJᵀ, on the scale of `tangent_kernel`.
+    """
+
+    model: ModelT
+    squared_distance: float
+    smallest_eigenvalue: float
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """A kernel's rising eigenvalues, its eigenvectors, and the residuals r in that basis."""
+
+    values: Floats
+    vectors: Floats
+    residuals: Floats
+
+    @classmethod
+    def of(cls, kernel: Floats, residuals: Floats) -> Decomposition:
+        values, vectors = np.linalg.eigh(kernel)
+        return cls(values, vectors, vectors.T @ residuals)
+
+    @property
+    def reliable(self) -> NDArray[np.bool_]:
+        """Which eigenvalues stand clear of rounding."""
+        return np.asarray(self.values > _SMALLEST_SHARE * self.values[-1])
+
+    @property
+    def squared_distance(self) -> float:
+        """rᵀ·kernel⁻¹·r."""
+        return float(self.residuals @ (self.residuals / self.values))
+
+    def solve(self, ridge: float = 0.0) -> Floats:
+        """Return (kernel + ridge·I)⁻¹·r."""
+        return np.asarray(self.vectors @ (self.residuals / (np.maximum(self.values, 0) + ridge)))
+
+    def singularity(self) -> str | None:
+        """Say why the kernel cannot be inverted, or return None if it can."""
+        if self.reliable.all():
+            return None
+        return (
+            f"Only {self.reliable.sum():,} of its {len(self.values):,} eigenvalues exceed "
+            f"{_SMALLEST_SHARE:g} of the largest. Use fewer rows, or more inputs."
+        )
+
+
+def plain_singularity(inputs: Floats, equations: int, parameters: int | None) -> str | None:
+    """Say why a kernel is singular, where the rows alone show it. None counts no parameters."""
+    _, first, owners = np.unique(inputs, axis=0, return_index=True, return_inverse=True)
+    earliest = first[owners.ravel()]
+    if (repeats := np.flatnonzero(earliest != np.arange(len(inputs)))).size:
+        row = repeats[0]
+        return (
+            f"Rows {earliest[row]} and {row} have the same inputs (counting from 0). "
+            "Merge the rows that repeat."
+        )
+    if parameters is not None and equations > parameters:
+        return (
+            f"There are {equations:,} targets and only {parameters:,} parameters. "
+            "Use a larger model, or fewer rows."
+        )
+    return None
+
+
+def interpolant(net: ModelT, X: ArrayLike, y: ArrayLike) -> Interpolant[ModelT]:
+    """Move `net` as little as possible, so that its linearisation fits every row.
+
+    With the Jacobian J and the residuals r = y − f(X) of `net`, the move is Jᵀ(JJᵀ)⁻¹r. This is the
+    point behind Richards & Kuzborskij 2021, Theorem 2. It serves any model.
+
+    Args:
+        net: The model at w₀.
+        X: The inputs, (n, d).
+        y: The targets, (n,) or (n, outputs).
+
+    Raises:
+        InputError: JJᵀ is singular, or too nearly so to invert. A pseudo-inverse would give a point
+            that need not interpolate, and for which the theorem is false.
+    """
+    require_model(net)
+    inputs = as_inputs(X, net.n_features)
+    targets, predictions = as_columns(y, len(inputs), net.n_outputs), net.predict(inputs)
+    size = targets.size
+    if (reason := plain_singularity(inputs, size, net.parameters.size)) is None:
+        require_memory(5 * 8 * size**2, f"Interpolating {size:,} targets", "Pass fewer rows.")
+        kernel = tangent_kernel(net, inputs).reshape(size, size)
+        parts = Decomposition.of(kernel, targets.ravel() - predictions.ravel())
+        reason = parts.singularity()
+    if reason is not None:
+        raise InputError(f"The tangent kernel is singular, so it gives no interpolant. {reason}")
+    move = net.jacobian_transpose_product(inputs, parts.solve().reshape(predictions.shape))
+    model = net.with_parameters(net.parameters + move)
+    return Interpolant(model, parts.squared_distance, float(parts.values[0]))

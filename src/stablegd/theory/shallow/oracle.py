@@ -1,5 +1,7 @@
 """The oracle of Richards & Kuzborskij (2021): the best trade of training risk against distance."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +29,7 @@ class Oracle:
     Attributes:
         value: The objective at `model`, and so an upper bound on Δ.
         lower_bound: A lower bound on Δ, from the gradient at `model` and Equation 17.
+        model: The best network found.
         risk: The measured training risk of `model`.
         distance: The measured ‖W − W₀‖ of `model`.
     """
@@ -57,6 +60,7 @@ def oracle(run: Run[Any], step: int | None = None) -> Oracle:
     The search starts from the last checkpoint up to step T, and again from W₀ unless it converged.
 
     Args:
+        run: Plain descent on the squared loss, training the first layer of a `TwoLayerNet`.
         step: T. The default is the run's last step.
 
     Raises:

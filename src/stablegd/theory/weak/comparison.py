@@ -11,8 +11,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.base.errors import InputError
-from stablegd.models.examples import ReadsOwnRows
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 from stablegd.models.smoothness import (
@@ -57,25 +55,8 @@ def checkpoint_points(run: Run[Any]) -> list[Point]:
 
 
 def declared_point(run: Run[Any], comparator: Model) -> Point:
-    """Check that the user's comparator is the run's model at other parameters."""
-    remedy = "Pass the run's model at other parameters: run.start.with_parameters(...)."
-    if not isinstance(comparator, Model):
-        raise InputError(f"comparator is a {type(comparator).__name__}, not a model. {remedy}")
-    if isinstance(comparator, ReadsOwnRows):
-        comparator = comparator.read(run.X, "The run's X")[0]
-    shapes = [(m.n_features, m.n_outputs, m.parameters.size) for m in (comparator, run.start)]
-    if shapes[0] != shapes[1]:
-        raise InputError(
-            f"The comparator has (inputs, outputs, parameters) = {shapes[0]}, but the run's model "
-            f"has {shapes[1]}. {remedy}"
-        )
-    model = run.start.with_parameters(comparator.parameters)
-    if not np.allclose(model.predict(run.X).ravel(), comparator.predict(run.X).ravel()):
-        raise InputError(
-            "The comparator differs from the run's model in something that is not trained, such "
-            f"as the activation or frozen output weights. {remedy}"
-        )
-    return _point(run, model, risk_at(run, model.parameters), "the declared comparator")
+    """Return the point of `Setting.comparator`."""
+    return _point(run, comparator, risk_at(run, comparator.parameters), "the declared comparator")
 
 
 def penalised_point(run: Run[Any], step: int, weak_convexity: float) -> Point:

@@ -1,5 +1,7 @@
 """`decompose_error`: test error as generalisation + optimisation + approximation."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,18 +12,19 @@ from stablegd.models.protocol import Model
 from stablegd.theory.bound import Bound
 from stablegd.theory.declared import Constants, Declared
 from stablegd.theory.setting import Result, Setting
-from stablegd.theory.weak.comparison import Point, checkpoint_points, declared_point
-from stablegd.theory.weak.conditions import PAPER
-from stablegd.theory.weak.gap_bounds import UNIFORM_GAP, uniform_gap
-from stablegd.theory.weak.optimisation_bounds import (
+from stablegd.theory.weak import PAPER
+from stablegd.theory.weak.bounds import (
     TRUE_RISK,
+    UNIFORM_GAP,
     covered_through,
     error_against,
     mean_of_steps,
     solved_point,
     training_risk_against,
     true_risk,
+    uniform_gap,
 )
+from stablegd.theory.weak.comparison import Point, checkpoint_points, declared_point
 from stablegd.theory.weak.premises import Premises, derivable, premises_of
 from stablegd.training.run import Run, require_plain_descent, require_run
 
@@ -48,8 +51,9 @@ class ErrorDecomposition:
         approximation: The comparator's training risk. It stands in for the lowest true risk, which
             cannot be observed, and it enters Theorem 2 as it is.
         test_error: The sum of the three, or None with `generalisation`.
-        gap_source: What the gap was measured on.
-        generalisation_bound, optimisation_bound: Theorem 2's bound on each term.
+        gap_source: What the gap was measured on: "test data", "neighbours" or None.
+        generalisation_bound: Theorem 5's bound on `generalisation`.
+        optimisation_bound: Theorem 2's bound on `optimisation`.
         test_error_bound: Those two plus `approximation`.
         comparator: The point u, the same at every step.
         notes: Sentences that say what u is, and what could not be measured.
@@ -89,20 +93,25 @@ def decompose_error(
     The terms are measured on any run. Each bound says whether, and how far, it applies.
 
     Args:
+        run: A run of plain descent.
         comparator: The run's model at other parameters. The default is the theorem's penalised
             minimiser, if its bound on the training risk applies to the end and is not vacuous.
             Otherwise it is the checkpoint with the lowest training risk.
-        max_input_norm, max_target, constants: As for `bounds`.
+        max_input_norm: Cx, a bound on ‖x‖ for every possible row.
+        max_target: Cy, a bound on |y| for every possible row.
+        constants: Your own L, β, ρ and ε, with which the bounds cover any model and loss.
     """
     require_run(run)
     require_plain_descent(run)
     with np.errstate(over="ignore", invalid="ignore"):
-        setting = Setting(run, Declared(max_input_norm, max_target, constants=constants))
+        setting = Setting(
+            run, Declared(max_input_norm, max_target, comparator, constants=constants)
+        )
         sample = premises_of(setting, population=False)
         point = (
             _default_point(setting, sample)
-            if comparator is None
-            else declared_point(run, comparator)
+            if setting.comparator is None
+            else declared_point(run, setting.comparator)
         )
         bounds = _bounds(setting, sample, point)
 

@@ -3,15 +3,32 @@
 The constants may grow with the length of the run, so a function with `ends` evaluates several runs
 at once: run j takes the first `ends[j]` of the step sizes and has entry j of each constant. `ends`
 ascends. The other functions broadcast their arguments.
+
+For a network, a displacement u has the hidden part A and the output part v, and K is their
+interaction. S is XᵀX/n, G1 bounds |g′|, and B1 and B2 bound the activation's derivatives. With both
+layers trained, the constants hold only on a convex set W = {‖v‖∞ ≤ L_v, ‖w − w₀‖ ≤ D}.
 """
+
+import math
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
-from stablegd.models.smoothness import Smoothness, coupled_norm
+from stablegd.models.activations import Activation
+from stablegd.models.losses import Loss
+from stablegd.models.smoothness import (
+    Smoothness,
+    Support,
+    coupled_norm,
+    top_second_moment,
+)
+from stablegd.models.two_layer import TwoLayerNet
 
 # Theorem 1 holds for any α > 0. Its term η^(1/α) favours a small α, and its condition on n a large.
 _ALPHAS = np.array([1 / 8, 1 / 4, 1 / 3, 1 / 2, 2 / 3, 1, 3 / 2, 2, 4])[:, None]
+Number = TypeVar("Number", float, Floats)
 
 
 def cocoercivity_defect(
@@ -183,3 +200,183 @@ def two_layer_smallest_eigenvalue(
     diagonal = scale * slope * max_second * output_size * second_moment
     coupling = scale * slope * max_first * np.sqrt(second_moment) if both else 0.0
     return -coupled_norm(diagonal, coupling)
+
+
+def three_layer_smallest_eigenvalue(
+    slope: Floats,
+    output_size: Floats,
+    *,
+    first_width: int,
+    width: int,
+    scaling: float,
+    activation: Activation,
+    second_moment: float,
+    middle_moment: float,
+) -> Floats:
+    """Theorem 6, sharpened: λmin ≥ −(a + √(a² + 4b²))/2.
+
+    Here a = G1·B2·‖v‖∞·P/(M1^2c·M2^(c−1)), b = G1·B1·√P/(M1^c·M2^(c−½)) and P = ‖S‖·‖A2‖²/M2, where
+    ‖A2‖²/M2 = `middle_moment`. That is Theorem 3 for inputs stretched by ‖A2‖/M1^c.
+    """
+    return two_layer_smallest_eigenvalue(
+        slope,
+        output_size,
+        scale=width**-scaling,
+        max_first=activation.max_first,
+        max_second=activation.max_second,
+        second_moment=second_moment * middle_moment * width * first_width ** (-2 * scaling),
+        both=True,
+    )
+
+
+def nonconvexity_constant(
+    slope: Floats, max_output: Floats, activation: Activation, second_moment: float, trace: float
+) -> Floats:
+    """Return C = G1·max(2·B1·√Tr S, B2·L_v·‖S‖), with which uᵀ∇²R·u ≥ −G_C(u) if ‖v‖∞ ≤ L_v.
+
+    G_C(u) = C·scale·(‖A‖_F² + K). The paper's C has the factor 2 on both terms.
+    """
+    coupling = 2 * activation.max_first * math.sqrt(trace)
+    return slope * np.maximum(coupling, activation.max_second * max_output * second_moment)
+
+
+def nonconvexity_by_neuron(
+    slope: float,
+    max_output: float,
+    activation: Activation,
+    second_moment: float,
+    *,
+    scale: float,
+    squared_hidden: float,
+    total_weight: float,
+) -> float:
+    """Return a·‖A‖_F² + 2b·Σ_j |v_j|·‖A_j‖, with Theorem 3's a and b. It can serve for G_C(u)."""
+    diagonal = scale * activation.max_second * max_output * second_moment * squared_hidden
+    return slope * (diagonal + 2 * activation.max_first * math.sqrt(second_moment) * total_weight)
+
+
+class Sizes(NamedTuple):
+    """‖A‖_F², ‖v‖ and an upper bound on K, for the displacement of a comparison point."""
+
+    squared_hidden: float
+    output: float
+    interaction: float
+
+
+@dataclass(frozen=True)
+class Charges(Generic[Number]):
+    """What a bound adds to R(u): a fixed part, and a rate for ‖u − w₀‖² and for each size."""
+
+    fixed: Number
+    squared_distance: Number
+    squared_hidden: Number
+    output: Number
+    interaction: Number
+
+    def total(self, sizes: Sizes) -> Number:
+        """Return the sum of the charges on one comparison point."""
+        total: Number = (
+            self.fixed
+            + self.squared_distance * (sizes.squared_hidden + sizes.output * sizes.output)
+            + self.squared_hidden * sizes.squared_hidden
+            + self.output * sizes.output
+            + self.interaction * sizes.interaction
+        )
+        return total
+
+
+def both_layers_charges(
+    strength: Floats, step_size: float, steps: Floats, fall: Floats
+) -> Charges[Floats]:
+    """Theorem 4, sharpened. If ηβ ≤ 1, then for any u in W the mean of R_1 to R_t is at most
+
+    R(u) + ‖u − w₀‖²/(2ηt) + C·scale·(1.25·J + 1.25·‖A‖_F² + ½√J·‖v‖ + ½K), with J = η(t − 1)·Δ_t.
+
+    Args:
+        strength: C·scale.
+        steps: t, at least 1.
+        fall: Δ_t = R_0 − R_t.
+    """
+    spread = step_size * (steps - 1) * np.maximum(fall, 0.0)
+    return Charges(
+        fixed=1.25 * strength * spread,
+        squared_distance=1 / (2 * step_size * steps),
+        squared_hidden=1.25 * strength,
+        output=strength * np.sqrt(spread) / 2,
+        interaction=strength / 2,
+    )
+
+
+def regularised_charges(
+    strength: Floats, step_size: float, steps: Floats, fall: Floats
+) -> Charges[Floats]:
+    """Theorem 4 in the paper's form, which is never below `both_layers_charges`:
+
+    R(u) + ‖u − w₀‖²/(2ηt) + 3·C·scale·ηt·Δ_t + λ·H(u − w₀), with λ = 3·C·scale·max(√Δ_t, 1).
+    """
+    horizon, fall = step_size * steps, np.maximum(fall, 0.0)
+    rate = 3 * strength * np.maximum(np.sqrt(fall), 1.0)
+    return Charges(
+        fixed=3 * strength * horizon * fall,
+        squared_distance=1 / (2 * horizon),
+        squared_hidden=rate,
+        output=rate * np.sqrt(horizon),
+        interaction=rate,
+    )
+
+
+@dataclass(frozen=True)
+class Region:
+    """The limits of W, each shaped like the horizons.
+
+    Attributes:
+        max_output: L_v.
+        radius: D. It is infinite for a loss with a bounded derivative, which needs none.
+        max_slope: G1 ≥ |g′| on W.
+    """
+
+    max_output: Floats
+    radius: Floats
+    max_slope: Floats
+
+
+def region(
+    net: TwoLayerNet,
+    loss: Loss,
+    support: Support,
+    horizons: Floats,
+    holding: TwoLayerNet | None = None,
+) -> Region:
+    """Return a W that holds every run from `net`, and the network `holding` if one is given.
+
+    With τ the horizon, L_v = ‖v₀‖∞ + scale·B0·G1·τ. The squared loss needs ηβ ≤ 1. It has the
+    starting error B in place of G1 there, D = B√τ and G1 = B + F1·D. There must be one output, and
+    a bounded activation if both layers are trained.
+    """
+    max_slope, layers = loss.suprema[0], net.layers
+    lipschitz_loss = math.isfinite(max_slope)
+    push = (max_slope if lipschitz_loss else support.start_error) * horizons
+    start = float(np.abs(net.output).max())
+    max_output = np.full_like(push, start)
+    if layers.both:
+        speed = layers.scale * layers.activation.max_value
+        if holding is not None:
+            push = np.maximum(push, (np.abs(holding.output).max() - start) / speed)
+        max_output = start + speed * push
+    if lipschitz_loss:
+        return Region(max_output, np.full_like(push, np.inf), np.full_like(push, max_slope))
+    radius = support.start_error * np.sqrt(horizons)
+    if holding is not None:
+        radius = np.maximum(radius, np.linalg.norm(holding.parameters - net.parameters))
+    model_slope = net.derivative_bounds(support.input_norm, push).first
+    return Region(max_output, radius, support.start_error + model_slope * radius)
+
+
+def risk_support(loss: Loss, sample: Support, inputs: Floats) -> Support:
+    """Return the support from which β and ε of the training risk itself follow, but not L or ρ.
+
+    For a loss with a bounded derivative, averaging the rows lets √‖S‖ stand for the largest ‖x‖.
+    """
+    if math.isinf(loss.suprema[0]):
+        return sample
+    return replace(sample, input_norm=math.sqrt(max(top_second_moment(inputs), 0.0)))

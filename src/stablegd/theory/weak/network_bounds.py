@@ -1,19 +1,39 @@
-"""Richards & Rabbat's results for networks, on a run."""
+"""Richards & Rabbat's results for networks on a run: the Hessian, and the risk with both layers.
 
+Theorem 4 compares the run with a minimiser of R(u) plus its charges. H is not convex, so the solver
+finds a local minimum at best. The theorem holds for any point of W.
+"""
+
+import math
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import optimize
 
 from stablegd.base.arrays import Floats
-from stablegd.models.smoothness import top_second_moment
+from stablegd.models.layers import Layers
+from stablegd.models.smoothness import smoothness, top_second_moment
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.bound import Bound
+from stablegd.theory.bound import Bound, Hypothesis, any_failed
+from stablegd.theory.penalised import Minimiser, Penalty, minimise
 from stablegd.theory.setting import Result, Setting
-from stablegd.theory.weak import formulas
-from stablegd.theory.weak.both_layers import both_layers_bounds
-from stablegd.theory.weak.conditions import PAPER, known_loss
-from stablegd.theory.weak.network_formulas import three_layer_smallest_eigenvalue
+from stablegd.theory.weak import PAPER
+from stablegd.theory.weak.bounds import uniform_gap
+from stablegd.theory.weak.comparison import declared_point
+from stablegd.theory.weak.complexity import good_signs, interaction
+from stablegd.theory.weak.formulas import (
+    Charges,
+    Sizes,
+    both_layers_charges,
+    nonconvexity_constant,
+    region,
+    risk_support,
+    three_layer_smallest_eigenvalue,
+    two_layer_smallest_eigenvalue,
+)
+from stablegd.theory.weak.premises import Premises, constant_step, known_loss, step_within
 from stablegd.training.run import Run
 
 _TWO_LAYERS = Result(
@@ -28,26 +48,45 @@ _THREE_LAYERS = Result(
     "smallest eigenvalue",
     "−(a + √(a² + 4b²))/2, with ‖S‖·‖A2‖²/m1^2c for ‖S‖",
 )
+_TRAINING = Result(
+    "both_layers_training_risk",
+    f"{PAPER}, Theorem 4",
+    "mean training risk",
+    "R(u) + ‖u − w₀‖²/(2ηT) + C·m^−c·(1.25J + 1.25‖A‖² + ½√J·‖v‖ + ½K)",
+)
+_TRUE = Result(
+    "both_layers_true_risk",
+    f"{PAPER}, Theorems 4 and 5",
+    "true risk of a random step",
+    "both_layers_training_risk + weakly_convex_gap",
+)
+
+_MOST_CHECKPOINTS = 32
+# The solver stops after about this many activations, which take a third of a second.
+_SOLVER_WORK = 1e7
+# ‖v‖ has a corner at the start, which stalls L-BFGS. The solver sees it rounded off, over this
+# fraction of the furthest that a minimiser can be.
+_SOFTENING = 1e-3
 
 
 def network_bounds(setting: Setting) -> list[Bound]:
     """Evaluate Theorems 3, 6 and 4."""
-    hessians = _two_layer_hessian(setting), _three_layer_hessian(setting)
-    return [*hessians, *both_layers_bounds(setting)]
+    return [two_layer_hessian(setting), three_layer_hessian(setting), *_both_layers_bounds(setting)]
 
 
-def _two_layer_hessian(setting: Setting) -> Bound:
+def two_layer_hessian(setting: Setting) -> Bound:
+    """Evaluate Theorem 3."""
     run, net = setting.run, setting.run.start
     form = [
         setting.fact("The model is a two-layer network", isinstance(net, TwoLayerNet)),
         setting.one_output(),
         known_loss(setting),
     ]
-    if any(hypothesis.status == "failed" for hypothesis in form):
+    if any_failed(form):
         return setting.bound(_TWO_LAYERS, None, form)
 
     layers, second_moment, output_size = net.layers, top_second_moment(run.X), _output_size(run)
-    curve = formulas.two_layer_smallest_eigenvalue(
+    curve = two_layer_smallest_eigenvalue(
         run.largest_slope,
         output_size,
         scale=layers.scale,
@@ -59,14 +98,15 @@ def _two_layer_hessian(setting: Setting) -> Bound:
     return setting.bound(_TWO_LAYERS, curve, form, _named(run, output_size, second_moment))
 
 
-def _three_layer_hessian(setting: Setting) -> Bound:
+def three_layer_hessian(setting: Setting) -> Bound:
+    """Evaluate Theorem 6."""
     run, net = setting.run, setting.run.start
     form = [
         setting.fact("The model is a three-layer network", isinstance(net, ThreeLayerNet)),
         setting.one_output(),
         known_loss(setting),
     ]
-    if any(hypothesis.status == "failed" for hypothesis in form):
+    if any_failed(form):
         return setting.bound(_THREE_LAYERS, None, form)
 
     second_moment, output_size = top_second_moment(run.X), _output_size(run)
@@ -96,3 +136,203 @@ def _output_size(run: Run[Any]) -> Floats:
 def _named(run: Run[Any], output_size: Floats, second_moment: float) -> dict[str, float]:
     slope, largest = float(run.largest_slope[-1]), float(output_size[-1])
     return {"G1": slope, "max_output": largest, "S": second_moment}
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A comparison point u, and at each step the bound that it gives with its own W."""
+
+    label: str
+    parameters: Floats
+    risk: float
+    sizes: Sizes
+    max_output: Floats
+    constant: Floats
+    curve: Floats
+
+
+def _both_layers_bounds(setting: Setting) -> list[Bound]:
+    """Bound the mean of the training risk over steps 1 to T, and of the expected true risk."""
+    run, net = setting.run, setting.run.start
+    network = isinstance(net, TwoLayerNet)
+    form = [
+        setting.fact(
+            "Both layers of a two-layer network are trained",
+            network and net.trained == "both",
+            remedy='Use a TwoLayerNet with trained="both".',
+        ),
+        setting.one_output(),
+        known_loss(setting),
+        setting.fact(
+            "The activation is bounded",
+            network and math.isfinite(net.layers.activation.max_value),
+            remedy="Use a TwoLayerNet with tanh, sigmoid or erf.",
+        ),
+    ]
+    if any_failed(form):
+        return [setting.bound(result, None, form) for result in (_TRAINING, _TRUE)]
+
+    comparison, steady = _Comparison(setting), constant_step(run.step_sizes)
+    own = risk_support(run.loss, setting.sample, run.X)
+    own_smoothness = smoothness(net, run.loss, own, setting.horizons).smoothness
+    own_step = step_within(run.step_sizes, own_smoothness, 1.0)
+    curve, in_region, named = comparison.best(min(steady.holds_through, own_step.holds_through))
+
+    population = smoothness(net, run.loss, setting.population, setting.horizons)
+    gap = uniform_gap(
+        Premises(run.step_sizes, population), setting.n, setting.in_expectation()
+    ).curve
+    bounded = [setting.bounded_inputs]
+    if not math.isfinite(run.loss.suprema[0]):
+        bounded.append(setting.bounded_targets)
+    averaged = [setting.in_expectation(), setting.one_run_estimates("bound on the training risk")]
+    shared = [*form, steady, in_region]
+    return [
+        setting.bound(
+            _TRAINING, curve, [*shared, own_step], {**named, "beta": float(own_smoothness[-1])}
+        ),
+        setting.bound(
+            _TRUE,
+            curve + gap,
+            [*shared, *bounded, *averaged, step_within(run.step_sizes, population.smoothness, 1.0)],
+            {**named, "beta": float(population.smoothness[-1]), "gap": float(gap[-1])},
+        ),
+    ]
+
+
+class _Comparison:
+    """The search for good comparison points. It concerns this sample, so it takes its constants."""
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._run = setting, setting.run
+        self._net: TwoLayerNet = setting.run.start
+        self._step_size = float(self._run.step_sizes[0]) if self._run.steps else 0.0
+        self._second_moment = top_second_moment(self._run.X)
+        self._trace = float(np.square(self._run.X).sum()) / setting.n
+
+    def best(self, solve_at: int) -> tuple[Floats, Hypothesis, dict[str, float]]:
+        """Return the least bound at each step, how it was found, and its last constants."""
+        run, notes, named = self._run, [], {}
+        picks = np.linspace(0, len(run.checkpoints) - 1, _MOST_CHECKPOINTS).round().astype(int)
+        candidates = [
+            self._weigh(
+                f"the model at step {run.checkpoints[pick]:,}",
+                run.checkpoint_models[pick].parameters,
+                float(run.train_risk[run.checkpoints[pick]]),
+                quick=True,
+            )
+            for pick in np.unique(picks)
+        ]
+        if (comparator := self._setting.comparator) is not None:
+            point = declared_point(run, comparator)
+            candidates.append(self._weigh(point.origin, point.model.parameters, point.risk))
+        guess = min(candidates, key=lambda candidate: candidate.curve[solve_at])
+        if np.isfinite(guess.curve[solve_at]):
+            solved, converged = self._solve(solve_at, guess.parameters)
+            candidates.append(solved)
+            named["converged"] = float(converged)
+            if not converged:
+                notes.append("The solver stopped before converging, which only loosens the bound.")
+
+        last = min(candidates, key=lambda candidate: candidate.curve[-1])
+        named |= {
+            "C": float(last.constant[-1]),
+            "L_v": float(last.max_output[-1]),
+            "comparator_risk": last.risk,
+            "K": last.sizes.interaction,
+        }
+        detail = f"The best point found is {last.label}. W grows to hold it, and C with W."
+        in_region = self._setting.fact(
+            "The comparison point lies in W", True, " ".join([detail, *notes])
+        )
+        curve = np.min([candidate.curve for candidate in candidates], axis=0)
+        # The formula has no value before the run moves, but then its risk is the start's.
+        return np.where(self._setting.horizons > 0, curve, run.train_risk[0]), in_region, named
+
+    def _charges(self, holding: TwoLayerNet | None) -> tuple[Charges[Floats], Floats, Floats]:
+        """Return the charges, L_v and C at each step.
+
+        Only C depends on the comparison point. The proof uses β between iterates alone.
+        """
+        run, layers, setting = self._run, self._net.layers, self._setting
+        limits = region(self._net, run.loss, setting.sample, setting.horizons, holding)
+        constant = nonconvexity_constant(
+            limits.max_slope, limits.max_output, layers.activation, self._second_moment, self._trace
+        )
+        steps, fall = np.arange(run.steps + 1.0), run.train_risk[0] - run.train_risk
+        with np.errstate(divide="ignore"):
+            charges = both_layers_charges(layers.scale * constant, self._step_size, steps, fall)
+        return charges, limits.max_output, constant
+
+    def _weigh(self, label: str, point: Floats, risk: float, *, quick: bool = False) -> _Candidate:
+        charges, max_output, constant = self._charges(self._net.with_parameters(point))
+        sizes = sizes_of(self._net.layers, point - self._net.parameters, quick=quick)
+        curve = np.fmin(risk + charges.total(sizes), np.inf)
+        return _Candidate(label, point, risk, sizes, max_output, constant, curve)
+
+    def _solve(self, step: int, first_guess: Floats) -> tuple[_Candidate, bool]:
+        charges, max_output, _ = self._charges(None)
+        work = self._setting.n * self._net.width * (1 + self._net.n_features / 32)
+        found = regularised_minimiser(
+            self._run,
+            Charges(*(float(rates[step]) for rates in astuple(charges))),
+            float(max_output[step]),
+            first_guess,
+            max_evaluations=int(np.clip(_SOLVER_WORK / work, 3, 200)),
+        )
+        label = f"the penalised minimiser for step {step:,}"
+        return self._weigh(label, found.parameters, found.risk), found.converged
+
+
+def sizes_of(layers: Layers, move: Floats, *, quick: bool = False) -> Sizes:
+    """Measure a displacement. K is exact or an upper bound: if `quick`, just Σ_j |v_j|·‖A_j‖."""
+    hidden, output = layers.split(move)
+    squares, output = np.einsum("ja,ja->j", hidden, hidden), output.ravel()
+    coupled = np.abs(output) @ np.sqrt(squares) if quick else interaction(hidden, output).upper
+    return Sizes(float(squares.sum()), float(np.linalg.norm(output)), float(coupled))
+
+
+def penalty(layers: Layers, charges: Charges[float], softening: float) -> Penalty:
+    """Return the charges as a function of the displacement, with a subgradient.
+
+    ‖v‖ is taken as √(‖v‖² + softening²), and K at the best signs found. For a wide network that can
+    be below K, which is good enough to steer a solver and must not enter a bound.
+    """
+
+    def cost(move: Floats) -> tuple[float, Floats]:
+        hidden, output = layers.split(move)
+        signs = good_signs(output * hidden)[:, None]
+        total = (signs * output).T @ hidden
+        coupled = float(np.linalg.norm(total))
+        length = math.hypot(np.linalg.norm(output), softening)
+        pull = charges.interaction * total / (coupled or 1.0)
+        gradient = layers.join(
+            2 * charges.squared_hidden * hidden + signs * output * pull,
+            charges.output * output / (length or 1.0) + signs * (hidden @ pull.T),
+        )
+        value = charges.total(Sizes(float(np.square(hidden).sum()), length, coupled))
+        return value, gradient + 2 * charges.squared_distance * move
+
+    return cost
+
+
+def regularised_minimiser(
+    run: Run[TwoLayerNet],
+    charges: Charges[float],
+    max_output: float,
+    first_guess: Floats,
+    max_evaluations: int = 200,
+) -> Minimiser:
+    """Minimise R(u) + charges over ‖v‖∞ ≤ max_output. The value has the exact or the upper K."""
+    net = run.start
+    limits = net.layers.join(np.full(net.hidden.shape, np.inf), np.full(net.width, max_output))
+    reach = math.sqrt(run.train_risk[0] / charges.squared_distance)
+    found = minimise(
+        run,
+        penalty(net.layers, charges, _SOFTENING * reach),
+        np.clip(first_guess, -limits, limits),
+        max_evaluations=max_evaluations,
+        box=optimize.Bounds(-limits, limits),
+    )
+    sizes = sizes_of(net.layers, found.parameters - net.parameters)
+    return replace(found, value=found.risk + charges.total(sizes))

@@ -1,11 +1,14 @@
-"""The constants that the general theorems start from: derived for a model, or declared.
+"""The constants that the general theorems start from, and the hypotheses that they rest on.
 
-The theorems are evaluated from `Premises` alone, so the same code serves a run and a plan for one.
+The constants are derived for a model, or declared and then tested against the run and its measured
+eigenvalues. The theorems are evaluated from `Premises` alone, so the same code serves a run and a
+plan for one.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +16,25 @@ from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
+from stablegd.models.losses import LOSSES
 from stablegd.models.smoothness import (
     HasDerivativeBounds,
     Smoothness,
     Support,
     smoothness,
-    top_second_moment,
 )
-from stablegd.theory.bound import Hypothesis, checked, shown_above
+from stablegd.spectrum.hessian import Curvature
+from stablegd.theory.bound import (
+    ROUNDING,
+    Hypothesis,
+    any_failed,
+    checked,
+    shown_above,
+    shown_below,
+)
 from stablegd.theory.declared import Constants
-from stablegd.theory.setting import Result, Setting
-from stablegd.theory.weak.conditions import known_loss, step_within
-from stablegd.theory.weak.measured import Measured
+from stablegd.theory.setting import Result, Setting, largest_steps
+from stablegd.theory.weak.formulas import risk_support
 from stablegd.training.run import Run
 
 # Each constant's symbol in `Bound.constants`, its attribute, and what it claims.
@@ -35,6 +45,33 @@ _CLAIMS = {
     "epsilon": ("weak_convexity", "∇²ℓ ⪰ −εI"),
 }
 _DECLARE = "declare the constants of your own loss with constants=Constants(...)."
+
+
+def known_loss(setting: Setting) -> Hypothesis:
+    known = any(type(setting.run.loss) is type(loss) for loss in LOSSES.values())
+    return setting.fact("The loss is convex and smooth", known, remedy="Use a built-in loss.")
+
+
+def constant_step(step_sizes: Floats) -> Hypothesis:
+    same = np.concatenate([[True], step_sizes == step_sizes[:1]])
+    return checked("The step size is constant", same, "", "Use one step size throughout.")
+
+
+def step_within(step_sizes: Floats, smoothness_by_step: Floats, limit: float) -> Hypothesis:
+    """Judge ηβ ≤ limit, with or without a run."""
+    largest, beta = largest_steps(step_sizes), smoothness_by_step[-1]
+    # β does not grow as the step shrinks, so limit/β at this step size is small enough.
+    remedy = (
+        f"A step of {shown_below(limit / beta)} would do."
+        if 0 < beta < np.inf
+        else "Use a smaller step."
+    )
+    return checked(
+        f"The step is small: ηβ ≤ {limit:g}",
+        largest * smoothness_by_step <= limit * ROUNDING,
+        f"η = {largest[-1]:.3g} and β = {beta:.3g}.",
+        remedy,
+    )
 
 
 class Finding(NamedTuple):
@@ -86,6 +123,80 @@ class Premises:
         }
 
 
+class _Measured:
+    """The Hessian's ends at each of a run's checkpoints, with the error of each."""
+
+    def __init__(self, run: Run[Any], curvatures: Sequence[Curvature]) -> None:
+        if not (
+            isinstance(curvatures, Sequence)
+            and len(curvatures) == len(run.checkpoints)
+            and all(isinstance(entry, Curvature) for entry in curvatures)
+        ):
+            raise InputError(
+                f"curvatures must hold one Curvature for each of the run's {len(run.checkpoints)} "
+                "checkpoints. Pass curvature_along(run)."
+            )
+        self._run = run
+        self._ends = np.array([(c.smallest, c.largest) for c in curvatures])
+        self._converged = np.array(
+            [(c.smallest_converged, c.largest_converged) for c in curvatures]
+        )
+        self._errors = np.array([c.tolerance for c in curvatures]) * np.abs(self._ends).max(axis=1)
+
+    def least_constants(self) -> dict[str, Floats]:
+        """Return what β, ε and ρ must at least be, from each step's measurement (steps + 1,).
+
+        Iteration approaches both ends from inside, so β and ε need no convergence. By Weyl's
+        inequality an end moves at most ρ times as far as the weights do.
+        """
+        run, errors = self._run, self._errors
+        points = [model.parameters for model in run.checkpoint_models]
+        moves = np.array([np.linalg.norm(b - a) for a, b in pairwise(points)])
+        known = self._converged[1:] & self._converged[:-1]
+        changes = (known * np.abs(np.diff(self._ends, axis=0))).max(axis=1, initial=0.0)
+        rates = (changes - errors[1:] - errors[:-1]) / np.where(moves > 0, moves, np.inf)
+        at_checkpoints = {
+            "beta": np.abs(self._ends).max(axis=1) - errors,
+            "epsilon": -self._ends[:, 0] - errors,
+            "rho": np.concatenate([[0.0], rates]),
+        }
+        least: dict[str, Floats] = {symbol: np.zeros(run.steps + 1) for symbol in at_checkpoints}
+        for symbol, values in at_checkpoints.items():
+            least[symbol][run.checkpoints] = values
+        return least
+
+    def negativity(self, constants: Constants) -> Floats:
+        """Return ε_s ≥ −λmin at each step (steps + 1,), and never more than the declared ε.
+
+        A checkpoint's value holds at that step alone. Elsewhere ρ times the path from it is added.
+        """
+        run, usable = self._run, self._converged[:, 0]
+        path = np.concatenate([[0.0], np.cumsum(run.step_lengths)])
+        negativity = np.full(run.steps + 1, constants.weak_convexity)
+        values = self._errors - self._ends[:, 0]
+        for step, value in zip(run.checkpoints[usable], values[usable], strict=True):
+            away = np.abs(path - path[step])
+            drift = away * np.where(away > 0, constants.hessian_lipschitz, 0.0)
+            negativity = np.minimum(negativity, np.maximum(value + drift, 0.0))
+        return negativity
+
+    def hypothesis(self) -> Hypothesis:
+        """State what `negativity` takes on trust."""
+        steps, usable = self._run.steps, int(self._converged[:, 0].sum())
+        detail = (
+            f"It was measured at {usable:,} of {steps + 1:,} steps, by an iteration that "
+            "approaches it from above."
+        )
+        if failed := len(self._ends) - usable:
+            detail += f" {failed:,} more did not converge, and are not used."
+        if usable <= steps:
+            detail += (
+                " A checkpoint's value does not bound the steps between, so there ρ times the "
+                "path from it is added. Keep more checkpoints for a tighter bound."
+            )
+        return Hypothesis("The measured λmin gives ε_s", "assumed", detail, steps)
+
+
 def derivable(setting: Setting) -> list[Hypothesis]:
     """Judge whether constants can be derived for the run's model and loss."""
     form = [
@@ -115,18 +226,15 @@ def premises_of(setting: Setting, *, population: bool) -> Premises | None:
         premises = _confronted(declared_premises(declared, run.step_sizes), run)
         if (curvatures := setting.declared.curvatures) is None:
             return premises
-        return _with_measurements(premises, declared, Measured(run, curvatures))
+        return _with_measurements(premises, declared, _Measured(run, curvatures))
     grounds = derivable(setting)
-    if any(hypothesis.status == "failed" for hypothesis in grounds):
+    if any_failed(grounds):
         return None
     # The squared loss has its constants only in a region, which a run keeps to if ηβ ≤ 1.
     regional = math.isinf(run.loss.suprema[0])
     if population:
         grounds += [setting.bounded_inputs] + ([setting.bounded_targets] if regional else [])
-    support = setting.population if population else setting.sample
-    if not population and not regional:
-        # With a global G1, the mean over the rows lets √‖S‖ stand for the largest ‖x‖.
-        support = replace(support, input_norm=math.sqrt(max(top_second_moment(run.X), 0.0)))
+    support = setting.population if population else risk_support(run.loss, setting.sample, run.X)
     constants = smoothness(run.start, run.loss, support, setting.horizons)
     return Premises(run.step_sizes, constants, grounds, {}, 1.0 if regional else math.inf, support)
 
@@ -185,7 +293,7 @@ def _confronted(premises: Premises, run: Run[Any]) -> Premises:
     return _refuted(premises, least, "The run's own steps")
 
 
-def _with_measurements(premises: Premises, constants: Constants, measured: Measured) -> Premises:
+def _with_measurements(premises: Premises, constants: Constants, measured: _Measured) -> Premises:
     premises = _refuted(premises, measured.least_constants(), "The measured eigenvalues")
     claims = {**premises.claims, "epsilon_s": measured.hypothesis()}
     return replace(premises, claims=claims, negativity=measured.negativity(constants))

@@ -1,13 +1,24 @@
-"""Richards & Kuzborskij (2021) along a run and its neighbour: Lemmas 2, 5, 6 and 7."""
+"""Richards & Kuzborskij (2021) on runs of descent.
+
+Lemmas 2, 5, 6 and 7 are checked along a run and its neighbour. Stability, the gap and the true risk
+are checked in expectation, which is taken exactly.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.theory.checking.exact import EveryRun
-from stablegd.theory.checking.statement import Case, Family, Statement, draw_steps
-from stablegd.theory.shallow import formulas
-from stablegd.theory.shallow.checks.problems import draw_problem, draw_step_size
-from stablegd.theory.shallow.conditions import PAPER
+from stablegd.theory.checking import Case, Family, Statement, draw_steps, squared_norms
+from stablegd.theory.exact import EveryRun, Population
+from stablegd.theory.shallow import PAPER, formulas
+from stablegd.theory.shallow.checks.problems import (
+    ShallowProblem,
+    draw_problem,
+    draw_start,
+    draw_step_size,
+    log_uniform,
+)
 
 _ONE_RUN = (
     Statement(
@@ -56,7 +67,7 @@ def _draw_one_run(generator: np.random.Generator, long: bool) -> dict[str, Case]
     shares, risks, weights = runs.counts / n, runs.train_risk, runs.parameters
     slack = 1e-11 * constants.start_loss
 
-    promised = formulas.descent_rate(constants, step_size) * _squared(
+    promised = formulas.descent_rate(constants, step_size) * squared_norms(
         problem.gradient(weights[:-1], shares)
     )
     paths = [formulas.path_length(constants, step_size, sample) for sample in risks.T]
@@ -65,7 +76,7 @@ def _draw_one_run(generator: np.random.Generator, long: bool) -> dict[str, Case]
     return {
         "shallow_descent": Case(promised, -np.diff(risks, axis=0), steps, slack),
         "shallow_path_length": Case(
-            _squared(weights - weights[0]).T, np.array(paths), steps, step_size * steps * slack
+            squared_norms(weights - weights[0]).T, np.array(paths), steps, step_size * steps * slack
         ),
         "shallow_last_risk": Case(risks[-1], mean_risk, steps, slack),
         "shallow_optimisation": Case(mean_risk, oracles, steps, slack),
@@ -91,9 +102,9 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
     gradients = problem.gradient(weights, shared)
     apart, change = weights - weights[:, ::-1], gradients - gradients[:, ::-1]
     moved = apart - step_size * change
-    shortfall = 2 * formulas.descent_rate(constants, step_size) * _squared(change)
+    shortfall = 2 * formulas.descent_rate(constants, step_size) * squared_norms(change)
     shortfall -= (apart * change).sum(axis=-1)
-    slack = 1e-13 * float(np.sqrt(_squared(apart).max()))
+    slack = 1e-13 * float(np.sqrt(squared_norms(apart).max()))
 
     fractions = np.linspace(0, 1, 4)[:, None, None, None]
     stepping = weights - fractions * step_size * problem.gradient(weights, shares)
@@ -104,13 +115,13 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
     cases = {
         "shallow_cocoercivity": Case(
             shortfall,
-            formulas.cocoercivity_defect(constants, _squared(moved)),
+            formulas.cocoercivity_defect(constants, squared_norms(moved)),
             steps,
             slack * (constants.smoothness + constants.model_slope * constants.start_loss**0.5),
         ),
         "shallow_expansiveness": Case(
-            _squared(moved),
-            formulas.expansion(constants, step_size) * _squared(apart),
+            squared_norms(moved),
+            formulas.expansion(constants, step_size) * squared_norms(apart),
             steps,
             slack,
         ),
@@ -132,8 +143,181 @@ def _draw_pair(generator: np.random.Generator, runs: EveryRun) -> list[int]:
     return [int(before[chosen]), int(after[chosen])]
 
 
-def _squared(vectors: Floats) -> Floats:
-    return np.asarray(np.square(vectors).sum(axis=-1))
+_STABILITY = (
+    Statement(
+        "shallow_stability_from_gradients",
+        f"{PAPER}, Lemma 4",
+        "stab_T ≤ 4e·(η²T/n²)·(1 − 2ηκ)^−(T−1)·M_T",
+    ),
+    Statement("shallow_summed_gradients", f"{PAPER}, Lemma 4", "M_T ≤ 2G²·Σ_T"),
+    Statement(
+        "shallow_stability", f"{PAPER}, Lemma 4", "stab_T ≤ 8e·G²·(η²T/n²)·(1 − 2ηκ)^−(T−1)·Σ_T"
+    ),
+)
+_ANY_STEP = (
+    Statement(
+        "shallow_gap_from_stability", f"{PAPER}, Lemma 3", "gap_T ≤ G·√(2P·E L_S(W_T)) + ½G²P"
+    ),
+)
+_WIDE = (
+    Statement("shallow_gap", f"{PAPER}, Theorem 1", "gap_T ≤ A·Σ_T/T"),
+    Statement("shallow_gap_from_start", f"{PAPER}, Corollary 1", "gap_T ≤ A·E L_S(W₀)"),
+    Statement("shallow_gap_before_training", f"{PAPER}, Corollary 1", "gap_T ≤ A·C0"),
+    Statement("shallow_true_risk", f"{PAPER}, Corollary 2", "E L(W_T) ≤ (1 + 2A)·E Δ"),
+    Statement(
+        "shallow_true_risk_constant",
+        f"{PAPER}, Corollary 2",
+        "E L(W_T) ≤ (1 + C·(ηT/n)·(1 + ηT/n))·E Δ",
+    ),
+)
+_TEACHER = (
+    Statement(
+        "shallow_excess_risk",
+        f"{PAPER}, consistency of early stopping",
+        "E L(W_T) − σ²/2 ≤ A·σ² + (1 + 2A)·2R²/(3ηT)",
+    ),
+)
+
+# The most rows for a population of so many points, which keeps the samples to a few hundred.
+_MOST_ROWS = {2: 400, 3: 24, 4: 10}
 
 
-FAMILIES = (Family(_ONE_RUN, _draw_one_run), Family(_TWO_RUNS, _draw_two_runs))
+@dataclass(frozen=True)
+class Expectations:
+    """Exact expectations over the sample, each (T + 1,).
+
+    Attributes:
+        stability, spectral_stability: E‖W_T − W′_T‖² in the Frobenius and the spectral norm.
+        gradient_sums: M_T = Σ_{j<T} mean_i E‖∇ℓ(W_j, z_i)‖².
+    """
+
+    train_risk: Floats
+    gap: Floats
+    stability: Floats
+    spectral_stability: Floats
+    gradient_sums: Floats
+
+    @classmethod
+    def of(cls, problem: ShallowProblem, runs: EveryRun) -> "Expectations":
+        before, after, chances = runs.replace_one()
+        apart = runs.parameters[:, before] - runs.parameters[:, after]
+        matrices = apart.reshape(*apart.shape[:2], *problem.net.hidden.shape)
+        squares = np.linalg.eigvalsh(np.swapaxes(matrices, -1, -2) @ matrices)
+        slopes = problem.errors(runs.parameters)[..., None] * problem.jacobian(runs.parameters)
+        moments = runs.expected(
+            (np.square(slopes).sum(axis=-1) * runs.counts / runs.n).sum(axis=-1)
+        )
+        return cls(
+            train_risk=runs.expected(runs.train_risk),
+            gap=runs.expected(runs.true_risk - runs.train_risk),
+            stability=np.square(apart).sum(axis=-1) @ chances,
+            spectral_stability=squares[..., -1] @ chances,
+            gradient_sums=np.concatenate([[0.0], np.cumsum(moments[:-1])]),
+        )
+
+
+def _draw_sized_problem(generator: np.random.Generator) -> tuple[ShallowProblem, int]:
+    points = int(generator.choice([2, 2, 3, 4]))
+    return draw_problem(generator, points), _draw_rows(generator, points)
+
+
+def _draw_rows(generator: np.random.Generator, points: int) -> int:
+    return round(log_uniform(generator, 1, _MOST_ROWS[points]))
+
+
+def _wide_step(generator: np.random.Generator, problem: ShallowProblem, steps: int) -> float:
+    """Draw a step size that meets both the step and the width condition."""
+    constants, width = problem.constants, problem.net.width
+    # The width needed is quadratic in the step size.
+    at_unit_step = formulas.sufficient_width(constants, width, np.array(float(steps)))
+    return draw_step_size(
+        generator, min(constants.largest_step, (width / at_unit_step.item()) ** 0.5)
+    )
+
+
+def _draw_stability(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
+    constants = problem.constants
+    step_size = draw_step_size(generator, constants.largest_step)
+    if np.isinf(formulas.expansion(constants, step_size)):
+        return {}
+    exact = Expectations.of(problem, problem.every_run(n, step_size, steps))
+    by_gradients = formulas.stability_from_gradients(constants, step_size, n, exact.gradient_sums)
+    by_risks = formulas.stability(constants, step_size, n, exact.train_risk)
+    return {
+        "shallow_stability_from_gradients": Case(exact.stability, by_gradients, steps, 1e-24),
+        "shallow_summed_gradients": Case(
+            exact.gradient_sums,
+            formulas.summed_gradients(constants, exact.train_risk),
+            steps,
+            1e-11 * exact.gradient_sums[-1],
+        ),
+        "shallow_stability": Case(exact.stability, by_risks, steps, 1e-24),
+    }
+
+
+def _draw_any_step(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Lemma 3 needs no step condition, so some steps are several times the limit."""
+    (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
+    constants = problem.constants
+    step_size = constants.largest_step * log_uniform(generator, 0.01, 6)
+    exact = Expectations.of(problem, problem.every_run(n, step_size, steps))
+    bound = formulas.gap_from_stability(constants, exact.spectral_stability, exact.train_risk)
+    slack = 1e-11 * exact.train_risk.max()
+    return {"shallow_gap_from_stability": Case(exact.gap, bound, steps, slack)}
+
+
+def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
+    constants, step_size = problem.constants, _wide_step(generator, problem, steps)
+    runs, horizons = problem.every_run(n, step_size, steps), step_size * np.arange(steps + 1.0)
+    risks, true_risks = runs.expected(runs.train_risk), runs.expected(runs.true_risk)
+    horizon = float(horizons[-1])
+    oracle = runs.expected(problem.oracle_floor(runs.counts / n, horizon, runs.parameters[-1]))
+    printed_factor = 1 + formulas.true_risk_constant(constants) * horizon / n * (1 + horizon / n)
+    gaps = true_risks - risks
+    sides = {
+        "shallow_gap": (gaps, formulas.gap(constants, step_size, n, risks)),
+        "shallow_gap_from_start": (gaps, formulas.gap_from_start(constants, n, horizons, risks[0])),
+        "shallow_gap_before_training": (
+            gaps,
+            formulas.gap_from_start(constants, n, horizons, constants.start_loss),
+        ),
+        "shallow_true_risk": (true_risks[-1], formulas.true_risk(constants, n, horizon, oracle)),
+        "shallow_true_risk_constant": (true_risks[-1], printed_factor * oracle),
+    }
+    return {name: Case(*pair, steps, 1e-11 * constants.start_loss) for name, pair in sides.items()}
+
+
+def _draw_teacher(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Give each input the teacher's value plus or minus σ, with equal chances."""
+    places, steps = int(generator.choice([1, 1, 2])), draw_steps(generator, long)
+    net, inputs = draw_start(generator, places)
+    # Along the model's gradient the teacher differs most from the start, for its distance.
+    move = net.jacobian_transpose_product(inputs, generator.standard_normal(places))
+    move += generator.choice([0.0, 1.0]) * generator.standard_normal(move.shape)
+    distance = log_uniform(generator, 0.001, 3) / float(np.linalg.norm(inputs, axis=1).max())
+    teacher = net.with_parameters(net.parameters + distance * move / np.linalg.norm(move))
+    clean, noise = teacher.predict(inputs), log_uniform(generator, 0.001, 1)
+    population = Population(
+        np.vstack([inputs, inputs]),
+        np.concatenate([clean + noise, clean - noise]),
+        np.tile(generator.dirichlet(np.full(places, 4.0)) / 2, 2),
+    )
+    problem, n = ShallowProblem(net, population), _draw_rows(generator, 2 * places)
+    step_size = _wide_step(generator, problem, steps)
+    runs = problem.every_run(n, step_size, steps)
+    excess = runs.expected(runs.true_risk)[1:] - noise**2 / 2
+    horizons = step_size * np.arange(1.0, steps + 1)
+    bound = formulas.excess_risk(problem.constants, n, horizons, distance, noise**2)
+    return {"shallow_excess_risk": Case(excess, bound, steps, 1e-10 * problem.constants.start_loss)}
+
+
+FAMILIES = (
+    Family(_ONE_RUN, _draw_one_run),
+    Family(_TWO_RUNS, _draw_two_runs),
+    Family(_ANY_STEP, _draw_any_step),
+    Family(_STABILITY, _draw_stability),
+    Family(_WIDE, _draw_wide),
+    Family(_TEACHER, _draw_teacher),
+)

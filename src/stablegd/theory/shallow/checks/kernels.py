@@ -14,12 +14,10 @@ from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.limit import limit_kernel
-from stablegd.theory.checking.statement import Case, Family, Statement
-from stablegd.theory.shallow import formulas, kernel_formulas
-from stablegd.theory.shallow.checks import kernel_counterexamples
-from stablegd.theory.shallow.conditions import PAPER
-from stablegd.theory.shallow.interpolation import interpolant
-from stablegd.theory.shallow.kernel_formulas import FAILURE_PROBABILITY
+from stablegd.theory.checking import Case, Family, Statement
+from stablegd.theory.shallow import PAPER, formulas
+from stablegd.theory.shallow.formulas import FAILURE_PROBABILITY
+from stablegd.theory.shallow.linearisation import interpolant
 
 _BOUNDED = [name for name, phi in ACTIVATIONS.items() if math.isfinite(phi.max_value)]
 _MOST_DRAWS = 20_000
@@ -88,15 +86,11 @@ def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     net = _start(generator, draws, n + 1, activation, paired)
     jacobian, limit = _jacobian(net, inputs), limit_kernel(inputs, activation).matrix
     deviation = np.linalg.norm(jacobian @ jacobian.T - limit, 2) / n
-    allowed = kernel_formulas.kernel_deviation(
-        _constants(net, inputs), n, draws, FAILURE_PROBABILITY
-    )
+    allowed = formulas.kernel_deviation(_constants(net, inputs), n, draws, FAILURE_PROBABILITY)
 
     activation = str(generator.choice(_BOUNDED))
     predictions = _start(generator, draws, n + 1, activation, paired=False).predict(inputs)
-    largest = kernel_formulas.start_prediction(
-        ACTIVATIONS[activation].max_value, n, FAILURE_PROBABILITY
-    )
+    largest = formulas.start_prediction(ACTIVATIONS[activation].max_value, n, FAILURE_PROBABILITY)
     limit, y = limit_kernel(inputs, activation).matrix, generator.uniform(-2, 2, n)
     whitened = np.linalg.solve(np.linalg.cholesky(limit), np.stack([y - predictions, y], axis=1))
     distance, from_targets = np.linalg.norm(whitened, axis=0)
@@ -105,7 +99,7 @@ def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
         "kernel_concentration": Case(deviation, allowed),
         "start_predictions": Case(np.abs(predictions).max(), largest),
         "distance_from_targets": Case(
-            distance, kernel_formulas.distance_from_targets(from_targets, largest, smallest)
+            distance, formulas.distance_from_targets(from_targets, largest, smallest)
         ),
     }
 
@@ -123,7 +117,7 @@ def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Cas
     move = np.linalg.lstsq(jacobian, residuals)[0]
     found = interpolant(net, inputs, net.predict(inputs) + residuals).squared_distance
     strengths, objective = _objective(net, inputs, residuals, move)
-    bound = kernel_formulas.oracle_by_empirical_kernel(_constants(net, inputs), strengths, found)
+    bound = formulas.oracle_by_empirical_kernel(_constants(net, inputs), strengths, found)
     # Both are tight, and carry the rounding of a system whose condition number may reach 10⁷.
     return {
         "interpolant_distance": Case.equal(move @ move, found, slack=1e-7 * found),
@@ -143,27 +137,27 @@ def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     smallest = float(np.linalg.eigvalsh(kernel)[0]) / n
     # G does not depend on the width, so one neuron gives it.
     one_neuron = _constants(TwoLayerNet(np.zeros((1, d)), [1.0], activation), inputs)
-    needed = kernel_formulas.sufficient_draws(one_neuron, n, smallest, FAILURE_PROBABILITY)
+    needed = formulas.sufficient_draws(one_neuron, n, smallest, FAILURE_PROBABILITY)
     if needed > _MOST_DRAWS:
         return {}
     draws = math.ceil(needed)
     net = _start(generator, draws, d, activation, generator.random() < 0.5)
     jacobian, constants = _jacobian(net, inputs), _constants(net, inputs)
     empirical = jacobian @ jacobian.T
-    allowed = kernel_formulas.kernel_deviation(constants, n, draws, FAILURE_PROBABILITY)
+    allowed = formulas.kernel_deviation(constants, n, draws, FAILURE_PROBABILITY)
     if np.linalg.norm(empirical - limit.matrix, 2) / n > allowed:
         return {}
     residuals = generator.uniform(-1, 1, n) - net.predict(inputs)
     move = np.linalg.lstsq(jacobian, residuals)[0]
     distance = float(residuals @ np.linalg.solve(kernel, residuals))
-    ratio = kernel_formulas.kernel_ratio(allowed, smallest)
+    ratio = formulas.kernel_ratio(allowed, smallest)
     strengths, objective = _objective(net, inputs, residuals, move)
     return {
         "kernel_width_suffices": Case(allowed, smallest / 2),
         "kernel_ratio": Case(linalg.eigvalsh(limit.matrix, empirical)[-1], ratio),
         "distance_by_limit_kernel": Case(move @ move, ratio * distance),
         "oracle_by_limit_kernel": Case(
-            objective, kernel_formulas.oracle_by_limit_kernel(constants, strengths, distance)
+            objective, formulas.oracle_by_limit_kernel(constants, strengths, distance)
         ),
     }
 
@@ -220,11 +214,4 @@ FAMILIES: tuple[Family, ...] = (
         ),
         _draw_limit,
     ),
-)
-COUNTEREXAMPLES = (
-    kernel_counterexamples.concentration_at_a_long_input,
-    kernel_counterexamples.empirical_kernel_without_the_start,
-    kernel_counterexamples.pseudo_inverse,
-    kernel_counterexamples.limit_kernel_without_the_start,
-    kernel_counterexamples.start_predictions_tail,
 )

@@ -12,7 +12,7 @@ from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.checking.exact import EveryRun, Population
+from stablegd.theory.exact import EveryRun, Population
 from stablegd.theory.shallow import formulas
 
 _SUMS = np.linspace(-3, 3, 6001)

@@ -1,17 +1,35 @@
-"""Inputs on which printed forms of Richards & Rabbat's general results fail, found by descent."""
+"""Inputs on which a printed form in Richards & Rabbat's appendix fails, and ours holds."""
 
-from collections.abc import Callable
+import math
 
 import numpy as np
 from scipy import optimize
 
 from stablegd.base.arrays import Floats
 from stablegd.models.linear import LinearModel
-from stablegd.theory.checking.exact import Population
-from stablegd.theory.checking.statement import Counterexample
-from stablegd.theory.weak import formulas
-from stablegd.theory.weak.checks.problems import waves
-from stablegd.theory.weak.conditions import PAPER
+from stablegd.models.losses import PseudoHuber
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.theory.checking import Counterexample
+from stablegd.theory.exact import Population
+from stablegd.theory.weak import PAPER, formulas
+from stablegd.theory.weak.checks.networks import (
+    SECTION_A2,
+    THEOREM_4,
+    Form,
+    charged,
+    measured_ratio,
+)
+from stablegd.theory.weak.checks.problems import (
+    Task,
+    waves,
+)
+from stablegd.theory.weak.complexity import (
+    SparseExample,
+)
+from stablegd.theory.weak.formulas import (
+    both_layers_charges,
+    regularised_charges,
+)
 from stablegd.training.train import train
 
 _STEP, _STEPS, _START = 0.5, 6, 0.05
@@ -84,11 +102,65 @@ def proposition_1() -> Counterexample:
     return _shifted_sum("Proposition 1", 0.6, 10, "G = u², u = 0.6 and n = 10")
 
 
-COUNTEREXAMPLES: tuple[Callable[[], Counterexample], ...] = (
+def unlimited_step() -> Counterexample:
+    """The printed theorem sets no limit on the step, and one large step overshoots.
+
+    With x = 0 the network is f = v/2 and C = λ = 0, so v = 2 minimises both R and R + λH exactly.
+    """
+    net = TwoLayerNet([[0.0]], [0.0], "sigmoid", trained="both")
+    task, best = Task(net, PseudoHuber(), np.zeros((1, 1)), np.ones(1)), np.array([0.0, 2.0])
+
+    def sides(form: Form, step_size: float) -> tuple[float, float]:
+        start, end, least = task.risks(np.vstack([task.descend(step_size, 1), best]))
+        fall = start - (least if form is regularised_charges else end)
+        run = step_size, np.ones(1), np.array([fall]), (task.second_moment, task.trace)
+        return float(end - least), float(charged(form, task, best, *run)[0])
+
+    return Counterexample(
+        THEOREM_4,
+        "One sigmoid neuron from zero, the row x = 0, y = 1, the pseudo-Huber loss and one step of "
+        "40. The corrected form needs ηβ ≤ 1, and is shown at its largest step, 1",
+        printed=sides(regularised_charges, 40.0),
+        corrected=sides(both_layers_charges, 1.0),
+    )
+
+
+def sparse_hidden_norm() -> Counterexample:
+    """The printed ratio takes ‖A‖_F² to be d·a2, where it is d·a2²."""
+    d, s, a1, a2 = 9, 16, 1.0, 10.0
+    example = SparseExample(d, s, a1, a2, d * s)
+    ratio = measured_ratio(example, trace=1.0, horizon=1.0)
+    printed = 1 / (a1 * math.sqrt(s)) + 1 / (a2 * math.sqrt(d)) + 1 / math.sqrt(d)
+    return Counterexample(
+        f"{SECTION_A2}, the sparse example's ratio",
+        "d = 9, s = 16, M = 144, a1 = 1, a2 = 10 and ηt = Tr S = 1",
+        printed=(ratio, printed),
+        # The corrected form is an identity, so rounding must not decide it.
+        corrected=(round(ratio, 12), round(example.ratio(trace=1.0, horizon=1.0), 12)),
+    )
+
+
+def sparse_short_run() -> Counterexample:
+    """The printed condition ηt·Tr S ≤ d/9 does not limit Tr S when ηt < 1."""
+    example = SparseExample(9, 16, 1.0, 1.0, 144)
+    ratio = measured_ratio(example, trace=9.0, horizon=1 / 9)
+    return Counterexample(
+        f"{SECTION_A2}, the sparse example's condition",
+        "d = 9, s = 16, M = 144, a1 = a2 = 1, Tr S = 9 and ηt = 1/9. The corrected condition "
+        "needs Tr S ≤ 1, and is shown at Tr S = 1",
+        printed=(ratio, 1.0),
+        corrected=(measured_ratio(example, trace=1.0, horizon=1 / 9), 1.0),
+    )
+
+
+COUNTEREXAMPLES = (
     halved_nonconvexity,
     path_after_one_step,
     path_after_two_steps,
     lemma_3,
     lemma_4,
     proposition_1,
+    unlimited_step,
+    sparse_hidden_norm,
+    sparse_short_run,
 )

@@ -1,4 +1,4 @@
-"""The parts that every check relies on."""
+"""`verify`, every family of checks, and the parts that they rely on."""
 
 import itertools
 
@@ -8,9 +8,10 @@ from oracles import network
 
 import stablegd as sg
 from stablegd.models.losses import as_loss
-from stablegd.theory.checking.exact import EveryRun, Population
-from stablegd.theory.checking.judge import draw_cases, judge
-from stablegd.theory.checking.statement import Case, Family, Statement
+from stablegd.theory.checking import Case, Family, Statement, draw_cases, judge
+from stablegd.theory.exact import EveryRun, Population
+from stablegd.theory.verify import COUNTEREXAMPLES, FAMILIES
+from stablegd.theory.weak.checks import networks
 
 
 @pytest.mark.parametrize("trained", ["first", "both"])
@@ -52,3 +53,43 @@ def test_short_runs_and_unmet_hypotheses_do_not_count():
     family = Family(statements, lambda generator, long: {"short": Case(0, 1, steps=4)})
     assert draw_cases(family, 3, long=True, seed=0) == {"short": [], "never": []}
     assert len(draw_cases(family, 3, long=False, seed=0)["short"]) == 3
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.statements[0].name)
+def test_each_statement_holds_on_cases_with_a_left_side(family):
+    """This cannot show that a loose formula is right. test_formulas.py does that."""
+    for_networks = family in networks.FAMILIES or "Assumption" in family.statements[0].source
+    count = 15 if for_networks or "the set W" in family.statements[0].source else 6
+    short, long = (draw_cases(family, count, long, seed=0) for long in (False, True))
+    for statement in family.statements:
+        result = judge(statement, short[statement.name] + long[statement.name])
+        assert (result.cases, result.violations) == (2 * count, 0), result
+        assert result.long_cases is None or result.long_cases >= count, result
+        assert 0 < result.tightest_ratio <= 1, result
+
+
+@pytest.mark.parametrize("build", COUNTEREXAMPLES)
+def test_each_counterexample_is_reproduced(build):
+    assert build().reproduced
+
+
+def test_verify_returns_the_chosen_checks_and_their_counterexamples():
+    calls = []
+    found = sg.verify(
+        cases=2, only="2021, lemma 8", n_jobs=1, progress=lambda *call: calls.append(call)
+    )
+    names = ["remainder_identity", "remainder_bound", "remainder_bound_both_layers"]
+    assert [(check.statement.name, check.cases) for check in found.checks] == [
+        (n, 2) for n in names
+    ]
+    assert [example.source[-9:] for example in found.counterexamples] == [" identity", "the bound"]
+    assert (found.passed, calls) == (True, [(1, 2), (2, 2)])
+    assert "3 statements in 2 cases. No violation" in repr(found)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"cases": 1}, {"cases": 2.5}, {"seed": -1}, {"n_jobs": 0}, {"only": 3}, {"only": "?"}]
+)
+def test_verify_refuses_bad_arguments(bad):
+    with pytest.raises(sg.InputError, match=f"{next(iter(bad))} is|No check has"):
+        sg.verify(**bad)

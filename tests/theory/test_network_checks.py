@@ -3,32 +3,18 @@
 import numpy as np
 import oracles
 import pytest
-from checking import assert_family_holds_and_can_fail
 
 from stablegd.models.losses import as_loss
-from stablegd.theory.weak.checks import (
-    network_constants,
-    network_curvature,
-    network_risk,
-    network_sizes,
-)
-from stablegd.theory.weak.checks.small_networks import Task
-
-MODULES = network_constants, network_curvature, network_sizes, network_risk
-FAMILIES = [family for module in MODULES for family in module.FAMILIES]
-
-
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.statements[0].name)
-def test_each_statement_holds_and_can_fail(family):
-    assert_family_holds_and_can_fail(family, count=15)
+from stablegd.theory.weak.checks import counterexamples
+from stablegd.theory.weak.checks.problems import Task
 
 
 @pytest.mark.parametrize(
     ("build", "printed", "corrected"),
     [
-        (network_sizes.sparse_hidden_norm, (1032 / 360, 37 / 60), (1032 / 360, 1032 / 360)),
-        (network_sizes.sparse_short_run, (75 / 36, 1), (25 / 36, 1)),
-        (network_risk.unlimited_step, (np.hypot(1, 50**0.5 - 1) - 1, 0.05), (0.2952593, 2)),
+        (counterexamples.sparse_hidden_norm, (1032 / 360, 37 / 60), (1032 / 360, 1032 / 360)),
+        (counterexamples.sparse_short_run, (75 / 36, 1), (25 / 36, 1)),
+        (counterexamples.unlimited_step, (np.hypot(1, 50**0.5 - 1) - 1, 0.05), (0.2952593, 2)),
     ],
 )
 def test_counterexamples(build, printed, corrected):

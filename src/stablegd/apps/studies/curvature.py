@@ -1,0 +1,241 @@
+"""The smallest eigenvalue and its companions, against the width and against the scaling c."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from stablegd.apps.report.drawing import BLUE, BOUND_COLOURS, SKY
+from stablegd.apps.studies import plots, summary
+from stablegd.apps.studies.summary import Row, Study, bound_columns, by_name, fit_slope
+from stablegd.apps.studies.teacher import Teacher
+from stablegd.models.shallow import ShallowConstants
+from stablegd.models.three_layer import ThreeLayerNet
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.spectrum.hessian import curvature
+from stablegd.spectrum.tangent import tangent_kernel
+from stablegd.theory.declared import Declared
+from stablegd.theory.setting import Setting
+from stablegd.theory.shallow.bounds import shallow_bounds
+from stablegd.theory.weak.complexity import complexity
+from stablegd.theory.weak.network_bounds import three_layer_hessian, two_layer_hessian
+from stablegd.training.train import train
+
+_INPUTS, _WIDTH_STEP = 4, 1.0
+_EIGENVALUE, _DRIFT = "smallest_eigenvalue", "kernel_drift"
+_SOLVER = f"{_EIGENVALUE}_converged", "the smallest eigenvalue"
+
+
+@dataclass(frozen=True)
+class WidthCase:
+    width: int
+    rows: int = 100
+    steps: int = 100
+
+
+def _measure_width(case: WidthCase, seed: int) -> list[Row]:
+    """Train the first layer, and look at the last step.
+
+    The drift is ‖K̂_T − K̂₀‖op with K̂ = JJᵀ/n. A row's gradient has length at most G and moves by
+    at most H·‖W_T − W₀‖, so the drift is at most 2GH·‖W_T − W₀‖ at any width and step. That
+    lets all the neurons' changes add up, whereas from a symmetric start their signs cancel.
+    """
+    X, y = Teacher.random(_INPUTS, seed=seed).sample(case.rows, seed)
+    start = TwoLayerNet.random(_INPUTS, case.width, seed)
+    run = train(start, X, y, step_size=_WIDTH_STEP, steps=case.steps, checkpoints=[], n_jobs=1)
+    found = curvature(run.model, X, y, tolerance=1e-6)
+    drift = (tangent_kernel(run.model, X) - tangent_kernel(start, X)) / case.rows
+
+    setting = Setting(run, Declared())
+    lemma = by_name(shallow_bounds(setting))["shallow_smallest_eigenvalue"]
+    constants, moved = ShallowConstants.of(start, setting.sample), run.distance_from_start[-1]
+    limit = 2 * constants.model_slope * constants.model_curvature * moved
+    return [
+        {
+            "width": case.width,
+            "rows": case.rows,
+            "horizon": _WIDTH_STEP * case.steps,
+            f"{_EIGENVALUE}_measured": found.smallest,
+            f"{_EIGENVALUE}_converged": found.smallest_converged,
+            **bound_columns(f"{_EIGENVALUE}_bound", lemma, run.steps),
+            f"{_DRIFT}_measured": float(np.linalg.norm(drift, 2)),
+            f"{_DRIFT}_bound": limit,
+            f"{_DRIFT}_bound_applies": lemma.applies,
+            # Both kernels lie between 0 and G²·I.
+            f"{_DRIFT}_bound_vacuous": limit > constants.squared_slope,
+        }
+    ]
+
+
+def _draw_width(table: pd.DataFrame) -> Figure:
+    figure, axes = plots.figure_of(
+        table, "Most negative curvature after training", "Drift of the tangent kernel"
+    )
+    panels = (
+        (_EIGENVALUE, -1, "−(smallest eigenvalue)", "R. & Kuzborskij, Lemma 1"),
+        (_DRIFT, 1, "spectral norm of the change", "2GH × distance from the start"),
+    )
+    for panel, (name, sign, label, source) in zip(axes, panels, strict=True):
+        slope = fit_slope(table, "width", f"{name}_measured", sign)
+        legend = f"measured: slope {slope}, predicted −0.5" if slope else "measured"
+        plots.measured(panel, table, "width", f"{name}_measured", legend, sign=sign)
+        plots.bound(panel, table, "width", f"{name}_bound", source, sign=sign)
+        plots.finish(panel, table["width"], "width", label)
+    return figure
+
+
+def _read_width(table: pd.DataFrame) -> list[str]:
+    paragraphs = []
+    for name, sign, what, source in (
+        (_EIGENVALUE, -1, "−(smallest eigenvalue)", "Richards & Kuzborskij's Lemma 1"),
+        (_DRIFT, 1, "The kernel's drift", "The bound 2GH·‖W − W₀‖"),
+    ):
+        slope = fit_slope(table, "width", f"{name}_measured", sign)
+        loose = summary.looseness(source, table, ["width"], f"{name}_measured", f"{name}_bound")
+        paragraphs.append(summary.verdict(f"{what} against width", slope, -0.5) + "\n" + loose)
+    return paragraphs + summary.unconverged(table, *_SOLVER)
+
+
+WIDTH = Study(
+    [WidthCase(2**power) for power in range(5, 13)],
+    [WidthCase(width, rows=12, steps=8) for width in (8, 16, 32)],
+    _measure_width,
+    _draw_width,
+    _read_width,
+)
+
+
+_BASE_STEP, _TEST_ROWS = 0.25, 2000
+# The predicted slopes take the largest output weight to be constant, so the reading shows it.
+_OTHERS = {"max_output": "‖v‖∞", "total_weight": "Total Weight", "test_risk": "Test risk"}
+
+
+@dataclass(frozen=True)
+class _Depth:
+    """`power` is the number of layers that are divided by width^c."""
+
+    label: str
+    power: int
+    result: str
+    colours: tuple[str, str]
+
+
+_DEPTHS = {
+    2: _Depth("two layers", 1, "Theorem 3", (BLUE, BOUND_COLOURS[0])),
+    3: _Depth("three layers", 2, "Theorem 6", (SKY, BOUND_COLOURS[1])),
+}
+
+
+@dataclass(frozen=True)
+class ScalingCase:
+    layers: int
+    scaling: float
+    width: int = 128
+    rows: int = 100
+    steps: int = 500
+
+
+def _measure_scaling(case: ScalingCase, seed: int) -> list[Row]:
+    """Train the first and the last layer, and look at the last step."""
+    teacher = Teacher.random(_INPUTS, seed=seed)
+    inputs, targets = teacher.sample(case.rows + _TEST_ROWS, seed)
+    X, y = inputs[: case.rows], targets[: case.rows]
+    start: TwoLayerNet | ThreeLayerNet
+    if case.layers == 2:
+        start = TwoLayerNet.random(_INPUTS, case.width, seed, scaling=case.scaling, trained="both")
+    else:
+        start = ThreeLayerNet.random(_INPUTS, case.width, seed, scaling=case.scaling)
+    step_size = _scaled_step(case)
+    run = train(start, X, y, step_size=step_size, steps=case.steps, checkpoints=[], n_jobs=1)
+    found = curvature(run.model, X, y, tolerance=1e-6)
+    theorem = two_layer_hessian if case.layers == 2 else three_layer_hessian
+    errors = run.model.predict(inputs[case.rows :]) - targets[case.rows :]
+    return [
+        {
+            "layers": case.layers,
+            "scaling": case.scaling,
+            "width": case.width,
+            "rows": case.rows,
+            "step_size": step_size,
+            "steps": case.steps,
+            "noise_floor": teacher.noise_variance / 2,
+            f"{_EIGENVALUE}_measured": found.smallest,
+            f"{_EIGENVALUE}_converged": found.smallest_converged,
+            **bound_columns(f"{_EIGENVALUE}_bound", theorem(Setting(run, Declared())), run.steps),
+            "max_output_measured": float(np.abs(run.model.output).max()),
+            "total_weight_measured": complexity(run.model, start).total_weight,
+            "train_risk_measured": run.train_risk[-1],
+            "test_risk_measured": float(errors @ errors) / (2 * _TEST_ROWS),
+        }
+    ]
+
+
+def _scaled_step(case: ScalingCase) -> float:
+    """Grow the step as the curvature falls, or a larger c would only mean less training.
+
+    The starting kernel is of order width^(1 − 2c) with two layers and width^(2 − 4c) with three.
+    Past c = ¾ three layers must grow to fit at all, and end with curvature width^(½ − 2c).
+    """
+    c = case.scaling
+    exponent = 2 * c - 1 if case.layers == 2 else min(4 * c - 2, 2 * c - 0.5)
+    return float(_BASE_STEP * case.width**exponent)
+
+
+def _draw_scaling(table: pd.DataFrame) -> Figure:
+    figure, (left, middle, right) = plots.figure_of(
+        table, "Most negative curvature", "Total Weight of w − w₀", "Test risk"
+    )
+    for layers, depth in _DEPTHS.items():
+        part, label = table[table["layers"] == layers], f"{depth.label}, measured"
+        own, bound = depth.colours
+        plots.measured(left, part, "scaling", f"{_EIGENVALUE}_measured", label, own, sign=-1)
+        source = f"R. & Rabbat, {depth.result}"
+        plots.bound(left, part, "scaling", f"{_EIGENVALUE}_bound", source, bound, sign=-1)
+        plots.measured(middle, part, "scaling", "total_weight_measured", label, own)
+        plots.measured(right, part, "scaling", "test_risk_measured", label, own)
+    right.axhline(table["noise_floor"].max(), color="black", lw=1, label="the teacher's, σ²/2")
+    labels = "−(smallest eigenvalue)", "Total Weight", "mean loss on fresh rows"
+    for panel, label in zip((left, middle, right), labels, strict=True):
+        plots.finish(panel, table["scaling"], "scaling, c", label, "linear")
+    right.set_yscale("linear")
+    return figure
+
+
+def _read_scaling(table: pd.DataFrame) -> list[str]:
+    paragraphs, (low, high) = [], (table["scaling"].min(), table["scaling"].max())
+    for layers, depth in _DEPTHS.items():
+        part, column = table[table["layers"] == layers], f"{_EIGENVALUE}_measured"
+        divided = part.assign(divisor=part["width"] ** part["scaling"])
+        what = f"{depth.label.capitalize()}, −(smallest eigenvalue) against width^c"
+        source = f"Richards & Rabbat's {depth.result}"
+        lines = [
+            summary.verdict(what, fit_slope(divided, "divisor", column, -1), -depth.power),
+            summary.looseness(source, part, ["scaling"], column, f"{_EIGENVALUE}_bound"),
+        ]
+        for name, what in _OTHERS.items():
+            values = part.pivot(index="seed", columns="scaling", values=f"{name}_measured")
+            first, change = map(summary.mean_phrase, (values[low], values[high] - values[low]))
+            lines.append(
+                f"{what} is {first} at c = {low:g}. Seed by seed, the change from there to "
+                f"c = {high:g} is {change}."
+            )
+        paragraphs.append("\n".join(lines))
+    return paragraphs + summary.unconverged(table, *_SOLVER)
+
+
+SCALING = Study(
+    [
+        ScalingCase(layers, scaling)
+        for layers in _DEPTHS
+        for scaling in (0.5, 0.625, 0.75, 0.875, 1.0)
+    ],
+    [
+        ScalingCase(layers, c, width=8, rows=12, steps=8)
+        for layers in _DEPTHS
+        for c in (0.5, 0.75, 1.0)
+    ],
+    _measure_scaling,
+    _draw_scaling,
+    _read_scaling,
+)

@@ -1,1 +1,0 @@
-"""Both sides of every inequality of the two papers, on seeded random cases."""

@@ -1,0 +1,484 @@
+"""Checks of Richards & Rabbat's general results, and of the constants that they assume.
+
+A bound on a third derivative is checked as the Lipschitz constant of the second. The theorems are
+checked on every sample and every replaced row. R̄ is the mean training risk over steps 1 to T. The
+comparator's risk is moved to the left side, so that a ratio says how tight the rest is.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from stablegd.base.arrays import Floats
+from stablegd.models.activations import ACTIVATIONS
+from stablegd.models.losses import LogCosh, Logistic, PseudoHuber, Squared
+from stablegd.models.smoothness import Smoothness, smoothness
+from stablegd.theory.checking import Case, Family, Statement, draw_steps, squared_norms
+from stablegd.theory.exact import EveryRun
+from stablegd.theory.weak import PAPER, formulas
+from stablegd.theory.weak.checks.problems import (
+    BOUNDED,
+    Problem,
+    Task,
+    draw_fraction,
+    draw_problem,
+    draw_task,
+    draw_waves,
+)
+from stablegd.theory.weak.formulas import region, risk_support
+
+_SMOOTH = f"{PAPER}, Assumption 1"
+_WEAKLY_CONVEX = f"{PAPER}, Assumption 3"
+_REGION = f"{PAPER}, Theorem 4, the set W"
+
+
+def _draw_suprema(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    phi = ACTIVATIONS[str(generator.choice(list(ACTIVATIONS)))]
+    scale = generator.uniform(0.3, 2)
+    loss = (Squared(), Logistic(), PseudoHuber(scale), LogCosh(scale))[generator.integers(4)]
+    z = np.linspace(-8, 8, 401) + generator.uniform(-0.02, 0.02)
+    y, gaps = np.full_like(z, generator.choice([-1.0, 1.0])), np.diff(z)
+    bends = loss.second_product(z, y, np.ones_like(z))
+    of_phi = phi.value(z), phi.first(z), phi.second(z), np.diff(phi.second(z)) / gaps
+    of_loss = loss.first(z, y), bends, np.diff(bends) / gaps
+    limits = phi.max_value, phi.max_first, phi.max_second, phi.max_third
+    return {
+        "activation_suprema": Case([np.abs(table).max() for table in of_phi], limits),
+        "loss_suprema": Case([np.abs(table).max() for table in of_loss], loss.suprema),
+    }
+
+
+def _draw_run(generator: np.random.Generator, task: Task, steps: int) -> tuple[Floats, Floats]:
+    """Return the iterates and their horizons. Only the squared loss needs ηβ ≤ 1."""
+    step_size = task.largest_step(steps)
+    if math.isfinite(task.loss.suprema[0]):
+        step_size *= 10 ** generator.uniform(-2, 0.7)
+    elif generator.random() < 0.5:
+        step_size *= 10 ** generator.uniform(-2, 0)
+    return task.descend(step_size, steps), step_size * np.arange(steps + 1)
+
+
+def _edge_point(generator: np.random.Generator, task: Task, horizon: float) -> Floats:
+    """Draw a point that goes as far in W as it can, where no run need go."""
+    limits, start = region(task.net, task.loss, task.support, np.array([horizon])), task.net
+    move = generator.standard_normal(start.parameters.size)
+    point = start.parameters + move * min(limits.radius[0] / np.linalg.norm(move), 2.0)
+    outputs = slice(start.hidden.size, None)
+    point[outputs] = np.clip(point[outputs], -limits.max_output[0], limits.max_output[0])
+    return np.asarray(point)
+
+
+def _norms(matrices: Floats) -> Floats:
+    """Return the largest spectral norm over the rows, for symmetric matrices (points, n, p, p)."""
+    return np.asarray(np.abs(np.linalg.eigvalsh(matrices)).max(axis=(1, 2)))
+
+
+def _draw_constants(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    task, steps = draw_task(generator), draw_steps(generator, long, 12)
+    net, loss, support = task.net, task.loss, task.support
+    points, horizons = _draw_run(generator, task, steps)
+    if net.trained == "first" or net.activation in BOUNDED:
+        points = np.vstack([points, _edge_point(generator, task, horizons[-1])])
+        horizons = np.append(horizons, horizons[-1])
+    f = task.model(points)
+    losses, moves = task.losses(f), np.linalg.norm(np.diff(points, axis=0), axis=1)
+    of_rows, of_risk = np.linalg.eigvalsh(losses.hessians), losses.mean_eigenvalues
+
+    constants = smoothness(net, loss, support, horizons)
+    mean_slope = loss.suprema[0] if math.isfinite(loss.suprema[0]) else support.start_error
+    f1, f2, f3 = net.derivative_bounds(support.input_norm, mean_slope * horizons)
+    own = smoothness(net, loss, risk_support(loss, support, task.inputs), horizons)
+    sides = {
+        "network_gradient": (np.linalg.norm(f.gradients, axis=2).max(axis=1), f1),
+        "network_hessian": (_norms(f.hessians), f2),
+        "network_hessian_change": (_norms(np.diff(f.hessians, axis=0)), f3[1:] * moves),
+        "row_lipschitz": (
+            np.linalg.norm(losses.gradients, axis=2).max(axis=1),
+            constants.lipschitz,
+        ),
+        "row_smoothness": (np.abs(of_rows).max(axis=(1, 2)), constants.smoothness),
+        "row_hessian_change": (
+            _norms(np.diff(losses.hessians, axis=0)),
+            constants.hessian_lipschitz[1:] * moves,
+        ),
+        "row_weak_convexity": (-of_rows.min(axis=(1, 2)), constants.weak_convexity),
+        "risk_smoothness": (np.abs(of_risk).max(axis=1), own.smoothness),
+        "risk_weak_convexity": (-of_risk[:, 0], own.weak_convexity),
+    }
+    return {name: Case(left, right, steps) for name, (left, right) in sides.items()}
+
+
+def _draw_output_growth(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    task = draw_task(generator, activations=BOUNDED, trained=("both",))
+    steps = draw_steps(generator, long)
+    points, horizons = _draw_run(generator, task, steps)
+    largest = np.abs(task.weights(points)[1]).max(axis=1)
+    allowed = region(task.net, task.loss, task.support, horizons).max_output
+    # The start is taken off both sides, or it alone would make the ratio 1.
+    return {"output_weights_stay": Case(largest - largest[0], allowed - largest[0], steps)}
+
+
+def _draw_squared(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    task = draw_task(generator, activations=BOUNDED, loss=Squared())
+    steps = draw_steps(generator, long)
+    points, horizons = _draw_run(generator, task, steps)
+    points = np.vstack([points, _edge_point(generator, task, horizons[-1])])
+    horizons = np.append(horizons, horizons[-1])
+    f, limits = task.model(points), region(task.net, task.loss, task.support, horizons)
+    losses, distances = task.losses(f), np.linalg.norm(points - points[0], axis=1)
+    errors = np.abs(f.values - task.targets).max(axis=1)
+    f2 = smoothness(task.net, task.loss, task.support, horizons).model_curvature
+    return {
+        "squared_loss_radius": Case(distances[:-1], limits.radius[:-1], steps),
+        "squared_loss_slope": Case(errors - errors[0], limits.max_slope - errors[0], steps),
+        "squared_loss_negative_curvature": Case(
+            -losses.mean_eigenvalues[:, 0], f2 * np.sqrt(2 * losses.values.mean(axis=1)), steps
+        ),
+    }
+
+
+_PAIRS = 24
+_LEFT = "2η(1 − ηβ/2)‖q‖² − ⟨q, d⟩"
+
+_ONE_STEP = (
+    Statement("pointwise_cocoercivity", f"{PAPER}, Lemma 1", f"{_LEFT} ≤ (ε_s + 2β/n)D² + ρD³/3"),
+    Statement(
+        "pointwise_cocoercivity_halved",
+        f"{PAPER}, Lemma 1, with half of 2β/n",
+        f"{_LEFT} ≤ (ε_s + β/n)D² + ρD³/3",
+    ),
+    Statement(
+        "pointwise_cocoercivity_measured",
+        f"{PAPER}, Lemma 1, with the curvature at both points",
+        f"{_LEFT} ≤ ½(ε(x) + ε(y))D² + ρD³/3",
+    ),
+    Statement(
+        "pointwise_expansiveness",
+        f"{PAPER}, Lemma 1, sharpened",
+        "D ≤ (1 + η(ε(x) + ρ‖d‖/2))‖d‖",
+    ),
+    Statement("weakly_convex_cocoercivity", f"{PAPER}, Lemma 2", f"{_LEFT} ≤ εD²"),
+    Statement("weakly_convex_expansiveness", f"{PAPER}, Lemma 2, sharpened", "D ≤ (1 + ηε)‖d‖"),
+)
+
+
+def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Take d = x − y, q = ∇R(x) − ∇R(y) and D = ‖d − ηq‖, for one x and several y and η."""
+    problem, n = draw_problem(generator)
+    points, start = np.eye(len(problem.population.targets)), problem.net.parameters
+    counts = generator.multinomial(n - 1, generator.dirichlet(np.full(len(points), 0.5)))
+    shares, replaced = (counts + points[generator.permutation(len(points))[:2]]) / n
+
+    # Most pairs lie along the most negative curvature, where the lemmas have least room.
+    tries = start + generator.standard_normal((8, start.size)) * np.linspace(0, 2, 8)[:, None]
+    gradients, hessians = problem.derivatives(tries, shares)
+    values, vectors = np.linalg.eigh(hessians)
+    worst = int(values[:, 0].argmin())
+    x, at_x = tries[worst], max(0.0, -values[worst, 0])
+    noise = generator.standard_normal((_PAIRS, x.size)) * generator.random((_PAIRS, 1)) ** 3
+    lengths = generator.choice([-1, 1], (_PAIRS, 1)) * 10 ** generator.uniform(-2, 0.3, (_PAIRS, 1))
+    d = lengths * (vectors[worst, :, 0] + noise)
+    y = x - d
+    q = gradients[worst] - problem.derivatives(y, shares)[0]
+
+    no_run = np.zeros(1)
+    between = problem.constants(no_run, [x, *y])
+    eta_beta = 3 * generator.random(_PAIRS) ** 2
+    eta = eta_beta / between.smoothness
+    size, moved = np.linalg.norm(d, axis=1), np.linalg.norm(d - eta[:, None] * q, axis=1)
+    # Lemma 1's proof also visits x − ηq and y + ηq.
+    wider = problem.constants(no_run, [x, *y, *(x - eta[:, None] * q), *(y + eta[:, None] * q)])
+
+    def case(beta: float, negativity: Floats, rho: float) -> Case:
+        left = 2 * eta * (1 - eta * beta / 2) * (q * q).sum(axis=1) - (q * d).sum(axis=1)
+        return Case(left, formulas.cocoercivity_defect(negativity, moved, rho), slack=1e-13)
+
+    beta, rho, small = wider.smoothness[0], wider.hessian_lipschitz[0], eta_beta <= 2
+    both_runs = np.maximum(at_x, problem.negativity(y, replaced))
+    printed = formulas.neighbour_negativity(both_runs, wider.smoothness, n)
+    local = formulas.segment_negativity(np.array(at_x), between.hessian_lipschitz, size)
+    cases = (
+        case(beta, printed, rho),
+        case(beta, (both_runs + printed) / 2, rho),
+        case(beta, (at_x + problem.negativity(y, shares)) / 2, rho),
+        # The expansions are compared above 1, so that the ratio says how tight ε is.
+        Case((moved / size - 1)[small], (formulas.expansion(eta, local) - 1)[small]),
+        case(between.smoothness[0], between.weak_convexity, 0.0),
+        Case(
+            (moved / size - 1)[small], (formulas.expansion(eta, between.weak_convexity) - 1)[small]
+        ),
+    )
+    return {statement.name: found for statement, found in zip(_ONE_STEP, cases, strict=True)}
+
+
+_SHARPENED = f"{PAPER}, Theorem 1, sharpened to a recursion"
+_GEN = "(2ηL²/n)·Σ_k (1 + ηε)^k"
+_EXPONENTIAL = "(2ηL²/n)·Σ_k exp(ηεk/(1 − 2ηε))"
+_POINTWISE = "(4L²/n)·Σ_j η_j·exp(Σ_{s>j} a_s)"
+
+_GAPS = (
+    Statement("gap_by_distance", f"{PAPER}, Section B.1", "|gap| ≤ L·E‖w − w′‖"),
+    Statement("pointwise_distance", _SHARPENED, "‖w − w′‖ ≤ b_T"),
+    Statement("pointwise_gap_recursion", _SHARPENED, "|gap| ≤ L·E b_T"),
+    Statement("weakly_convex_distance", f"{PAPER}, Theorem 5", f"L‖w − w′‖ ≤ {_GEN}"),
+    Statement("weakly_convex_gap", f"{PAPER}, Theorem 5", f"|gap| ≤ {_GEN}"),
+)
+_PRINTED_GAPS = (
+    Statement("pointwise_gap", f"{PAPER}, Theorem 1", f"|gap| ≤ {_POINTWISE}"),
+    Statement("pointwise_recursion_is_smaller", _SHARPENED, f"L·b_T ≤ {_POINTWISE}"),
+    Statement("exponential_gap", f"{PAPER}, Theorem 5, as printed", f"|gap| ≤ {_EXPONENTIAL}"),
+    Statement("weakly_convex_gap_is_smaller", f"{PAPER}, Theorem 5", f"{_GEN} ≤ {_EXPONENTIAL}"),
+)
+
+
+def _draw_gaps(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
+    sizes = np.full(steps, problem.largest_step(steps, 2 * draw_fraction(generator)))
+    if generator.random() < 0.3:
+        sizes *= generator.random(steps)
+    runs, constants = problem.every_run(n, sizes), problem.constants(np.array([sizes.sum()]))
+    before, after, chances = runs.replace_one()
+    apart = np.linalg.norm(runs.parameters[-1, before] - runs.parameters[-1, after], axis=1)
+    gap, lipschitz = _gap(runs), constants.lipschitz[0]
+    local = _recursion(constants, sizes, n, _negativity(problem, runs))
+    uniform = formulas.distance_by_weak_convexity(constants, sizes, n, np.array([steps]))
+    sides = (
+        (gap, lipschitz * (chances @ apart)),
+        (apart, local[before]),
+        (gap, lipschitz * runs.expected(local)),
+        (apart, uniform),
+        (gap, lipschitz * uniform),
+    )
+    return {s.name: Case(*pair, steps, 1e-12) for s, pair in zip(_GAPS, sides, strict=True)}
+
+
+def _draw_printed_gaps(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Shrink the step until the printed conditions hold."""
+    (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
+    ends, step_size = np.array([steps]), problem.largest_step(steps, 1.5 * draw_fraction(generator))
+    constants, cases = problem.constants(ends * step_size), {}
+    rate = step_size * constants.weak_convexity[0]
+    step_size *= min(1.0, generator.uniform(0.3, 0.49) / rate)
+
+    runs, sizes = problem.every_run(n, np.full(steps, step_size)), np.full(steps, step_size)
+    with np.errstate(over="ignore"):
+        exponential = formulas.exponential_gap(constants, step_size, n, steps)
+    uniform = constants.lipschitz * formulas.distance_by_weak_convexity(constants, sizes, n, ends)
+    cases["exponential_gap"] = Case(_gap(runs), exponential, steps, 1e-12)
+    cases["weakly_convex_gap_is_smaller"] = Case(uniform, exponential, steps, 1e-12)
+
+    # ε bounds every ε_s, so a step that passes with ε passes with the measured ε_s too.
+    with np.errstate(over="ignore", invalid="ignore"):
+        while np.isinf(formulas.pointwise_gap(constants, sizes, n, ends, constants.weak_convexity)):
+            sizes = sizes / 3
+        runs = problem.every_run(n, sizes)
+        negativity = _negativity(problem, runs)
+        printed = formulas.pointwise_gap(constants, sizes, n, ends, negativity.max(axis=1)[:, None])
+    local = constants.lipschitz * _recursion(constants, sizes, n, negativity)
+    cases["pointwise_gap"] = Case(_gap(runs), printed, steps, 1e-12)
+    cases["pointwise_recursion_is_smaller"] = Case(local, printed, steps, 1e-12)
+    return cases
+
+
+def _gap(runs: EveryRun) -> float:
+    return abs(float(runs.expected(runs.true_risk[-1] - runs.train_risk[-1])))
+
+
+def _negativity(problem: Problem, runs: EveryRun) -> Floats:
+    """Return each run's ε_s before each step, (T, S)."""
+    return problem.negativity(runs.parameters[:-1], runs.counts / runs.n)
+
+
+def _recursion(constants: Smoothness, sizes: Floats, n: int, negativity: Floats) -> Floats:
+    """Return b_T for each sample (S,), from ε_s itself and so with F2 = 1."""
+    ones = np.ones(negativity.shape[1])
+    each = Smoothness(**{name: value * ones for name, value in vars(constants).items()})
+    ends, each = np.full(len(ones), len(sizes)), replace(each, model_curvature=ones)
+    return formulas.distance_by_pointwise_curvature(each, sizes, n, ends, negativity)
+
+
+_SECOND_CLAIM = f"{PAPER}, Lemmas 3 and 4, the second claim"
+_LEMMA_4 = "‖u − w₀‖²/(2ηT) + Σ_{s<T} G(u − w_s)/(2T)"
+_THEOREM_2 = "(1/(2ηT) + ε)‖u − w₀‖² + εη(T − 1)(R_0 − R_T)"
+
+_PATH = Statement("weakly_convex_path", _SECOND_CLAIM, "‖w_T − w₀‖² ≤ ηT(R_0 − R_T)/(1 − ηβ/2)")
+_RISKS = (
+    Statement("path_at_small_step", _SECOND_CLAIM, "‖w_s − w₀‖² ≤ 2ηs(R_0 − R_T), for s ≤ T"),
+    Statement(
+        "weakly_convex_optimisation", f"{PAPER}, Lemma 3", f"R̄ − R(u) ≤ {_LEMMA_4}, G = ε‖·‖²"
+    ),
+    Statement("generalised_training_risk", f"{PAPER}, Lemma 4", f"R̄ − R(u) ≤ {_LEMMA_4}"),
+    Statement(
+        "generalised_expected_risk", f"{PAPER}, Proposition 1", f"E R̄ − r(u) ≤ E[{_LEMMA_4}]"
+    ),
+    Statement("weakly_convex_training_risk", f"{PAPER}, Theorem 2", f"R̄ − R(u) ≤ {_THEOREM_2}"),
+    Statement(
+        "weakly_convex_true_risk", f"{PAPER}, Theorem 2", f"E r(w_I) − r(u) ≤ gap + E[{_THEOREM_2}]"
+    ),
+)
+_PRINTED_RISK = Statement(
+    "weakly_convex_excess_risk",
+    f"{PAPER}, Theorem 2, as printed",
+    "E r(w_I) − r(w*) ≤ gap + E‖ŵ − w₀‖²/(2ηT) + ε(ηT·E[R_0 − inf R] + ‖w* − w₀‖²)",
+)
+
+
+def _draw_path(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
+    sizes = np.full(steps, problem.largest_step(steps, 1.99 * draw_fraction(generator)))
+    if generator.random() < 0.3:
+        sizes *= generator.random(steps)
+    runs, horizons = problem.every_run(n, sizes), np.cumsum(sizes)
+    eta_beta = np.maximum.accumulate(sizes) * problem.constants(horizons).smoothness
+    # The risk may rise by rounding where the gradient is zero.
+    descent = np.maximum(runs.train_risk[0] - runs.train_risk[1:], 0.0)
+    bound = formulas.squared_distance_from_start(horizons[:, None], descent, eta_beta[:, None])
+    return {_PATH.name: Case(squared_norms(runs.parameters[1:] - runs.parameters[0]), bound, steps)}
+
+
+def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
+    sizes = np.full(steps, problem.largest_step(steps, draw_fraction(generator)))
+    runs, horizon = problem.every_run(n, sizes), np.array([sizes.sum()])
+    start, weights, shares = problem.net.parameters, runs.parameters, runs.counts / n
+    descent = np.maximum(runs.train_risk[0] - runs.train_risk, 0.0)
+    mean_risk = runs.train_risk[1:].mean(axis=0)
+
+    def sides(u: Floats, samples: slice) -> tuple[Floats, Floats, Floats, Floats]:
+        """Return R̄ − R(u), and its bounds by Lemma 3, Lemma 4 and Theorem 2, for each sample."""
+        epsilon = problem.constants(horizon, [u]).weak_convexity
+        distance, offsets = squared_norms(u - start), u - weights[:-1, samples]
+        plain, refined = (
+            formulas.optimisation_error(distance, horizon, epsilon * size.mean(axis=0))
+            for size in (squared_norms(offsets), _seen_by_rows(problem, offsets))
+        )
+        decoupled = [
+            formulas.weakly_convex_optimisation_error(distance, epsilon, sizes, fall)[-1]
+            for fall in descent[:, samples].T
+        ]
+        left = mean_risk[samples] - shares[samples] @ problem.losses(u)
+        return left, plain, refined, np.array(decoupled)
+
+    # These comparators depend on the sample: its last iterate, two on that line, and one off it.
+    own = int(generator.integers(len(shares)))
+    move = weights[-1, own] - start
+    moves = [move, generator.uniform(0, 1) * move, generator.uniform(1, 3) * move]
+    moves.append(move + generator.standard_normal(start.size) * generator.random())
+    left, plain, refined, decoupled = np.array(
+        [sides(start + each, slice(own, own + 1)) for each in moves]
+    ).swapaxes(0, 1)
+
+    # This one is fixed in advance, so that its expected training risk is its true risk.
+    fixed = start + generator.uniform(0.5, 2) * (runs.probabilities @ weights[-1] - start)
+    true_risk = problem.losses(fixed) @ problem.population.probabilities
+    _, _, expected_refined, expected_decoupled = map(runs.expected, sides(fixed, slice(None)))
+    constants = problem.constants(horizon)
+    apart = formulas.distance_by_weak_convexity(constants, sizes, n, np.array([steps]))
+    short_path = formulas.squared_distance_from_start(
+        np.cumsum(sizes)[:, None], descent[-1], np.ones(1)
+    )
+    pairs = (
+        (squared_norms(weights[1:] - start), short_path),
+        (left, plain),
+        (left, refined),
+        (runs.expected(mean_risk) - true_risk, expected_refined),
+        (left, decoupled),
+        (_true_risk(runs) - true_risk, constants.lipschitz * apart + expected_decoupled),
+    )
+    return {s.name: Case(*pair, steps) for s, pair in zip(_RISKS, pairs, strict=True)}
+
+
+def _draw_printed_risk(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Use waves in one dimension. They sum to one wave, so w*, inf R and ŵ can all be found."""
+    problem, n = draw_waves(generator, 2, 1), int(generator.integers(2, 300))
+    steps, population = draw_steps(generator, long), problem.population
+    constants, start = problem.constants(np.zeros(1)), problem.net.parameters[0]
+    epsilon, x = constants.weak_convexity[0], population.inputs[:, 0]
+    step_size = 0.49 * draw_fraction(generator) / epsilon
+    runs, frequency = problem.every_run(n, np.full(steps, step_size)), abs(x[0])
+
+    # A risk is 1 + Re(a·exp(iz)), with z = frequency·(w − w₀) and an amplitude a.
+    phasors = np.exp(1j * np.sign(x) * (x * start - population.targets))
+    true, amplitudes = population.probabilities @ phasors, runs.counts @ phasors / n
+    to_best = (np.pi - abs(np.angle(true))) / frequency
+    # ŵ minimises R + ε‖w − w₀‖², where ε = frequency². This fixed-point map contracts by ½.
+    z = np.zeros(len(amplitudes))
+    for _ in range(50):
+        z = (amplitudes * np.exp(1j * z)).imag / 2
+    fall, horizon = runs.expected(amplitudes.real + np.abs(amplitudes)), step_size * steps
+    spread = 2 * epsilon * (horizon * fall + to_best**2)
+    rest = formulas.optimisation_error(
+        runs.expected((z / frequency) ** 2), np.array(horizon), spread
+    )
+    right = formulas.exponential_gap(constants, step_size, n, steps) + rest
+    return {_PRINTED_RISK.name: Case(_true_risk(runs) - (1 - abs(true)), right, steps)}
+
+
+def _seen_by_rows(problem: Problem, u: Floats) -> Floats:
+    """Return G(u)/ε = max_x ‖A·x‖²/Cx² + ‖v‖², for directions u = (A, v) shaped (..., p).
+
+    The loss sees the hidden weights only through the rows x, so this G is valid and below ε‖u‖².
+    """
+    shape, inputs = problem.net.hidden.shape, problem.population.inputs
+    hidden, output = np.split(u, [problem.net.hidden.size], axis=-1)
+    sums = inputs @ np.swapaxes(hidden.reshape(*u.shape[:-1], *shape), -1, -2)
+    return np.asarray(
+        squared_norms(sums).max(axis=-1) / squared_norms(inputs).max() + squared_norms(output)
+    )
+
+
+def _true_risk(runs: EveryRun) -> float:
+    """Return E r(w_I), for I uniform on 1 to T."""
+    return float(runs.expected(runs.true_risk[1:].mean(axis=0)))
+
+
+FAMILIES = (
+    Family(
+        (
+            Statement("activation_suprema", _SMOOTH, "|φ|, |φ′|, |φ″|, |φ‴| ≤ B0, B1, B2, B3"),
+            Statement("loss_suprema", _SMOOTH, "|g′|, |g″|, |g‴| ≤ G1, G2, G3"),
+        ),
+        _draw_suprema,
+    ),
+    Family(
+        (
+            Statement("network_gradient", _SMOOTH, "‖∇f‖ ≤ F1"),
+            Statement("network_hessian", _SMOOTH, "‖∇²f‖ ≤ F2"),
+            Statement("network_hessian_change", _SMOOTH, "‖∇²f(w) − ∇²f(w′)‖ ≤ F3·‖w − w′‖"),
+            Statement("row_lipschitz", _SMOOTH, "‖∇ℓ‖ ≤ L"),
+            Statement("row_smoothness", _SMOOTH, "‖∇²ℓ‖ ≤ β"),
+            Statement("row_hessian_change", _SMOOTH, "‖∇²ℓ(w) − ∇²ℓ(w′)‖ ≤ ρ·‖w − w′‖"),
+            Statement("row_weak_convexity", _WEAKLY_CONVEX, "−λmin(∇²ℓ) ≤ ε"),
+            Statement("risk_smoothness", _SMOOTH, "‖∇²R‖ ≤ β, with √‖S‖ for Cx if g′ is bounded"),
+            Statement(
+                "risk_weak_convexity",
+                _WEAKLY_CONVEX,
+                "−λmin(∇²R) ≤ ε, with √‖S‖ for Cx if g′ is bounded",
+            ),
+        ),
+        _draw_constants,
+    ),
+    Family(
+        (Statement("output_weights_stay", _REGION, "‖v_t‖∞ − ‖v₀‖∞ ≤ L_v − ‖v₀‖∞"),),
+        _draw_output_growth,
+    ),
+    Family(
+        (
+            Statement("squared_loss_radius", _SMOOTH, "‖w_t − w₀‖ ≤ D = B·√(ηt)"),
+            Statement("squared_loss_slope", _SMOOTH, "|f − y| − B ≤ F1·D on W"),
+            Statement(
+                "squared_loss_negative_curvature",
+                f"{PAPER}, Assumption 2",
+                "−λmin(∇²R) ≤ F2·√(2R)",
+            ),
+        ),
+        _draw_squared,
+    ),
+    Family(_ONE_STEP, _draw_one_step),
+    Family(_GAPS, _draw_gaps),
+    Family(_PRINTED_GAPS, _draw_printed_gaps),
+    Family((_PATH,), _draw_path),
+    Family(_RISKS, _draw_risks),
+    Family((_PRINTED_RISK,), _draw_printed_risk),
+)

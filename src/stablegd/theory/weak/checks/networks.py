@@ -1,0 +1,334 @@
+"""Checks of Richards & Rabbat's results for networks: Theorems 3, 4 and 6, and Section A.2.
+
+In Theorem 4 the comparison point's risk is moved to the left side, or it alone would make the ratio
+nearly 1.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg
+
+from stablegd.base.arrays import Floats
+from stablegd.models.smoothness import smoothness
+from stablegd.models.three_layer import ThreeLayerNet
+from stablegd.models.two_layer import TwoLayerNet
+from stablegd.theory.checking import Case, Family, Statement, draw_steps
+from stablegd.theory.exact import EveryRun, Population
+from stablegd.theory.weak import PAPER
+from stablegd.theory.weak.checks.problems import BOUNDED, Task, draw_task, interaction_by_force
+from stablegd.theory.weak.complexity import (
+    SparseExample,
+    complexity,
+    interaction,
+    singular_vector_bound,
+    weighted_bound,
+)
+from stablegd.theory.weak.formulas import (
+    Charges,
+    Sizes,
+    both_layers_charges,
+    distance_by_weak_convexity,
+    nonconvexity_by_neuron,
+    nonconvexity_constant,
+    region,
+    regularised_charges,
+    three_layer_smallest_eigenvalue,
+    two_layer_smallest_eigenvalue,
+)
+
+
+def _at_start(task: Task) -> tuple[Floats, Floats, Floats]:
+    """Return ∇²R, the largest |g′| and ‖v‖∞."""
+    f = task.model(task.net.parameters)
+    slope, output_size = np.abs(task.slopes(f.values)).max(), np.abs(task.net.output).max()
+    return task.losses(f).hessians.mean(axis=0), np.asarray(slope), np.asarray(output_size)
+
+
+def _two_layer_case(task: Task) -> Case:
+    layers, (hessian, slope, output_size) = task.net.layers, _at_start(task)
+    floor = two_layer_smallest_eigenvalue(
+        slope,
+        output_size,
+        scale=layers.scale,
+        max_first=layers.activation.max_first,
+        max_second=layers.activation.max_second,
+        second_moment=task.second_moment,
+        both=layers.both,
+    )
+    return Case(-np.linalg.eigvalsh(hessian)[0], -floor)
+
+
+def _draw_two_layers(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    tasks = {
+        "first_layer_negative_curvature": draw_task(generator, trained=("first",), most_rows=8),
+        "both_layers_negative_curvature": draw_task(generator, trained=("both",), most_rows=8),
+    }
+    return {name: _two_layer_case(task) for name, task in tasks.items()}
+
+
+def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Factor a two-layer task's hidden weights, so that an aimed task stays aimed."""
+    task = draw_task(generator, trained=("both",), most_rows=8)
+    top, first_width = task.net, int(generator.integers(1, 8))
+    middle = generator.standard_normal((top.width, first_width))
+    if generator.random() < 0.5:
+        # Equal singular values stretch every direction as much as the bound assumes.
+        left, _, right = np.linalg.svd(middle, full_matrices=False)
+        middle = generator.uniform(0.5, 4) * left @ right
+    lift = first_width**-top.scaling * middle
+    first = np.linalg.lstsq(lift, top.hidden)[0]
+    net = ThreeLayerNet(first, middle, top.output, top.activation, top.scaling)
+
+    same = TwoLayerNet(lift @ first, top.output, top.activation, top.scaling, "both")
+    hessian, slope, output_size = _at_start(replace(task, net=same))
+    chain = linalg.block_diag(np.kron(lift, np.eye(top.n_features)), np.eye(top.width))
+    floor = three_layer_smallest_eigenvalue(
+        slope,
+        output_size,
+        first_width=first_width,
+        width=net.width,
+        scaling=net.scaling,
+        activation=net.layers.activation,
+        second_moment=task.second_moment,
+        middle_moment=net.middle_moment,
+    )
+    smallest = np.linalg.eigvalsh(chain.T @ hessian @ chain)[0]
+    return {"three_layer_negative_curvature": Case(-smallest, -floor)}
+
+
+def _draw_directions(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Try the bottom eigenvector, and the same with its output part stretched or shrunk."""
+    task = draw_task(generator, trained=("both",), most_rows=8)
+    net, phi = task.net, task.net.layers.activation
+    hessian, slope, output_size = _at_start(task)
+    directions = np.tile(np.linalg.eigh(hessian).eigenvectors[:, 0], (4, 1))
+    directions[:, net.hidden.size :] *= np.array([[0.0], [0.2], [1.0], [5.0]])
+    sizes = [complexity(net.with_parameters(direction)) for direction in directions]
+    constant = nonconvexity_constant(slope, output_size, phi, task.second_moment, task.trace)
+    by_neuron = [
+        nonconvexity_by_neuron(
+            float(slope),
+            float(output_size),
+            phi,
+            task.second_moment,
+            scale=size.scale,
+            squared_hidden=size.norm_term,
+            total_weight=size.total_weight,
+        )
+        for size in sizes
+    ]
+    negativity = -np.einsum("ka,ab,kb->k", directions, hessian, directions)
+    return {
+        "nonconvexity_by_interaction": Case(
+            negativity, [constant * size.nonconvexity.upper for size in sizes]
+        ),
+        "nonconvexity_by_neuron": Case(negativity, by_neuron),
+    }
+
+
+_TOP = "−λmin(∇²R) ≤ (a + √(a² + 4b²))/2"
+_ASSUMPTION = f"{PAPER}, Assumption 5 for two layers"
+
+
+SECTION_A2 = f"{PAPER}, Section A.2"
+
+
+def _draw_interaction(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    width, d = int(generator.integers(1, 13)), int(generator.integers(1, 7))
+    hidden, output = generator.standard_normal((width, d)), generator.standard_normal(width)
+    if generator.random() < 0.3:
+        hidden *= 0.03 ** np.arange(d)  # nearly parallel neurons make the upper bounds tight
+    output[1:] *= generator.random(width - 1) < 0.9
+    rows, truth = output[:, None] * hidden, interaction_by_force(hidden, output)
+    lengths, bracket = np.linalg.norm(rows, axis=1), interaction(hidden, output, exact_up_to=0)
+    weights = (lengths + 1e-3) * np.exp(generator.random() * generator.standard_normal(width))
+    size = complexity(TwoLayerNet(hidden, output, scaling=generator.uniform(0.5, 1)))
+    return {
+        "interaction_enumerated": Case.equal(
+            truth, [size.interaction.lower, size.interaction.upper]
+        ),
+        "interaction_lower": Case(bracket.lower, truth),
+        "interaction_upper": Case(truth, bracket.upper),
+        "interaction_upper_is_close": Case(bracket.upper, math.sqrt(math.pi / 2) * truth),
+        "interaction_upper_by_neuron": Case(bracket.upper, lengths.sum()),
+        "interaction_by_any_weights": Case(truth, weighted_bound(rows, weights)),
+        "interaction_by_singular_vectors": Case(truth, singular_vector_bound(hidden, output)),
+        "interaction_by_norms": Case(truth, np.linalg.norm(hidden) * np.linalg.norm(output)),
+        "interaction_below_total_weight": Case(size.scale * truth, size.total_weight),
+    }
+
+
+def measured_ratio(example: SparseExample, trace: float, horizon: float) -> float:
+    size = complexity(example.network(), horizon=horizon)
+    return math.sqrt(trace) * size.scale * size.penalty.upper / size.total_weight
+
+
+def _draw_sparse(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    d, s, spare = (int(size) for size in generator.integers((1, 1, 0), (11, 13, 4)))
+    # Each condition is met with room to spare in half of the cases, and only just in the rest.
+    room = 1 + 1e-12 + generator.random(4) * (generator.random() < 0.5)
+    singular_value, horizon = room[0], room[1] ** generator.uniform(-4, 4)
+    output_size = room[2] * singular_value * math.sqrt(d / s)
+    trace = d / 9 / max(1.0, horizon) / room[3]
+    example = SparseExample(
+        d, s, output_size, singular_value, d * s + spare, generator.uniform(0.5, 1)
+    )
+    net = example.network()
+    size, ratio = complexity(net), measured_ratio(example, trace, horizon)
+    pairs = [
+        (np.square(net.hidden).sum(), example.squared_hidden_norm),
+        (np.linalg.norm(net.output), example.output_norm),
+        (size.interaction.lower, example.interaction),
+        (size.interaction.upper, example.interaction),
+        (size.total_weight, example.total_weight),
+        (ratio, example.ratio(trace, horizon)),
+    ]
+    cases = {"sparse_closed_forms": Case.equal(*np.array(pairs).T)}
+    if example.below_total_weight(trace, horizon):
+        cases["sparse_below_total_weight"] = Case(ratio, 1.0)
+    return cases
+
+
+THEOREM_4 = f"{PAPER}, Theorem 4"
+
+Form = Callable[[Floats, float, Floats, Floats], Charges[Floats]]
+
+
+def charged(
+    form: Form,
+    task: Task,
+    point: Floats,
+    step_size: float,
+    steps: Floats,
+    fall: Floats,
+    moments: tuple[float, float],
+) -> Floats:
+    """Return what a form of the theorem adds to R(point), given ‖S‖ and Tr S, with the exact K."""
+    net = task.net
+    limits = region(net, task.loss, task.support, step_size * steps, net.with_parameters(point))
+    constant = nonconvexity_constant(
+        limits.max_slope, limits.max_output, net.layers.activation, *moments
+    )
+    hidden, output = task.weights(point - net.parameters)
+    sizes = Sizes(
+        float(np.square(hidden).sum()),
+        float(np.linalg.norm(output)),
+        interaction_by_force(hidden, output),
+    )
+    return form(net.layers.scale * constant, step_size, steps, fall).total(sizes)
+
+
+def _draw_training(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Compare with the start, the end, a later iterate, and two points off the path."""
+    task = draw_task(generator, activations=BOUNDED, trained=("both",), most_rows=6)
+    steps = draw_steps(generator, long)
+    step_size = task.largest_step(steps) * min(1.0, 10 ** generator.uniform(-2, 1))
+    path = task.descend(step_size, 2 * steps)
+    noise = generator.standard_normal((2, path.shape[1])) * np.array([[0.1], [2.0]])
+    points = np.vstack([path[[0, steps, -1]], path[steps] + noise])
+    risks, counts = task.risks(path[: steps + 1]), np.arange(1.0, steps + 1)
+    excess = np.cumsum(risks[1:]) / counts - task.risks(points)[:, None]
+    run = step_size, counts, risks[0] - risks[1:], (task.second_moment, task.trace)
+    sharp, regularised = (
+        np.array([charged(form, task, point, *run) for point in points])
+        for form in (both_layers_charges, regularised_charges)
+    )
+    return {
+        "both_layers_training_risk": Case(excess, sharp, steps),
+        "both_layers_regularised": Case(excess, regularised, steps),
+        "both_layers_sharpened_is_smaller": Case(sharp, regularised, steps),
+    }
+
+
+def _draw_true(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Take the task's rows as the population, and compare with descent on the true risk."""
+    task = draw_task(generator, activations=BOUNDED, trained=("both",), most_rows=3)
+    points, steps = len(task.inputs), draw_steps(generator, long, 12)
+    if points == 1:
+        return {}
+    n = int(generator.integers(2, 400 if points == 2 else 25))
+    step_size = task.largest_step(steps) * min(1.0, 10 ** generator.uniform(-2, 1))
+    population = Population(task.inputs, task.targets, np.full(points, 1 / points))
+    sizes = np.full(steps, step_size)
+    runs = EveryRun(task.net, task.loss, population, n, sizes)
+    point, counts = task.descend(step_size, steps)[-1], np.arange(1.0, steps + 1)
+
+    # Cx² bounds ‖S‖ and Tr S of every sample.
+    moments, fall = (task.support.input_norm**2,) * 2, (runs.train_risk[0] - runs.train_risk[1:]).T
+    charges = charged(both_layers_charges, task, point, step_size, counts, fall, moments)
+    constants = smoothness(task.net, task.loss, task.support, step_size * counts)
+    gap = constants.lipschitz * distance_by_weak_convexity(constants, sizes, n, counts.astype(int))
+    excess = np.cumsum(runs.expected(runs.true_risk[1:])) / counts - task.risks(point)
+    return {"both_layers_true_risk": Case(excess, gap + runs.expected(charges.T), steps)}
+
+
+_SHARP = "‖u − w₀‖²/(2ηt) + C·m^−c·(1.25J + 1.25‖A‖² + ½√J·‖v‖ + ½K)"
+_REGULARISED = "‖u − w₀‖²/(2ηt) + 3C·m^−c·ηt·Δ_t + λ·H(u − w₀)"
+
+
+FAMILIES = (
+    Family(
+        (
+            Statement("first_layer_negative_curvature", f"{PAPER}, Theorem 3", "−λmin(∇²R) ≤ a"),
+            Statement("both_layers_negative_curvature", f"{PAPER}, Theorem 3", _TOP),
+        ),
+        _draw_two_layers,
+    ),
+    Family(
+        (Statement("three_layer_negative_curvature", f"{PAPER}, Theorem 6", _TOP),),
+        _draw_three_layers,
+    ),
+    Family(
+        (
+            Statement("nonconvexity_by_interaction", _ASSUMPTION, "−uᵀ∇²R·u ≤ G_C(u)"),
+            Statement(
+                "nonconvexity_by_neuron", _ASSUMPTION, "−uᵀ∇²R·u ≤ a‖A‖² + 2b·Σ_j |v_j|·‖A_j‖"
+            ),
+        ),
+        _draw_directions,
+    ),
+    Family(
+        (
+            Statement("interaction_enumerated", SECTION_A2, "the enumerated value = K"),
+            Statement("interaction_lower", SECTION_A2, "lower ≤ K"),
+            Statement("interaction_upper", SECTION_A2, "K ≤ upper"),
+            Statement("interaction_upper_is_close", SECTION_A2, "upper ≤ √(π/2)·K"),
+            Statement("interaction_upper_by_neuron", SECTION_A2, "upper ≤ Σ_j |v_j|·‖A_j‖"),
+            Statement("interaction_by_any_weights", SECTION_A2, "K ≤ √(Σp_j)·‖Diag(p)^−½·B‖"),
+            Statement("interaction_by_singular_vectors", SECTION_A2, "K ≤ √(Σ_k λ_k²‖v ⊙ γ_k‖₁²)"),
+            Statement("interaction_by_norms", SECTION_A2, "K ≤ ‖A‖_F·‖v‖"),
+            Statement("interaction_below_total_weight", SECTION_A2, "m^−c·K ≤ TW"),
+        ),
+        _draw_interaction,
+    ),
+    Family(
+        (
+            Statement(
+                "sparse_closed_forms",
+                SECTION_A2,
+                "‖A‖², ‖v‖, K, TW and the ratio = their closed forms",
+            ),
+            Statement("sparse_below_total_weight", SECTION_A2, "√Tr S·m^−c·H/TW ≤ 1"),
+        ),
+        _draw_sparse,
+    ),
+    Family(
+        (
+            Statement("both_layers_training_risk", THEOREM_4, f"mean R_s − R(u) ≤ {_SHARP}"),
+            Statement("both_layers_regularised", THEOREM_4, f"mean R_s − R(u) ≤ {_REGULARISED}"),
+            Statement(
+                "both_layers_sharpened_is_smaller",
+                THEOREM_4,
+                "the sharpened form ≤ the form with λH",
+            ),
+        ),
+        _draw_training,
+    ),
+    Family(
+        (Statement("both_layers_true_risk", THEOREM_4, f"E r(w_I) − r(u) ≤ gap + E[{_SHARP}]"),),
+        _draw_true,
+    ),
+)
