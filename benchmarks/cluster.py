@@ -13,8 +13,8 @@ import numpy as np
 
 import stablegd as sg
 from stablegd.models.losses import Squared
-from stablegd.training.engine import Engine, Method
-from stablegd.training.problem import pose
+from stablegd.training.engine import Engine, Job
+from stablegd.training.problem import build_problem
 from stablegd.training.workers import Workers
 
 INPUTS = 9
@@ -30,19 +30,19 @@ def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def round_cost(runs: int, width: int, cores: int, repeats: int) -> tuple[float, float]:
-    """Return the seconds that a call of train, and each round, spend on anything but legs."""
+    """Return the seconds that a call of train, and each round, spend on anything but steps."""
     net, neighbours = sg.TwoLayerNet.random(INPUTS, width), sg.LeaveOneOut(range(runs - 1))
-    problem = pose(net, *table(256), Squared(), neighbours, None, "float32", None)
+    problem = build_problem(net, *table(256), Squared(), neighbours, None, "float32", None)
     calls, rounds = [], []
     for _ in range(3):
-        engine, waits, busy = Engine(problem, Method(np.full(repeats, 0.1)), False), [], 0.0
+        engine, waits, busy = Engine(Job(problem, sg.Algorithm(step_size=0.1), repeats)), [], 0.0
         opened = time.perf_counter()
         with Workers(cores, at_most=runs) as workers:
             for _ in range(repeats):
                 began = time.perf_counter()
-                legs = engine.advance(1, workers) * runs / cores
-                waits.append(time.perf_counter() - began - legs)
-                busy += legs
+                stepping = engine.advance(1, workers) * runs / cores
+                waits.append(time.perf_counter() - began - stepping)
+                busy += stepping
         # The first round also sends the data, which counts towards the call.
         rounds.append(statistics.median(waits[1:]))
         calls.append(time.perf_counter() - opened - busy - sum(waits[1:]) - rounds[-1])

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import stablegd as sg
+from stablegd.backends.numba.stepper import KernelStepper
 
 
 def eighths(shape, salt):
@@ -48,7 +49,11 @@ def contents(run):
         return getattr(value, "parameters", value)
 
     names = [field.name for field in dataclasses.fields(run)]
-    return {n: plain(getattr(run, n)) for n in names if n not in ("loss", "neighbours")}
+    return {
+        n: plain(getattr(run, n))
+        for n in names
+        if n not in ("loss", "neighbours", "algorithm", "_resume")
+    }
 
 
 def stop_at(step):
@@ -62,7 +67,7 @@ def stop_at(step):
 
 
 class Spy(sg.TwoLayerNet):
-    """A network that notes in a folder which process pickled it, unpickled it or ran a leg.
+    """A network that notes in a folder which process pickled it, unpickled it or stepped it.
 
     If the folder has a file named "kill", the process that removes it dies in mid-round.
     """
@@ -89,15 +94,22 @@ class Spy(sg.TwoLayerNet):
         vars(self).update(state)
         self.note("unpickled")
 
-    def advance(self, rows, leg):
-        result = super().advance(rows, leg)
-        # The probes of the automatic step watch no rows, and stay in the caller's process.
-        if len(leg.watched_rows):
-            self.note("leg")
+
+class SpyStepper(KernelStepper):
+    """Tells a Spy of each segment. It is pickled by name, so it reaches the workers too."""
+
+    def advance_run(self, segment, split, state):
+        result, spy = super().advance_run(segment, split, state), self.model
+        if isinstance(spy, Spy):
+            spy.note("segment")
             try:
-                (self.folder / "kill").unlink()
+                (spy.folder / "kill").unlink()
             except FileNotFoundError:
                 return result
-            self.note("killed")
+            spy.note("killed")
             os.kill(os.getpid(), signal.SIGKILL)
         return result
+
+
+def spy_on_segments(monkeypatch):
+    monkeypatch.setattr("stablegd.backends.numba.stepper.KernelStepper", SpyStepper)

@@ -17,7 +17,7 @@ import numpy as np
 from long_jobs import contents, train
 
 import stablegd as sg
-from stablegd.training import checkpoint, rounds
+from stablegd.training import checkpoint, engine
 
 SEEDS = range(3)
 
@@ -62,7 +62,7 @@ def main(folder, name):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     train(steps=1, n_jobs=1)
     # Short rounds with a save after each, so that many signals land within a save.
-    rounds._round_length = lambda *_: 3
+    engine.Engine._round_length = lambda *_: 3
     checkpoint._WORK_PER_SAVE = 0
     for seed in SEEDS:
         generator = np.random.default_rng(seed)

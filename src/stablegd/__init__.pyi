@@ -24,6 +24,7 @@ from .models.protocol import Model as Model
 from .models.three_layer import ThreeLayerNet as ThreeLayerNet
 from .models.two_layer import TwoLayerNet as TwoLayerNet
 from .monitor.monitor import Monitor as Monitor
+from .optim.algorithm import Algorithm as Algorithm
 from .spectrum.hessian import Curvature as Curvature, curvature as curvature
 from .spectrum.limit import limit_kernel as limit_kernel
 from .spectrum.tangent import tangent_kernel as tangent_kernel
@@ -57,14 +58,13 @@ from .theory.weak.decomposition import (
     ErrorDecomposition as ErrorDecomposition,
     decompose_error as decompose_error,
 )
-from .training.interrupted import Interrupted as Interrupted
 from .training.neighbours import (
     KFold as KFold,
     LeaveGroupOut as LeaveGroupOut,
     LeaveOneOut as LeaveOneOut,
     ReplaceOne as ReplaceOne,
 )
-from .training.run import Run as Run
+from .training.run import Interrupted as Interrupted, Run as Run
 from .training.train import train as train
 
 __version__: str

@@ -5,7 +5,9 @@ import oracles
 import pytest
 
 import stablegd as sg
-from stablegd.backends.leg import Leg, Rows
+from stablegd.backends.numba.stepper import KernelStepper
+from stablegd.backends.stepper import Rows, Segment, Split
+from stablegd.optim.optimizers import GradientDescent
 
 ACCURACY = {"float32": 1e-6, "float64": 1e-14}
 
@@ -18,8 +20,9 @@ def through_the_kernel(activation, z):
     def after_one_step(output):
         hidden = np.column_stack([z, np.zeros_like(z)])
         net = sg.TwoLayerNet(hidden, np.full(len(z), output), activation, 0, "both")
-        leg = Leg(net.parameters.astype(z.dtype), np.arange(1), np.arange(0), np.ones(1))
-        return net.with_parameters(net.advance(rows, leg).parameters)
+        stepper, start = KernelStepper(net, rows, GradientDescent()), net.parameters.astype(z.dtype)
+        result = stepper.advance_run(Segment(0, np.ones(1)), Split(1), {"weights": start})
+        return net.with_parameters(result.state["weights"])
 
     return after_one_step(0.0).output, after_one_step(1.0).hidden[:, 1]
 

@@ -3,7 +3,6 @@
 import pickle
 import subprocess
 import sys
-from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -23,9 +22,11 @@ from torch_cases import (
 )
 
 import stablegd as sg
-from stablegd.backends.leg import Leg, LegResult, advance_plainly
+from stablegd.backends.pytorch.stepper import FullBatchStepper
+from stablegd.backends.stepper import NumpyStepper, Segment, Split
 from stablegd.models.losses import as_loss
-from stablegd.training.problem import pose
+from stablegd.optim.optimizers import GradientDescent
+from stablegd.training.problem import build_problem
 
 CURVES = "train_risk", "held_out_risk", "gap", "mean_squared_distance", "largest_slope"
 
@@ -102,17 +103,22 @@ def test_the_convolutional_network_on_digits_matches_separate_refits():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_fast_leg_agrees_with_the_plain_one_and_with_nesterov(dtype):
+def test_the_fast_stepper_agrees_with_the_plain_one_and_with_nesterov(dtype):
     module, (X, y) = perceptron(3).to(dtype), table(classes=3)
     model, weights = sg.from_torch(module, chunk_rows=5), np.arange(12.0)
-    problem = pose(model, X, y, as_loss(cross_entropy), None, None, "float64", weights)
+    problem = build_problem(model, X, y, as_loss(cross_entropy), None, None, "float64", weights)
     start, tolerance = model.parameters.astype(problem.dtype), 100 * torch.finfo(dtype).eps
-    steps = np.full(4, 0.3), 0.01, np.full(4, 0.5), start / 10
-    leg = Leg(start, np.arange(2, 12), np.arange(2), *steps, watch_trained=True)
-    fast = problem.start.advance(problem.rows(), leg)
-    plain = advance_plainly(problem.start, problem.rows(), leg)
-    for field in fields(LegResult):
-        assert_close(getattr(fast, field.name), getattr(plain, field.name), tolerance)
+    split = Split(12, np.arange(2), watched=np.arange(2), watch_trained=True)
+    fast, plain = (
+        kind(problem.start, problem.rows(), GradientDescent(0.5, 0.01)).advance_run(
+            Segment(0, np.full(4, 0.3)), split, {"weights": start, "velocity": start / 10}
+        )
+        for kind in (FullBatchStepper, NumpyStepper)
+    )
+    for name in ("risks", "largest_slopes", "predictions", "step_lengths"):
+        assert_close(getattr(fast, name), getattr(plain, name), tolerance)
+    for key in plain.state:
+        assert_close(fast.state[key], plain.state[key], tolerance)
 
     options = {"momentum": 0.5, "weight_decay": 0.01}
     run = sg.train(model, X, y, "softmax", 0.3, 4, **options)

@@ -51,7 +51,7 @@ def test_types_options_and_numbas_settings_are_in_the_key(monkeypatch):
 def test_the_kernels_key_holds_the_vector_width(monkeypatch):
     def key(width):
         monkeypatch.setattr(vectors, "VECTOR_BYTES", width)
-        return runpy.run_path(loop.__file__)["run_leg"]._cache.key
+        return runpy.run_path(loop.__file__)["run_segment"]._cache.key
 
     assert key(64) == key(64) != key(128)
 

@@ -16,6 +16,7 @@ from long_jobs import contents, train
 
 import stablegd as sg
 from stablegd.apps.report.folder import write_files
+from stablegd.backends.stepper import NumpyStepper
 from stablegd.training import engine, forecast
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -26,17 +27,17 @@ ANALYSE = ["analyse", "--example", "diabetes", "--width", 4, "--steps", 20, "--n
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """Run legs on a pretended clock, with a cost for each step and one for compiling."""
+    """Run segments on a pretended clock, with a cost for each step and one for compiling."""
 
     def install(step, compiling):
-        clock, advance = [0.0], engine.advance
+        clock, advance = [0.0], NumpyStepper.advance
 
-        def timed(model, rows, leg):
-            clock[0] += step * len(leg.step_sizes) + (0 if clock[0] else compiling)
-            return advance(model, rows, leg)
+        def timed(self, segment, *runs):
+            clock[0] += step * len(segment.step_sizes) + (0 if clock[0] else compiling)
+            return advance(self, segment, *runs)
 
         monkeypatch.setattr("stablegd.training.forecast._PLAINLY_SHORT", 0)
-        monkeypatch.setattr(engine, "advance", timed)
+        monkeypatch.setattr(NumpyStepper, "advance", timed)
         monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
 
     return install
@@ -87,8 +88,8 @@ def press_ctrl_c(monkeypatch, when):
 @pytest.mark.parametrize(
     ("arguments", "last_job", "subfolders"),
     [
-        (FIT, lambda e: e.problem.start.activation == "gelu", ["gelu", "linear", "tanh"]),
-        (ANALYSE, lambda e: len(e.problem.shares) == 4, ["look-1", "measured", "safe"]),
+        (FIT, lambda e: e.job.problem.start.activation == "gelu", ["gelu", "linear", "tanh"]),
+        (ANALYSE, lambda e: len(e.job.problem.splits) == 4, ["look-1", "measured", "safe"]),
     ],
 )
 def test_a_command_resumes_to_the_same_files(

@@ -13,10 +13,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from long_jobs import HIDDEN, JOB, OUTPUT, Spy, X, Y, contents, stop_at, train
+from long_jobs import HIDDEN, JOB, OUTPUT, Spy, X, Y, contents, spy_on_segments, stop_at, train
 
 import stablegd as sg
-from stablegd.training import checkpoint, identity, rounds, train as training
+from stablegd.backends.numba.stepper import KernelStepper
+from stablegd.training import checkpoint, engine, identity
 from stablegd.training.engine import Engine
 
 HERE = Path(__file__).parents[1]
@@ -74,7 +75,7 @@ def test_other_kinds_of_job_resume_on_other_threads(tmp_path, changes):
 
 
 def test_a_later_attempt_of_the_automatic_step_resumes_as_that_attempt(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "STEP_TIMES_SHARPNESS", 6.0)
+    monkeypatch.setattr(engine, "STEP_TIMES_SHARPNESS", 6.0)
     changes = {"model": sg.LinearModel.zeros(3), "patience": None, "steps": 150}
     interrupt(tmp_path, 100, **changes)
     with np.load(tmp_path / "checkpoint.npz") as saved:
@@ -83,9 +84,9 @@ def test_a_later_attempt_of_the_automatic_step_resumes_as_that_attempt(tmp_path,
 
 
 def test_a_finished_run_returns_without_a_step_or_a_write(tmp_path, monkeypatch):
-    monkeypatch.setattr(rounds, "_round_length", lambda *_: 1000)
+    monkeypatch.setattr(engine.Engine, "_round_length", lambda *_: 1000)
     first = train(checkpoint_folder=tmp_path)
-    monkeypatch.setattr(sg.TwoLayerNet, "advance", lambda *_: pytest.fail("a leg was run"))
+    monkeypatch.setattr(KernelStepper, "advance_run", lambda *_: pytest.fail("a segment was run"))
     monkeypatch.setattr(os, "fsync", lambda _: pytest.fail("a file was written"))
     np.testing.assert_equal(contents(train(checkpoint_folder=tmp_path)), contents(first))
 
@@ -241,7 +242,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint.CheckpointFolder, "save_if_due", lambda _: None)
     assert "was not saved" in str(interrupt(tmp_path))
     assert (tmp_path / "checkpoint.npz").read_bytes() == FIXTURE.read_bytes()
-    assert not list(tmp_path.glob("*.partial"))
+    assert not list(tmp_path.glob("*partial*"))
 
 
 @pytest.mark.parametrize(("folder", "named"), [(3, "is 3"), ("", "is ''"), (FIXTURE, "is a file")])
@@ -260,7 +261,7 @@ def test_saving_takes_a_tenth_of_the_time_at_most(tmp_path, monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: sum(spent.values()))
     monkeypatch.setattr(checkpoint, "time", clock)
     monkeypatch.setattr(checkpoint.CheckpointFolder, "save", costing("saves", 3))
-    monkeypatch.setattr(rounds, "_round_length", lambda *_: 1)
+    monkeypatch.setattr(engine.Engine, "_round_length", lambda *_: 1)
     train(checkpoint_folder=tmp_path, patience=None, steps=400, progress=costing("rounds", 1))
     assert 0.08 < spent["saves"] / sum(spent.values()) <= 0.105
 
@@ -270,19 +271,19 @@ def as_if_asked_for(step):
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2])
-@pytest.mark.parametrize("leg", [0, 3, 5, 17, 39])
-def test_ctrl_c_within_a_round_keeps_the_whole_rounds(tmp_path, monkeypatch, leg, n_jobs):
-    calls, advance = count(), sg.TwoLayerNet.advance
+@pytest.mark.parametrize("segment", [0, 3, 5, 17, 39])
+def test_ctrl_c_within_a_round_keeps_the_whole_rounds(tmp_path, monkeypatch, segment, n_jobs):
+    calls, advance = count(), KernelStepper.advance_run
 
-    def pressing(self, rows, part):
-        if len(part.watched_rows) and next(calls) == leg:
+    def pressing(self, *arguments):
+        if next(calls) == segment:
             raise KeyboardInterrupt
-        return advance(self, rows, part)
+        return advance(self, *arguments)
 
-    monkeypatch.setattr(sg.TwoLayerNet, "advance", pressing)
+    monkeypatch.setattr(KernelStepper, "advance_run", pressing)
     with pytest.raises(sg.Interrupted, match="Interrupted at step") as stop:
         train(checkpoint_folder=tmp_path, n_jobs=n_jobs)
-    assert (stop.value.step > 0) == (leg >= 5)
+    assert (stop.value.step > 0) == (segment >= 5)
     np.testing.assert_equal(contents(stop.value.run), as_if_asked_for(stop.value.step))
     run, first = resume(tmp_path)
     assert first == stop.value.step + 1
@@ -290,7 +291,7 @@ def test_ctrl_c_within_a_round_keeps_the_whole_rounds(tmp_path, monkeypatch, leg
 
 
 def test_ctrl_c_while_distances_are_measured(tmp_path, monkeypatch):
-    keep = Engine.keep
+    keep = Engine.snapshot
 
     def pressing(self, workers):
         if self.state.step == 8:
@@ -298,7 +299,7 @@ def test_ctrl_c_while_distances_are_measured(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         keep(self, workers)
 
-    monkeypatch.setattr(Engine, "keep", pressing)
+    monkeypatch.setattr(Engine, "snapshot", pressing)
     assert interrupt(tmp_path).step == 8
     np.testing.assert_equal(contents(resume(tmp_path)[0]), contents(train()))
 
@@ -311,7 +312,7 @@ def test_ctrl_c_without_a_folder_still_gives_the_run():
     assert type(pickle.loads(pickle.dumps(stop))) is KeyboardInterrupt
 
 
-def test_ctrl_c_starts_no_more_legs(tmp_path, monkeypatch):
+def test_ctrl_c_starts_no_more_segments(tmp_path, monkeypatch):
     spy, note = Spy.of(JOB["model"], tmp_path), Spy.note
 
     def pressing(self, event):
@@ -321,6 +322,7 @@ def test_ctrl_c_starts_no_more_legs(tmp_path, monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
 
     pressed, many = [], np.tile(X, (100, 1))
+    spy_on_segments(monkeypatch)
     monkeypatch.setattr(Spy, "note", pressing)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -328,4 +330,4 @@ def test_ctrl_c_starts_no_more_legs(tmp_path, monkeypatch):
             sg.train(spy, many, many[:, 0], "squared", 0.1, 5, sg.LeaveOneOut(), n_jobs=2)
     finally:
         signal.signal(signal.SIGINT, before)
-    assert len(spy.seen("leg")) < len(many) / 2
+    assert len(spy.seen("segment")) < len(many) / 2

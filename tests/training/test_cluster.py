@@ -11,7 +11,7 @@ import joblib
 import numpy as np
 import pytest
 from commands import QUICK, command, refusal
-from long_jobs import JOB, Spy, X, Y, contents, stop_at, train
+from long_jobs import JOB, Spy, X, Y, contents, spy_on_segments, stop_at, train
 
 import stablegd as sg
 from stablegd.cli import long_runs
@@ -41,7 +41,8 @@ def cluster():
 
 
 @pytest.fixture
-def client(cluster):
+def client(cluster, monkeypatch):
+    spy_on_segments(monkeypatch)
     with distributed.Client(cluster, set_as_default=False) as client:
         client.wait_for_workers(2)
         yield client
@@ -69,7 +70,7 @@ def test_one_thread_two_and_dask_agree_bit_for_bit(client, tmp_path, dtype):
     spy = Spy.of(JOB["model"], tmp_path)
     with on(client):
         spread = contents(train(model=spy, dtype=dtype))
-    assert set(spy.seen("leg")) == set(client.run(os.getpid).values())
+    assert set(spy.seen("segment")) == set(client.run(os.getpid).values())
     for n_jobs in (1, 2):
         np.testing.assert_equal(spread, contents(train(dtype=dtype, n_jobs=n_jobs)))
 
@@ -117,8 +118,8 @@ def test_a_worker_killed_in_a_round_changes_nothing(client, tmp_path):
     np.testing.assert_equal(contents(run), contents(train(n_jobs=1)))
     (killed,) = spy.seen("killed")
     assert killed in first_workers
-    assert len(set(spy.seen("leg"))) == 3
-    assert sorted(spy.seen("unpickled")) == sorted(set(spy.seen("leg")))
+    assert len(set(spy.seen("segment"))) == 3
+    assert sorted(spy.seen("unpickled")) == sorted(set(spy.seen("segment")))
 
 
 def test_ctrl_c_clears_the_cluster_and_threads_resume(cluster, client, tmp_path):

@@ -8,7 +8,7 @@ from oracles import assert_close, network, sample
 
 import stablegd as sg
 from stablegd.models.losses import as_loss
-from stablegd.training import rounds, train as training
+from stablegd.training import engine
 
 X, Y = sample(24, 3)
 CLASSES = np.arange(24) % 3
@@ -97,7 +97,7 @@ def test_the_automatic_step_of_a_quadratic_is_its_closed_form():
 
 
 def test_an_automatic_run_that_diverges_begins_again(monkeypatch):
-    monkeypatch.setattr(training, "STEP_TIMES_SHARPNESS", 6.0)
+    monkeypatch.setattr(engine, "STEP_TIMES_SHARPNESS", 6.0)
     run = sg.train(sg.LinearModel.zeros(3), X, Y, step_size="auto", steps=200)
     assert run.step_sizes[-1] * np.linalg.norm(X, 2) ** 2 / 24 == pytest.approx(1.5, rel=0.05)
 
@@ -111,7 +111,7 @@ def test_rounds_and_threads_do_not_change_an_automatic_run(monkeypatch):
         return np.concatenate([run.step_sizes, run.held_out_risk, run.best_model.parameters])
 
     usual = outcome(2)
-    monkeypatch.setattr(rounds, "_round_length", lambda *_: 3)
+    monkeypatch.setattr(engine.Engine, "_round_length", lambda *_: 3)
     np.testing.assert_array_equal(outcome(1), usual)
 
 

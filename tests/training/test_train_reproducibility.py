@@ -9,7 +9,7 @@ import threadpoolctl
 from oracles import sample
 
 import stablegd as sg
-from stablegd.training import rounds
+from stablegd.training import engine
 from stablegd.training.workers import Workers
 
 CASES = {
@@ -51,7 +51,7 @@ def test_any_number_of_threads(case, n_jobs):
 @pytest.mark.parametrize("case", CASES)
 def test_any_round_length(case, length, monkeypatch):
     expected = measure(case)
-    monkeypatch.setattr(rounds, "_round_length", lambda *_: length)
+    monkeypatch.setattr(engine.Engine, "_round_length", lambda *_: length)
     np.testing.assert_equal(measure(case), expected)
 
 

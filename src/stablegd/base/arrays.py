@@ -21,6 +21,16 @@ _Array = TypeVar("_Array", bound=NDArray[Any])
 _CHUNK_ELEMENTS = 1 << 20
 
 
+def require_torch() -> None:
+    """Say how to install PyTorch if it is missing."""
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        raise ImportError(
+            "This needs PyTorch. Install it with: pip install 'stablegd[torch]'"
+        ) from error
+
+
 def without_tensor(values: Any) -> Any:
     """Turn a PyTorch tensor on any device into an array, and leave anything else as it is."""
     torch = sys.modules.get("torch")

@@ -1,12 +1,13 @@
 """The linear model: the convex case, against which a network's behaviour can be compared."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import (
     Floats,
     as_columns,
@@ -15,6 +16,7 @@ from stablegd.base.arrays import (
     as_inputs,
     as_vector,
     frozen,
+    require_torch,
 )
 from stablegd.base.errors import InputError
 from stablegd.models.losses import Loss
@@ -63,7 +65,7 @@ class LinearModel(Model):
         vector = as_vector(parameters, self.coefficients.size, "parameters")
         return type(self)(vector.reshape(self.coefficients.shape))
 
-    def to_torch(self) -> "nn.Module":
+    def to_torch(self) -> nn.Module:
         """Return a float64 PyTorch module of the same function and trained parameters."""
         require_torch()
         from stablegd.backends.pytorch.built_in import LinearModule

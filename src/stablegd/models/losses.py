@@ -4,6 +4,8 @@ Predictions and targets are shaped (..., n, k), and a row's loss is the sum over
 except for softmax, which couples them.
 """
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,8 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from stablegd.backends.pytorch.entry import torch_loss
-from stablegd.base.arrays import Floats, as_columns, as_floats, as_positive, choose
+from stablegd.base.arrays import Floats, as_columns, as_floats, as_positive, choose, require_torch
 from stablegd.base.errors import InputError
 
 
@@ -215,5 +216,8 @@ def as_loss(loss: LossLike) -> Loss:
     if isinstance(loss, Loss):
         return loss
     if callable(loss) and not (isinstance(loss, type) and issubclass(loss, Loss)):
-        return torch_loss(loss)
+        require_torch()
+        from stablegd.backends.pytorch.loss import TorchLoss
+
+        return TorchLoss.of(loss)
     return choose(loss, {**LOSSES, Softmax.name: Softmax()}, "loss")

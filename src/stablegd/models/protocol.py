@@ -1,5 +1,7 @@
 """What the layers above ask of a model, and the extras that a model may offer."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Protocol, Self, runtime_checkable
 

@@ -4,6 +4,8 @@ It is a two-layer network whose hidden weights are a fixed linear map T of the f
 Jacobian is J·T and its Hessian Tᵀ·H·T, where J and H are those of the two-layer network.
 """
 
+from __future__ import annotations
+
 import copy
 import math
 import numbers
@@ -14,7 +16,6 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import (
     Floats,
     as_columns,
@@ -24,6 +25,7 @@ from stablegd.base.arrays import (
     as_vector,
     choose,
     frozen,
+    require_torch,
 )
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
@@ -186,7 +188,7 @@ class ThreeLayerNet(Model):
         moved._set_weights(first, output)
         return moved
 
-    def to_torch(self) -> "nn.Module":
+    def to_torch(self) -> nn.Module:
         """Return a float64 PyTorch module of the same function and trained parameters."""
         require_torch()
         from stablegd.backends.pytorch.built_in import ThreeLayerModule

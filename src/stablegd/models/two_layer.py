@@ -1,5 +1,7 @@
 """The two-layer network of both papers."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from dataclasses import dataclass
@@ -8,8 +10,6 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.backends.leg import Leg, LegResult, Rows, advance_plainly
-from stablegd.backends.pytorch.entry import require_torch
 from stablegd.base.arrays import (
     Floats,
     as_columns,
@@ -19,6 +19,7 @@ from stablegd.base.arrays import (
     as_vector,
     choose,
     frozen,
+    require_torch,
 )
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
@@ -158,7 +159,7 @@ class TwoLayerNet(Model):
         output = output.reshape(self.output.shape) if output.size else self.output
         return type(self)(hidden, output, self.activation, self.scaling, self.trained)
 
-    def to_torch(self) -> "nn.Module":
+    def to_torch(self) -> nn.Module:
         """Return a float64 PyTorch module of the same function and trained parameters."""
         require_torch()
         from stablegd.backends.pytorch.built_in import TwoLayerModule
@@ -200,14 +201,6 @@ class TwoLayerNet(Model):
         """Give each neuron a row: its hidden weights, then its output weights if trained."""
         parts = np.split(vectors, [self.hidden.size], axis=1)
         return np.concatenate([p.reshape(len(vectors), self.width, -1) for p in parts], axis=2)
-
-    def advance(self, rows: Rows, leg: Leg) -> LegResult:
-        # Importing Numba takes a third of a second, which only training should pay.
-        from stablegd.backends.numba import launch
-
-        if not launch.supports(rows.loss):
-            return advance_plainly(self, rows, leg)
-        return launch.advance(self.layers, self.activation, rows, leg)
 
     def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
         """Bound f's derivatives where no weight is larger than a run can make it.

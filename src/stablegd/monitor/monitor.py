@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stablegd.backends.pytorch.entry import require_torch
-from stablegd.base.arrays import Floats, as_count, as_positive
+from stablegd.base.arrays import Floats, as_count, as_positive, require_torch
 from stablegd.base.errors import InputError, MeasurementWarning
 from stablegd.base.threads import single_threaded_blas
 from stablegd.spectrum.hessian import tolerance_for, without_rounding

@@ -1,5 +1,7 @@
 """The curvature at each checkpoint of a run."""
 
+from __future__ import annotations
+
 from functools import partial
 
 from stablegd.spectrum.hessian import Curvature, curvature

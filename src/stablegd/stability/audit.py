@@ -1,5 +1,7 @@
 """Hold an estimate against the exact left-out runs of a few rows."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`estimate_leave_one_out`: the linearised left-out runs, and their audit."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, Indices, as_count
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import DuplicateRowsWarning, InputError, MeasurementWarning
 from stablegd.base.memory import require_memory
 from stablegd.base.rows import as_rows
+from stablegd.base.threads import single_threaded_blas
 from stablegd.models.examples import read_inputs
 from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel

@@ -1,5 +1,7 @@
 """`certify`: a proven bound on every left-out run, from the one run that happened."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,37 +1,52 @@
-"""A folder in which the engine's state outlives the process."""
+"""A folder in which the engine's state outlives the process, and the format of its file.
+
+Every key is spelt out, so that no rename can change the format. Every later version must still read
+format 1.
+"""
 
 import logging
 import os
 import time
 import weakref
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import filelock
 import numpy as np
 from numpy.lib.npyio import NpzFile
+from numpy.typing import NDArray
 
 from stablegd.base.errors import InputError
-from stablegd.training.checkpoint_format import FORMAT_VERSION, restore, to_arrays
-from stablegd.training.engine import Engine
-from stablegd.training.identity import Identity, first_difference
+from stablegd.base.files import remove_partial_files, write_atomically
+from stablegd.optim.optimizers import RunState
+from stablegd.training.distances import Distances
+from stablegd.training.engine import Best, Engine, State
+from stablegd.training.identity import first_difference, identify
 
 FILE_NAME = "checkpoint.npz"
+FORMAT_VERSION = 1
 # The next save waits this many times as long as the last one took.
 _WORK_PER_SAVE = 10
+_STACKED = ("weights", "velocity")
+
+Arrays = Mapping[str, NDArray[Any]]
 
 
 class CheckpointFolder:
     """Entering locks the folder, and puts the engine in the state that was saved there, if any."""
 
-    def __init__(self, folder: str | os.PathLike[str], engine: Engine, identity: Identity) -> None:
+    def __init__(self, folder: str | os.PathLike[str], engine: Engine) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise InputError(f"checkpoint_folder is {folder!r}. Give the path of a folder.")
         self.path = Path(folder).absolute()
-        self._file, self._engine, self._identity = self.path / FILE_NAME, engine, identity
+        self._file, self._engine, self._identity = (
+            self.path / FILE_NAME,
+            engine,
+            identify(engine.job),
+        )
         self._due = 0.0
 
     def __enter__(self) -> Self:
@@ -39,6 +54,7 @@ class CheckpointFolder:
             with self._explained("write to"):
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(self._locked())
+                remove_partial_files(self.path)
             with self._explained("read"):
                 if self._file.exists():
                     self._resume()
@@ -61,22 +77,10 @@ class CheckpointFolder:
         """Replace the checkpoint in one step, so that a crash leaves the old one or the new."""
         if (state := self._engine.state) is self._saved():
             return
-        arrays = {"format_version": np.asarray(FORMAT_VERSION), **to_arrays(self._engine)}
+        arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, **_to_arrays(self._engine)}
         arrays |= {f"job/{part}": value for part, value in self._identity.items()}
-        partial = self._file.with_suffix(".partial")
         with self._explained("write to"):
-            try:
-                with partial.open("wb") as stream:
-                    with zipfile.ZipFile(stream, "w") as archive:
-                        for name, array in arrays.items():
-                            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                                np.lib.format.write_array(member, array, allow_pickle=False)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                partial.replace(self._file)
-            finally:
-                partial.unlink(missing_ok=True)
-        _sync_folder(self.path)
+            write_atomically({self._file: lambda stream: np.savez(stream, **arrays)})
         self._saved = weakref.ref(state)
 
     def _resume(self) -> None:
@@ -87,7 +91,7 @@ class CheckpointFolder:
                         raise ValueError(f"{member} fails its checksum")
                 with NpzFile(stream, allow_pickle=False) as arrays:
                     self._require_same_job(arrays)
-                    restore(self._engine, arrays)
+                    _restore(self._engine, arrays)
             except (InputError, MemoryError):
                 raise
             # A zip reader raises a dozen kinds of error, by which byte is wrong.
@@ -106,7 +110,7 @@ class CheckpointFolder:
                 f"{self._file} has format {version}, and this stablegd reads up to "
                 f"{FORMAT_VERSION}. Upgrade stablegd, or choose another checkpoint folder."
             )
-        saved = {part: arrays[f"job/{part}"] for part in self._identity}
+        saved = {key[4:]: arrays[key] for key in arrays if key.startswith("job/")}
         if difference := first_difference(saved, self._identity):
             raise InputError(
                 f"The checkpoint in {self.path} is of another job: {difference}. Repeat that job "
@@ -141,11 +145,109 @@ class CheckpointFolder:
             ) from None
 
 
-def _sync_folder(folder: Path) -> None:
-    """Make a renaming survive a power cut, on the systems that allow it."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _to_arrays(engine: Engine) -> Arrays:
+    """Return all that is needed to go on from the engine's state."""
+    state, best = engine.state, engine.state.best
+    values: dict[str, Any] = {
+        **_pack_runs("runs", state.runs),
+        "attempt": state.attempt,
+        "step": state.step,
+        "start_risk": state.start_risk,
+        "probe_step": state.probe_step,
+        "step_sizes": engine.records.step_sizes[: state.probe_step],
+        "kept_steps": np.array(list(state.snapshots), np.int64),
+        "distances": np.reshape(
+            [
+                (d.to_full, d.between, d.spectral_to_full, d.spectral_between)
+                for d in state.distances
+            ],
+            (-1, 4),
+        ),
+    }
+    values |= {f"kept/{step}": weights for step, weights in state.snapshots.items()}
+    values |= {key: record[: state.step + 1] for key, record in _records(engine).items()}
+    if state.sharpest is not None:
+        values["sharpest"] = state.sharpest
+    if best is not None:
+        values |= {
+            "best/step": best.step,
+            "best/predictions": best.predictions,
+            "best/replay_step": best.replay_step,
+            **_pack_runs("best/replay_runs", best.replay_runs),
+        }
+    return {name: np.asarray(value) for name, value in values.items()}
+
+
+def _pack_runs(name: str, runs: tuple[RunState, ...]) -> Arrays:
+    """Return weights and any velocities as (runs, 1 or 2, p), and other state by its key."""
+    arrays = {name: np.array([[run[key] for key in _STACKED if key in run] for run in runs])}
+    for key in runs[0].keys() - _STACKED:
+        arrays[f"{name}/{key}"] = np.array([run[key] for run in runs])
+    return arrays
+
+
+def _records(engine: Engine) -> Arrays:
+    records = engine.records
+    return {
+        "records/train_risk": records.train_risk,
+        "records/held_out_risk": records.held_out_risk,
+        "records/test_risk": records.test_risk,
+        "records/gap": records.gap,
+        "records/largest_slope": records.largest_slope,
+        "records/step_lengths": records.step_lengths,
+    }
+
+
+def _restore(engine: Engine, arrays: Arrays) -> None:
+    """Put a new engine of the same job into the saved state.
+
+    Raises:
+        KeyError, ValueError: An array is missing or does not fit the job.
+    """
+    job, step_sizes, first = engine.job, engine.records.step_sizes, engine.state.runs[0]
+    problem, count, like = job.problem, len(engine.state.runs), first["weights"]
+
+    def array(name: str, shape: tuple[int, ...], dtype: Any = np.float64) -> NDArray[Any]:
+        if (found := arrays[name]).shape != shape or not np.can_cast(found.dtype, dtype, "equiv"):
+            raise ValueError(f"{name} is {found.dtype} {found.shape}")
+        return found.astype(dtype, copy=False)
+
+    def runs(name: str, count: int) -> tuple[RunState, ...]:
+        stacked = [key for key in _STACKED if key in first]
+        table = array(name, (count, len(stacked), len(like)), like.dtype)
+        parts = dict(zip(stacked, table.swapaxes(0, 1), strict=True))
+        for key in first.keys() - parts.keys():
+            parts[key] = array(f"{name}/{key}", (count, *first[key].shape), first[key].dtype)
+        return tuple({key: parts[key][run] for key in first} for run in range(count))
+
+    def whole(name: str, most: float = np.inf) -> int:
+        if not 0 <= (number := int(array(name, (), np.int64))) <= most:
+            raise ValueError(f"{name} is {number}")
+        return number
+
+    step, probe_step, best = whole("step", len(step_sizes)), whole("probe_step"), None
+    if job.algorithm.automatic and probe_step < step:
+        raise ValueError(f"probe_step is {probe_step}")
+    if "best/step" in arrays or (step and count > 1):
+        best = Best(
+            best_step := whole("best/step", step),
+            array("best/predictions", (len(problem.held_rows), problem.start.n_outputs)),
+            whole("best/replay_step", best_step),
+            runs("best/replay_runs", count if job.keep_neighbours else 1),
+        )
+    kept = {int(at): array(f"kept/{at}", like.shape, like.dtype) for at in arrays["kept_steps"]}
+    distances = array("distances", (len(kept) if count > 1 else 0, 4))
+    for key, record in _records(engine).items():
+        record[: step + 1] = array(key, record[: step + 1].shape)
+    step_sizes[:probe_step] = array("step_sizes", step_sizes[:probe_step].shape)
+    engine.state = State(
+        runs=runs("runs", count),
+        attempt=whole("attempt"),
+        step=step,
+        best=best,
+        start_risk=float(array("start_risk", ())),
+        probe_step=probe_step,
+        sharpest=array("sharpest", like.shape) if probe_step else None,
+        snapshots=kept,
+        distances=tuple(Distances(*row) for row in distances.tolist()),
+    )

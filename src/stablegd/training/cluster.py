@@ -22,8 +22,8 @@ from typing import Any, TypeVar
 import cloudpickle  # type: ignore[import-untyped]
 import distributed
 
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
+from stablegd.base.threads import single_threaded_blas
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")

@@ -1,27 +1,136 @@
 """The engine: it advances the full run and its neighbours together, a round at a time.
 
-A round is one leg for each run. Every sum over runs has a fixed order, and the step size is set
-at fixed steps, so the result depends neither on the rounds' lengths nor on the workers.
+A round is one segment for each group of runs. Every sum over runs has a fixed order, and the
+automatic step size is set at fixed steps, so the result depends neither on the rounds' lengths nor
+on the workers.
 """
 
+import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from stablegd.backends.leg import Leg, LegResult, Rows, advance
+from stablegd.backends.selection import choose_stepper
+from stablegd.backends.stepper import Segment, SegmentResult, Split, Stepper
 from stablegd.base.arrays import Floats, Indices
 from stablegd.models.protocol import Model
-from stablegd.training.distances import measure_distances
-from stablegd.training.problem import Problem, Share
-from stablegd.training.sharpness import next_probe, sharpness
-from stablegd.training.state import Best, Records, State
+from stablegd.optim.algorithm import Algorithm, schedule
+from stablegd.optim.optimizers import GradientDescent, RunState
+from stablegd.training.distances import Distances, measure_distances
+from stablegd.training.problem import Problem
+from stablegd.training.run import Run, StopReason
+from stablegd.training.steps import (
+    STEP_TIMES_SHARPNESS,
+    next_probe,
+    sharpness,
+    steps_within_horizon,
+)
 from stablegd.training.workers import Workers
 
 # A risk this many times its start will not come back, even where it cannot overflow.
 _BLOW_UP = 1e8
+# A round or a segment should last about this long, so that progress shows and Ctrl-C is prompt.
+_ROUND_SECONDS = 0.5
+# Each segment ends with an extra forward pass, which is under 2% of a segment of this many steps.
+_EFFICIENT_STEPS = 32
+ROUND_PREDICTIONS = 1 << 21
+# An automatic step that diverges between two probes is halved, and training begins again.
+_AUTOMATIC_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train and when to stop, as `train` describes. Where it runs is no part of it."""
+
+    problem: Problem
+    algorithm: Algorithm
+    most_steps: int
+    checkpoints: frozenset[int] | None = None
+    patience: int | None = None
+    stop_exponent: float | None = None
+    keep_neighbours: bool = False
+
+    @cached_property
+    def step_sizes(self) -> Floats:
+        """η for each planned step, or zeros if they are automatic."""
+        return self._schedule[: self.steps]
+
+    @cached_property
+    def horizon(self) -> int | None:
+        """The step at which `stop_exponent` ends the run, if it does."""
+        if self.stop_exponent is None:
+            return None
+        return steps_within_horizon(self._schedule, self.problem.n, self.stop_exponent)
+
+    @property
+    def steps(self) -> int:
+        """The planned number of steps."""
+        return self.most_steps if self.horizon is None else self.horizon
+
+    @cached_property
+    def snapshot_steps(self) -> list[int]:
+        """The steps at which to keep the model and measure distances, in order."""
+        powers = (1 << power for power in range(self.steps.bit_length()))
+        wanted = powers if self.checkpoints is None else self.checkpoints
+        return sorted({0, self.steps, *(step for step in wanted if step < self.steps)})
+
+    @cached_property
+    def _schedule(self) -> Floats:
+        if self.algorithm.step_size is None or self.algorithm.automatic:
+            return np.zeros(self.most_steps)
+        return schedule(self.algorithm.step_size, self.most_steps)
+
+
+@dataclass(frozen=True)
+class Best:
+    """The step with the lowest held-out risk so far, and the runs from which to replay to it."""
+
+    step: int
+    predictions: Floats
+    replay_step: int
+    replay_runs: tuple[RunState, ...]
+
+
+@dataclass(frozen=True)
+class State:
+    """Never changed, only replaced, so that an interruption cannot leave half a round.
+
+    Attributes:
+        runs: The full run's state, then each neighbour's.
+        attempt: How often a run with automatic step sizes has begun again.
+        start_risk: The highest risk of any run at step 0.
+        probe_step: The step at which the automatic step size is next set.
+        sharpest: The direction that the last probe found.
+        snapshots: The full run's weights at each snapshot step so far.
+        distances: At the same steps, if there are neighbours.
+    """
+
+    runs: tuple[RunState, ...]
+    attempt: int = 0
+    step: int = 0
+    best: Best | None = None
+    start_risk: float = 0.0
+    probe_step: int = 0
+    sharpest: Floats | None = None
+    snapshots: Mapping[int, Floats] = field(default_factory=dict)
+    distances: tuple[Distances, ...] = ()
+
+
+@dataclass(frozen=True)
+class Records:
+    """One entry for each step, filled in place. Those past the state's step mean nothing yet."""
+
+    step_sizes: Floats
+    step_lengths: Floats
+    train_risk: Floats
+    held_out_risk: Floats
+    test_risk: Floats
+    gap: Floats
+    largest_slope: Floats
 
 
 class Diverged(Exception):
@@ -31,69 +140,74 @@ class Diverged(Exception):
         self.step = step
 
 
-@dataclass(frozen=True)
-class Method:
-    """How every run steps. `Leg` defines the update.
-
-    Attributes:
-        step_sizes: For each step. Automatic ones are filled in as the run goes.
-        step_times_sharpness: η·λmax for automatic step sizes at the first attempt, or None.
-    """
-
-    step_sizes: Floats
-    momenta: Floats | None = None
-    weight_decay: float = 0.0
-    step_times_sharpness: float | None = None
-
-    def between(self, begin: int, end: int) -> "Method":
-        """Return the part that a leg needs."""
-        momenta = None if self.momenta is None else self.momenta[begin:end]
-        return Method(self.step_sizes[begin:end], momenta, self.weight_decay)
-
-
 class Engine:
     """The state of all runs, and what was recorded at each step.
 
     Each method takes effect in one assignment to `state`, so it can be interrupted anywhere.
     """
 
-    def __init__(self, problem: Problem, method: Method, keep_neighbours: bool) -> None:
-        self.problem, self.method, self.keep_neighbours = problem, method, keep_neighbours
-        self._rows = problem.rows()
+    def __init__(self, job: Job, reached: tuple[State, Records] | None = None) -> None:
+        """Begin at step 0, or from what the same job reached with fewer steps."""
+        self.job, problem = job, job.problem
+        self.stepper = choose_stepper(problem.start, problem.rows(), job.algorithm)
+        self.groups = self.stepper.groups(len(problem.splits))
         # One object for the engine's whole life, so that a cluster is sent it once.
-        self._work = partial(_advance_share, problem.start, self._rows)
-        self.records = Records.blank(len(method.step_sizes))
-        self.begin(attempt=0)
+        self._work = partial(_timed_segment, self.stepper)
+        risks = (np.zeros(job.steps + 1) for _ in range(5))
+        self.records = Records(job.step_sizes.copy(), np.zeros(job.steps), *risks)
+        self._begin(attempt=0)
+        if reached is not None and reached[0].step:
+            self._take_over(*reached)
 
-    def begin(self, attempt: int) -> None:
-        """Put every run at the start. Each further attempt halves the automatic step size."""
-        problem, start = self.problem, self.problem.start.parameters
-        run = np.zeros((1 if self.method.momenta is None else 2, len(start)), problem.dtype)
-        run[0] = start
-        self.state = State(np.repeat(run[None], len(problem.shares), axis=0), attempt)
+    @property
+    def last_step(self) -> int:
+        """The earliest step at which training could end. No round passes it."""
+        job, best = self.job, self.state.best
+        if job.patience is None:
+            return job.steps
+        return min(job.steps, job.patience + (best.step if best else 0))
+
+    def run(self, workers: Workers, after_round: Callable[[], None]) -> None:
+        """Advance from the present state to the end."""
+        snapshot_steps, length = self.job.snapshot_steps, 1
+        while (origin := self.state.step) < self.last_step:
+            following = bisect_right(snapshot_steps, origin)
+            if snapshot_steps[following - 1] == origin:
+                self.snapshot(workers)
+            end = min(origin + length, snapshot_steps[following], self.last_step)
+            try:
+                seconds = self.advance(end - origin, workers)
+            except Diverged:
+                attempt = self.state.attempt + 1
+                if not self.job.algorithm.automatic or attempt == _AUTOMATIC_ATTEMPTS:
+                    raise
+                self._begin(attempt)
+                continue
+            length = self._round_length(workers, seconds / (self.state.step - origin))
+            after_round()
+        self.finish(workers)
 
     def advance(self, steps: int, workers: Workers) -> float:
         """Take `steps` steps in every run, or fewer if a probe is due. With 0, record this one.
 
         Returns:
-            The seconds that a leg took, on average.
+            The seconds that a group's segment took, on average.
         """
-        if self.method.step_times_sharpness is not None:
+        if self.job.algorithm.automatic:
             if self.state.step == self.state.probe_step:
                 self._set_step_size()
             steps = min(steps, self.state.probe_step - self.state.step)
         state = self.state
         begin, end = state.step, state.step + steps
-        runs, held, worst, seconds = np.empty_like(state.runs), [], np.zeros(steps + 1), 0.0
-        legs = self._legs(state.runs, self.method.between(begin, end), workers)
-        for index, (leg, took) in enumerate(legs):
-            _store(leg, runs[index])
-            worst, seconds = np.maximum(worst, leg.risks), seconds + took
-            worst[1:][~np.isfinite(leg.step_lengths)] = np.inf
-            if index == 0:
-                full = leg
+        runs, held, worst, seconds = [], [], np.zeros(steps + 1), 0.0
+        for result, took in self._segments(self._segment(begin, end), state.runs, workers):
+            worst, seconds = np.maximum(worst, result.risks), seconds + took
+            worst[1:][~np.isfinite(result.step_lengths)] = np.inf
+            if runs:
+                held.append(result.predictions)
             else:
-                held.append(leg.predictions)
+                full = result
+            runs.append(result.state)
 
         start_risk = state.start_risk if begin else float(worst[0])
         ceiling = _BLOW_UP * start_risk if start_risk else np.inf
@@ -104,83 +218,168 @@ class Engine:
         self._record_full_run(span, full)
         if held:
             best = self._record_neighbours(span, full, np.concatenate(held, axis=1))
-        self.state = replace(state, runs=runs, step=end, best=best, start_risk=start_risk)
-        return seconds / len(runs)
+        self.state = replace(state, runs=tuple(runs), step=end, best=best, start_risk=start_risk)
+        return seconds / len(self.groups)
 
-    def keep(self, workers: Workers) -> None:
-        """Make the present step a checkpoint: keep the full run's weights, and the distances."""
-        state = self.state
-        if state.step in state.kept:
+    def snapshot(self, workers: Workers) -> None:
+        """Keep the full run's weights at the present step, and measure the distances."""
+        state, distances = self.state, self.state.distances
+        if state.step in state.snapshots:
             return
-        weights, distances = state.runs[:, 0], state.distances
-        if len(weights) > 1:
-            distances += (measure_distances(self.problem.start, weights, workers),)
-        kept = {**state.kept, state.step: weights[0].copy()}
-        self.state = replace(state, kept=kept, distances=distances)
+        if len(state.runs) > 1:
+            weights = np.array([run["weights"] for run in state.runs])
+            distances += (measure_distances(self.job.problem.start, weights, workers),)
+        snapshots = {**state.snapshots, state.step: state.runs[0]["weights"].copy()}
+        self.state = replace(state, snapshots=snapshots, distances=distances)
 
     def finish(self, workers: Workers) -> None:
         """End at the present step, and replay the part of a round that led to the best one."""
         if self.state.step == 0:
             self.advance(0, workers)
-        self.keep(workers)
+        self.snapshot(workers)
         best = self.state.best
-        if best is None or best.replay_step == best.step:
-            return
-        runs = np.empty_like(best.replay_runs)
-        part = self.method.between(best.replay_step, best.step)
-        for index, (leg, _) in enumerate(self._legs(best.replay_runs, part, workers)):
-            _store(leg, runs[index])
-        self.state = replace(self.state, best=Best(best.step, best.predictions, best.step, runs))
+        if best is not None and best.replay_step < best.step:
+            segment = self._segment(best.replay_step, best.step)
+            runs = tuple(r.state for r, _ in self._segments(segment, best.replay_runs, workers))
+            self.state = replace(
+                self.state, best=Best(best.step, best.predictions, best.step, runs)
+            )
 
-    def time_a_leg(self, steps: int, workers: Workers) -> float:
-        """Return the seconds that a leg takes while every worker is busy. No run moves."""
-        momenta = None if self.method.momenta is None else np.zeros(steps)
-        legs = self._legs(
-            self.state.runs[: workers.count], Method(np.zeros(steps), momenta), workers
+    def time_a_segment(self, steps: int, workers: Workers) -> float:
+        """Return the seconds that a segment takes while every worker is busy. No run moves."""
+        busy = self.groups[: workers.count]
+        segment, runs = Segment(self.state.step, np.zeros(steps)), self.state.runs[: busy[-1].stop]
+        return sum(took for _, took in self._segments(segment, runs, workers)) / len(busy)
+
+    def result(self) -> Run[Model]:
+        """Return the Run, once `finish` has been called."""
+        job, state, records = self.job, self.state, self.records
+        problem, start, best, steps = job.problem, job.problem.start, state.best, state.step
+        models = {step: start.with_parameters(w) for step, w in state.snapshots.items()}
+        at_best = (
+            tuple(start.with_parameters(r["weights"]) for r in best.replay_runs) if best else ()
         )
-        return float(np.mean([took for _, took in legs]))
+        shape, entries = start.predict(problem.inputs[:1]).shape[1:], slice(steps + 1)
+        order = np.argsort(problem.held_rows, kind="stable")
+        descent = job.algorithm.optimizer
+        if not isinstance(descent, GradientDescent):
+            descent = GradientDescent()
 
-    def _legs(
-        self, runs: Floats, part: Method, workers: Workers
-    ) -> Iterator[tuple[LegResult, float]]:
-        shares = zip(self.problem.shares, runs, strict=False)
-        return workers.map(self._work, [(part, share, run) for share, run in shares])
+        def by_snapshot(name: str) -> Floats | None:
+            values = np.array([getattr(entry, name) for entry in state.distances])
+            return None if np.isnan(values).all() else values
+
+        return Run(
+            start=start,
+            X=problem.inputs[: problem.n],
+            y=problem.shaped_targets(shape),
+            loss=problem.loss,
+            step_sizes=records.step_sizes[:steps],
+            automatic_steps=job.algorithm.automatic,
+            momenta=descent.momenta(np.arange(steps)) if descent.momentum else None,
+            weight_decay=descent.weight_decay,
+            sample_weight=None if problem.weights is None else problem.weights[: problem.n],
+            neighbours=problem.neighbours,
+            dtype=problem.dtype.name,
+            model=models[steps],
+            stop_reason=self._stop_reason(),
+            best_step=best.step if best else None,
+            best_model=at_best[0] if best else None,
+            best_neighbours=at_best[1:] or None,
+            held_out_rows=problem.held_rows[order] if best else None,
+            held_out_predictions=best.predictions[order].reshape(-1, *shape) if best else None,
+            train_risk=records.train_risk[entries],
+            held_out_risk=records.held_out_risk[entries] if best else None,
+            gap=records.gap[entries] if best else None,
+            test_risk=records.test_risk[entries] if len(problem.test_rows) else None,
+            largest_slope=records.largest_slope[entries],
+            step_lengths=records.step_lengths[:steps],
+            checkpoints=np.array(list(models)),
+            checkpoint_models=tuple(models.values()),
+            mean_squared_distance=by_snapshot("to_full"),
+            mean_squared_spectral_distance=by_snapshot("spectral_to_full"),
+            pairwise_squared_distance=by_snapshot("between"),
+            pairwise_squared_spectral_distance=by_snapshot("spectral_between"),
+            algorithm=job.algorithm,
+        )
+
+    def _stop_reason(self) -> StopReason:
+        if (step := self.state.step) == self.job.steps:
+            return "horizon reached" if step == self.job.horizon else "completed"
+        return "no improvement" if step == self.last_step else "interrupted"
+
+    def _begin(self, attempt: int) -> None:
+        """Put every run at the start. Each further attempt halves the automatic step size."""
+        problem = self.job.problem
+        start = self.stepper.initial_state(problem.start.parameters.astype(problem.dtype))
+        self.state = State((start,) * len(problem.splits), attempt)
+
+    def _take_over(self, state: State, records: Records) -> None:
+        """Go on from a shorter run, as though it had been this one from the start."""
+        for name, record in vars(self.records).items():
+            done = state.step + len(record) - self.job.steps
+            record[:done] = getattr(records, name)[:done]
+        if state.probe_step:
+            latest = records.step_sizes[: state.probe_step][-1]
+            self.records.step_sizes[state.step : state.probe_step] = latest
+        # Its last snapshot is due only to its ending there, and is taken again if it is wanted.
+        snapshots = dict(list(state.snapshots.items())[:-1])
+        self.state = replace(state, snapshots=snapshots, distances=state.distances[:-1])
+
+    def _segment(self, begin: int, end: int) -> Segment:
+        return Segment(begin, self.records.step_sizes[begin:end])
+
+    def _segments(
+        self, segment: Segment, runs: Sequence[RunState], workers: Workers
+    ) -> Iterator[tuple[SegmentResult, float]]:
+        """Yield the result of each of the first few runs, with its part of its group's seconds."""
+        splits = self.job.problem.splits
+        tasks = [(segment, splits[g], runs[g]) for g in self.groups if g.start < len(runs)]
+        for results, seconds in workers.map(self._work, tasks):
+            yield from ((result, seconds / len(results)) for result in results)
+
+    def _round_length(self, workers: Workers, seconds_per_step: float) -> int:
+        """The pace is one group's, without the wait for a network, which short rounds worsen."""
+        problem = self.job.problem
+        in_a_segment = _ROUND_SECONDS / max(seconds_per_step, 1e-9)
+        in_a_round = in_a_segment / math.ceil(len(self.groups) / workers.count)
+        watched = (
+            len(problem.held_rows) + len(problem.splits[0].watched)
+        ) * problem.start.n_outputs
+        length = max(in_a_round, min(in_a_segment, _EFFICIENT_STEPS))
+        return max(1, int(min(length, ROUND_PREDICTIONS / (watched + len(problem.splits)))))
 
     def _set_step_size(self) -> None:
         """Watch the full run, since a neighbour has fewer rows and so a flatter loss."""
-        method, state, trained = self.method, self.state, self.problem.shares[0].trained()
-        assert method.step_times_sharpness is not None
+        state, sizes = self.state, self.records.step_sizes
+        gradient = partial(self.stepper.gradient, Split(self.job.problem.n))
         with np.errstate(over="ignore", invalid="ignore"):
-            largest, sharpest = sharpness(
-                self.problem.start, self._rows, trained, state.runs[0, 0], state.sharpest
-            )
+            largest, sharpest = sharpness(gradient, state.runs[0]["weights"], state.sharpest)
         if not np.isfinite(largest):
             raise Diverged(state.step)
-        boldness = method.step_times_sharpness / 2**state.attempt
-        size = boldness / (largest + method.weight_decay or 1.0)
-        if state.step:
-            size = min(size, method.step_sizes[state.step - 1])
+        largest += getattr(self.job.algorithm.optimizer, "weight_decay", 0.0)
+        size = STEP_TIMES_SHARPNESS / 2**state.attempt / (largest or 1.0)
         probe_step = next_probe(state.step)
-        method.step_sizes[state.step : probe_step] = size
+        sizes[state.step : probe_step] = min(size, sizes[state.step - 1]) if state.step else size
         self.state = replace(state, probe_step=probe_step, sharpest=sharpest)
 
     def _mean_loss(self, predictions: Floats, rows: Indices) -> Floats:
-        problem = self.problem
+        problem = self.job.problem
         with np.errstate(over="ignore", invalid="ignore"):
             losses = np.ascontiguousarray(problem.loss.value(predictions, problem.targets[rows]))
             weights = None if problem.weights is None else problem.weights[rows]
             return np.asarray(np.average(losses, axis=1, weights=weights))
 
-    def _record_full_run(self, span: slice, full: LegResult) -> None:
+    def _record_full_run(self, span: slice, full: SegmentResult) -> None:
         records = self.records
         records.train_risk[span], records.largest_slope[span] = full.risks, full.largest_slopes
         records.step_lengths[span.start : span.stop - 1] = full.step_lengths
-        if len(tested := self.problem.test_rows):
+        if len(tested := self.job.problem.test_rows):
             records.test_risk[span] = self._mean_loss(full.predictions[:, : len(tested)], tested)
 
-    def _record_neighbours(self, span: slice, full: LegResult, predictions: Floats) -> Best:
+    def _record_neighbours(self, span: slice, full: SegmentResult, predictions: Floats) -> Best:
         """Record the held-out risk and the gap, and return the best step so far."""
-        problem, records, state = self.problem, self.records, self.state
+        problem, records, state = self.job.problem, self.records, self.state
         risks = self._mean_loss(predictions, problem.held_rows)
         if not np.isfinite(risks).all():
             raise Diverged(span.start + int(np.argmin(np.isfinite(risks))))
@@ -192,22 +391,13 @@ class Engine:
         lowest = int(np.argmin(risks))
         if state.best is not None and risks[lowest] >= records.held_out_risk[state.best.step]:
             return state.best
-        origin = state.runs if self.keep_neighbours else state.runs[:1].copy()
+        origin = state.runs if self.job.keep_neighbours else state.runs[:1]
         return Best(span.start + lowest, predictions[lowest].copy(), span.start, origin)
 
 
-def _store(leg: LegResult, run: Floats) -> None:
-    run[0] = leg.parameters
-    if leg.velocity is not None:
-        run[1] = leg.velocity
-
-
-def _advance_share(
-    model: Model, rows: Rows, task: tuple[Method, Share, Floats]
-) -> tuple[LegResult, float]:
-    """Return a leg's result, and the seconds that it took where it ran."""
+def _timed_segment(
+    stepper: Stepper, task: tuple[Segment, Sequence[Split], Sequence[RunState]]
+) -> tuple[list[SegmentResult], float]:
+    """Return a group's results, and the seconds that they took where they ran."""
     began = time.perf_counter()
-    method, share, (weights, *velocity) = task
-    steps = method.step_sizes, method.weight_decay, method.momenta
-    leg = Leg(weights, share.trained(), share.watched, *steps, velocity[0] if velocity else None)
-    return advance(model, rows, leg), time.perf_counter() - began
+    return stepper.advance(*task), time.perf_counter() - began

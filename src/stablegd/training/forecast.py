@@ -3,10 +3,10 @@
 import logging
 import math
 
+import numpy as np
+
 from stablegd.base.memory import require_memory
-from stablegd.training.engine import Engine
-from stablegd.training.problem import Problem
-from stablegd.training.rounds import ROUND_PREDICTIONS
+from stablegd.training.engine import ROUND_PREDICTIONS, Engine, Job
 from stablegd.training.workers import Workers
 
 _LONG_SECONDS = 30.0
@@ -15,19 +15,14 @@ _TRIAL_SECONDS = 0.1
 _PLAINLY_SHORT = 1e8
 
 
-def require_room(
-    problem: Problem,
-    steps: int,
-    checkpoints: int,
-    workers: int,
-    momentum: bool,
-    keep_neighbours: bool,
-) -> float:
+def require_room(job: Job, workers: int) -> float:
     """Estimate the bytes that training allocates, and refuse the job if they are not free."""
-    size, runs = problem.start.parameters.size, len(problem.shares)
-    # A round's weights stand beside the last round's until it is whole, and a velocity doubles
-    # them. Kept neighbours add two more copies for the best step, and a float64 model.
-    copies = (1 + momentum) * (2 + 2 * keep_neighbours) + 2 * keep_neighbours
+    problem, steps, checkpoints = job.problem, job.steps, len(job.snapshot_steps)
+    size, runs = problem.start.parameters.size, len(problem.splits)
+    carried = len(job.algorithm.optimizer.initial_state(np.zeros(1)))
+    # A round's state stands beside the last round's until it is whole. Kept neighbours add two more
+    # copies for the best step, and a float64 model.
+    copies = (1 + carried) * (2 + 2 * job.keep_neighbours) + 2 * job.keep_neighbours
     weights = (copies * runs + checkpoints) * size * problem.dtype.itemsize
     models = 8 * size * (checkpoints + 8)
     # A worker holds a few copies of the weights, and a tile of activations for each neuron.
@@ -47,17 +42,18 @@ def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
     logger = logging.getLogger("stablegd")
     if not logger.isEnabledFor(logging.WARNING):
         return
-    runs, steps = len(engine.problem.shares), len(engine.method.step_sizes) - engine.state.step
+    problem, steps = engine.job.problem, engine.job.steps - engine.state.step
+    runs = len(problem.splits)
     # The steps that one worker takes, one after another.
-    serial = steps * math.ceil(runs / workers.count)
-    if serial * engine.problem.n * engine.problem.start.parameters.size < _PLAINLY_SHORT:
+    serial = steps * math.ceil(len(engine.groups) / workers.count)
+    if serial * problem.n * problem.start.parameters.size < _PLAINLY_SHORT:
         return
-    # The first leg may include compiling, so it can only show that the job is short.
-    if engine.time_a_leg(1, workers) * serial < _LONG_SECONDS:
+    # The first segment may include compiling, so it can only show that the job is short.
+    if engine.time_a_segment(1, workers) * serial < _LONG_SECONDS:
         return
     length = 1
     while True:
-        took = engine.time_a_leg(length, workers)
+        took = engine.time_a_segment(length, workers)
         if (seconds := took / length * serial) < _LONG_SECONDS:
             return
         if took >= _TRIAL_SECONDS or length >= steps:

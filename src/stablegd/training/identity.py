@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats
 from stablegd.models.losses import RobustLoss
-from stablegd.training.engine import Engine
+from stablegd.optim.optimizers import GradientDescent
+from stablegd.training.engine import Job
 from stablegd.training.problem import Problem
 
 _PROBED_ROWS = 64
@@ -26,6 +27,7 @@ _PARTS = {
     "losses": "the loss differs",
     "dtype": "dtype differs",
     "steps": "the number of steps differs",
+    "optimizer": "the optimiser differs",
     "automatic": "the step sizes differ",
     "step_sizes": "the step sizes differ",
     "momenta": "momentum differs",
@@ -40,14 +42,14 @@ _SHOWN = ("loss", "dtype", "steps", "patience", "keep_neighbours")
 Identity = Mapping[str, NDArray[Any]]
 
 
-def identify(engine: Engine, marks: set[int], patience: int | None) -> Identity:
+def identify(job: Job) -> Identity:
     """Describe a job without its data. How it is shared among workers is no part of that."""
-    problem, method, n = engine.problem, engine.method, engine.problem.n
-    loss, steps, tested = problem.loss, len(method.step_sizes), problem.test_rows
-    automatic = method.step_times_sharpness is not None
+    problem, optimizer, n = job.problem, job.algorithm.optimizer, job.problem.n
+    loss, steps, tested = problem.loss, job.steps, problem.test_rows
+    automatic = job.algorithm.automatic
     replacements = slice(n, problem.trained_rows.stop)
-    shares = [
-        rows.astype(np.int64) for share in problem.shares for rows in (share.left_out, share.added)
+    splits = [
+        rows.astype(np.int64) for split in problem.splits for rows in (split.left_out, split.added)
     ]
     predictions, losses = _probe(problem)
     name = str(getattr(loss, "name", "custom"))
@@ -56,7 +58,7 @@ def identify(engine: Engine, marks: set[int], patience: int | None) -> Identity:
         "loss": f"{name}({loss.scale!r})" if isinstance(loss, RobustLoss) else name,
         "targets": _digest(problem.targets[:n]),
         "row_weights": np.zeros(0) if problem.weights is None else problem.weights[:n],
-        "neighbours": _digest(*shares, problem.inputs[replacements], problem.targets[replacements]),
+        "neighbours": _digest(*splits, problem.inputs[replacements], problem.targets[replacements]),
         "test_rows": _digest(problem.inputs[tested], problem.targets[tested]),
         "parameters": _digest(np.asarray(problem.start.parameters, np.float64)),
         "predictions": predictions,
@@ -64,19 +66,26 @@ def identify(engine: Engine, marks: set[int], patience: int | None) -> Identity:
         "dtype": problem.dtype.name,
         "steps": str(steps),
         "automatic": str(automatic),
-        "step_sizes": np.zeros(0) if automatic else method.step_sizes,
-        "momenta": np.zeros(0) if method.momenta is None else method.momenta[:steps],
-        "weight_decay": float(method.weight_decay),
-        "patience": str(patience),
-        "checkpoints": _digest(np.array(sorted(marks), np.int64)),
-        "keep_neighbours": str(engine.keep_neighbours),
+        "step_sizes": np.zeros(0) if automatic else job.step_sizes,
+        "patience": str(job.patience),
+        "checkpoints": _digest(np.array(job.snapshot_steps, np.int64)),
+        "keep_neighbours": str(job.keep_neighbours),
     }
+    if type(optimizer) is GradientDescent:
+        parts["momenta"] = optimizer.momenta(np.arange(steps if optimizer.momentum else 0))
+        parts["weight_decay"] = optimizer.weight_decay
+    else:
+        parts["optimizer"] = repr(optimizer)
     return {part: np.asarray(value) for part, value in parts.items()}
 
 
 def first_difference(saved: Identity, present: Identity) -> str | None:
     """Say how the present job differs from the saved one, if it does."""
     for part, difference in _PARTS.items():
+        if part == "optimizer" and (part in saved) != (part in present):
+            return difference
+        if part not in present:
+            continue
         there, here = saved[part], present[part]
         if there.shape != here.shape or there.dtype.kind != here.dtype.kind:
             return difference

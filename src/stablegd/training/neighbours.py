@@ -1,5 +1,7 @@
 """Neighbours: the training set with some rows left out or replaced."""
 
+from __future__ import annotations
+
 import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Hashable

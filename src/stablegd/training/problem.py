@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablegd.backends.leg import Rows
+from stablegd.backends.stepper import Rows, Split, no_rows
 from stablegd.base.arrays import Floats, Indices, as_weights, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import columns_of, form_of, in_precision
@@ -15,31 +15,15 @@ from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 from stablegd.training.neighbours import Neighbours, ReplaceOne
 
-_NO_ROWS = np.zeros(0, np.intp)
-
-
-@dataclass(frozen=True)
-class Share:
-    """One run's rows: the first n less `left_out` plus `added`, with `watched` only predicted."""
-
-    n: int
-    left_out: Indices
-    added: Indices
-    watched: Indices
-
-    def trained(self) -> Indices:
-        """List the rows, on demand: lists for all of leave-one-out would be n × n."""
-        return np.concatenate([np.delete(np.arange(self.n), self.left_out), self.added])
-
 
 @dataclass(frozen=True)
 class Problem:
-    """The sample's n rows, then any replacements, then any test rows, and each run's share.
+    """The sample's n rows, then any replacements, then any test rows, and each run's split.
 
     Attributes:
         inputs, targets: All rows along the first axis, with any floats in float64.
         weights: Each row's weight over the sample's total, or None if they are all 1/n.
-        shares: The full run's, then each neighbour's.
+        splits: The full run's, then each neighbour's.
         held_rows: The neighbours' left-out rows, end to end.
         compared_rows: The held rows if they are not the whole sample, else none. The full run
             watches them, after the test rows, so that the gap compares like with like.
@@ -47,12 +31,13 @@ class Problem:
 
     start: Model
     loss: Loss
+    neighbours: Neighbours | None
     dtype: np.dtype[Any]
     inputs: Floats
     targets: Floats
     weights: Floats | None
     n: int
-    shares: list[Share]
+    splits: list[Split]
     held_rows: Indices
     test_rows: Indices
     compared_rows: Indices
@@ -70,12 +55,12 @@ class Problem:
         return targets[:, 0] if targets.shape[1] == 1 else targets
 
     def rows(self) -> Rows:
-        """Return the rows as a leg takes them. Every run divides by the whole sample's weight."""
+        """Return the rows for a stepper. Every run divides by the whole sample's weight."""
         weights = np.full(len(self.inputs), 1 / self.n) if self.weights is None else self.weights
         return Rows(in_precision(self.inputs, self.dtype), self.targets, weights, self.loss)
 
 
-def pose(
+def build_problem(
     model: Model,
     X: object,
     y: ArrayLike,
@@ -108,7 +93,7 @@ def pose(
     parts = [(inputs, targets)]
     n = len(parts[0][0])
     left_out = [] if neighbours is None else neighbours.left_out(*parts[0])
-    added = [_NO_ROWS] * len(left_out)
+    added = [no_rows()] * len(left_out)
     if isinstance(neighbours, ReplaceOne):
         parts.append(examples(neighbours.X, neighbours.y, "ReplaceOne's "))
         added = list(n + np.arange(len(left_out))[:, None])
@@ -117,22 +102,22 @@ def pose(
         parts.append(examples(*test, "The test "))
     inputs, targets = (frozen(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
 
-    held_rows = np.concatenate([_NO_ROWS, *left_out])
-    compared_rows = _NO_ROWS if np.array_equal(np.sort(held_rows), np.arange(n)) else held_rows
+    held_rows = np.concatenate([no_rows(), *left_out])
+    compared_rows = no_rows() if np.array_equal(np.sort(held_rows), np.arange(n)) else held_rows
     test_rows = np.arange(first_test_row, len(inputs))
-    shares = [Share(n, _NO_ROWS, _NO_ROWS, np.concatenate([test_rows, compared_rows]))]
-    shares += [Share(n, rows, new, rows) for rows, new in zip(left_out, added, strict=True)]
+    splits = [Split(n, watched=np.concatenate([test_rows, compared_rows]))]
+    splits += [Split(n, rows, new, rows) for rows, new in zip(left_out, added, strict=True)]
     precision = _precision(dtype, model, *columns_of(inputs), targets, model.parameters)
     weights = None
     if sample_weight is not None:
         weights = np.ones(len(inputs))
-        weights[:n] = _shares_of_weight(as_weights(sample_weight, n), held_rows)
+        weights[:n] = _normalised(as_weights(sample_weight, n), held_rows)
         weights[n:first_test_row] = weights[held_rows[: first_test_row - n]]
     rows = held_rows, test_rows, compared_rows
-    return Problem(model, loss, precision, inputs, targets, weights, n, shares, *rows)
+    return Problem(model, loss, neighbours, precision, inputs, targets, weights, n, splits, *rows)
 
 
-def _shares_of_weight(weights: Floats, held_rows: Indices) -> Floats:
+def _normalised(weights: Floats, held_rows: Indices) -> Floats:
     if len(held_rows) and not weights[held_rows].any():
         raise InputError("Every left-out row has weight zero. Leave out rows that have weight.")
     scaled = weights / weights.max()

@@ -1,25 +1,73 @@
 """The result of training: one run and its neighbours."""
 
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Floats, Indices, as_count
 from stablegd.base.errors import InputError
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
+from stablegd.optim.algorithm import Algorithm
 from stablegd.training.neighbours import LeaveOneOut, Neighbours, ReplaceOne
 
 ModelT = TypeVar("ModelT", bound=Model)
+Progress = Callable[[int, int], None]
 StopReason = Literal["completed", "no improvement", "horizon reached", "interrupted"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(Generic[ModelT]):
-    """What `train` measured. Step 0 is the start, so a per-step array has `steps + 1` entries.
+    """What `train` measured. Every number here comes from real runs.
 
-    Whatever needs neighbours is None without them. docs/training.md defines each attribute.
+    Risk is mean loss. Step 0 is the start, so an array over steps has `steps + 1` entries. Whatever
+    needs neighbours is None without them.
+
+    Attributes:
+        start: The model at step 0.
+        X: The training inputs.
+        y: The targets, in the form that the loss takes.
+        loss: The loss of each row.
+        step_sizes: (steps,), the learning rate of each step.
+        automatic_steps: Whether `step_size` was "auto".
+        momenta: (steps,), Nesterov's μ at each step, or None without momentum.
+        weight_decay: As given to `train`.
+        sample_weight: (n,), scaled to sum to 1, or None.
+        neighbours: The scheme that chose the other runs' rows.
+        dtype: The working precision, "float32" or "float64".
+        model: The full run's model at the last step.
+        stop_reason: "completed", "no improvement" (`patience`), "horizon reached"
+            (`stop_exponent`) or "interrupted".
+        best_step: The first step with the lowest held-out risk. It is chosen on the held-out rows,
+            so the risk there is slightly optimistic.
+        best_model: The full run's model at `best_step`.
+        best_neighbours: Each neighbour's model at `best_step`, with `keep_neighbours`.
+        held_out_rows: The numbers of the rows that some neighbour left out, sorted.
+        held_out_predictions: At `best_step`, each of those rows' prediction by the neighbour that
+            left it out.
+        train_risk: At each step, the full run's mean loss on the training rows.
+        held_out_risk: At each step, the mean loss of the held-out predictions.
+        gap: At each step, `held_out_risk` less the full run's mean loss on the same rows.
+        test_risk: At each step, the full run's mean loss on `test`, or None without it.
+        largest_slope: At each step, the largest |∂loss/∂output| over the training rows.
+        step_lengths: (steps,), the norm of each of the full run's steps.
+        checkpoints: The steps at which the model was kept and the distances were measured.
+        checkpoint_models: The full run's model at each of those.
+        mean_squared_distance: At each checkpoint, the mean over neighbours of ‖w_i − w‖², where w
+            is the full run's weights.
+        mean_squared_spectral_distance: The same in the spectral norm, for a model whose weights
+            form a matrix.
+        pairwise_squared_distance: At each checkpoint, the mean over pairs of neighbours of
+            ‖w_i − w_j‖².
+        pairwise_squared_spectral_distance: The same in the spectral norm. Above 12 neighbours, it
+            is taken over a ring of pairs.
+        algorithm: How the weights moved. Passing it to `train` repeats the run.
     """
 
     # What is needed to replay it
@@ -59,6 +107,34 @@ class Run(Generic[ModelT]):
     mean_squared_spectral_distance: Floats | None
     pairwise_squared_distance: Floats | None
     pairwise_squared_spectral_distance: Floats | None
+
+    # Unknown only in a Run that `train` did not make
+    algorithm: Algorithm | None = None
+    _resume: Callable[..., Run[ModelT]] | None = None
+
+    def resume(
+        self,
+        steps: int,
+        *,
+        n_jobs: int | None = None,
+        progress: Progress | None = None,
+        checkpoint_folder: str | os.PathLike[str] | None = None,
+    ) -> Run[ModelT]:
+        """Train on, and return what `train` would have given for `steps` steps, bit for bit.
+
+        The stopping rules still apply, and a default step size stays what it was. A Run keeps its
+        neighbours' last state only up to 64 MB; above that, the steps so far are taken again.
+
+        Args:
+            steps: The number of steps in all, counting those already taken.
+            n_jobs: As for `train`.
+            progress: As for `train`.
+            checkpoint_folder: As for `train`. It belongs to the longer job, so use a new one.
+        """
+        if self._resume is None:
+            raise InputError("This Run does not hold its training state. Call train again.")
+        steps = as_count(steps, "The number of steps in all", self.steps)
+        return self._resume(steps, n_jobs, progress, checkpoint_folder)
 
     @property
     def steps(self) -> int:
@@ -106,14 +182,35 @@ class Run(Generic[ModelT]):
         return text + ")"
 
 
+class Interrupted(KeyboardInterrupt):
+    """Training was stopped by Ctrl-C. The message says where, and whether it was saved.
+
+    Attributes:
+        step: The steps that every run had taken.
+    """
+
+    def __init__(self, message: str, step: int, assemble: Callable[[], Run[Any]]) -> None:
+        super().__init__(message)
+        self.step, self._assemble = step, assemble
+
+    @cached_property
+    def run(self) -> Run[Any]:
+        """The Run so far. Its best step is replayed on first use, so as not to delay the stop."""
+        return self._assemble()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # From a worker process, only the fact of the interruption goes back.
+        return KeyboardInterrupt, self.args
+
+
 def beyond_plain_descent(run: Run[ModelT]) -> str | None:
-    """Name what a run uses that plain descent on the mean loss does not, if there is anything."""
-    used = {
-        "momentum": run.momenta is not None,
-        "weight decay": run.weight_decay > 0,
-        "row weights": run.sample_weight is not None and np.ptp(run.sample_weight) > 0,
-    }
-    return " and ".join(name for name, present in used.items() if present) or None
+    """Return None if a run is known to be plain descent on the mean loss, or else what it uses."""
+    if run.algorithm is None:
+        return "an unknown algorithm"
+    used = run.algorithm.beyond_plain_descent()
+    if run.sample_weight is not None and np.ptp(run.sample_weight) > 0:
+        used.append("row weights")
+    return " and ".join(used) or None
 
 
 def require_plain_descent(run: Run[ModelT]) -> None:

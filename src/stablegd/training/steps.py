@@ -1,53 +1,23 @@
-"""Step sizes: the caller's, the theory's safe one, and one large enough to learn with."""
+"""Step sizes that we choose: the theory's safe one, one to learn with, and the automatic one."""
 
 import math
-import numbers
 from collections.abc import Callable
-from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, as_floats, as_positive
+from stablegd.base.arrays import Floats, as_positive
 from stablegd.base.errors import InputError
 from stablegd.models.losses import Loss, Squared
 from stablegd.models.protocol import Model
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import HasDerivativeBounds, Support, smoothness, top_second_moment
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.optim.algorithm import StepSize as StepSize, schedule as schedule
 
-StepSize = float | ArrayLike | Callable[[int], float]
-Momentum = float | Literal["auto"]
-
-_MOST_MOMENTUM = 0.99
-
-
-def schedule(step_size: StepSize, steps: int) -> Floats:
-    """Return η for each step, from a constant, a sequence, or a function of the step number."""
-    if callable(step_size):
-        step_size = [step_size(step) for step in range(steps)]
-    if not isinstance(step_size, list | tuple) and np.ndim(step_size) == 0:
-        return np.full(steps, as_positive(np.asarray(step_size).item(), "The step size"))
-    sizes = as_floats(step_size, "The step-size schedule")
-    if sizes.ndim != 1 or len(sizes) < steps:
-        raise InputError(
-            f"The step-size schedule has shape {sizes.shape}, but there are {steps} steps. "
-            "Give one step size for each."
-        )
-    if (sizes < 0).any():
-        raise InputError(
-            f"The step size at step {np.argmax(sizes < 0)} is negative. Use sizes of 0 or more."
-        )
-    return sizes[:steps].copy()
-
-
-def momentum_schedule(momentum: Momentum, steps: int) -> Floats | None:
-    """Return μ for each step, or None for plain descent. "auto" is min(0.99, t/(t + 3))."""
-    if isinstance(momentum, str) and momentum == "auto":
-        return np.minimum(_MOST_MOMENTUM, np.arange(steps) / (np.arange(steps) + 3))
-    if not isinstance(momentum, numbers.Real) or not 0 <= float(momentum) < 1:
-        raise InputError(f"momentum is {momentum!r}. Use 'auto', or a number from 0 to below 1.")
-    return np.full(steps, float(momentum)) if momentum else None
+# Descent is stable while η·λmax < 2, and with momentum near 1 while η·λmax < 4/3. The rest is room
+# for λmax to grow between probes.
+STEP_TIMES_SHARPNESS = 0.8
+_FIRST_PRODUCTS, _LATER_PRODUCTS = 16, 4
 
 
 def steps_within_horizon(step_sizes: Floats, n: int, exponent: float) -> int | None:
@@ -107,3 +77,35 @@ def learning_step_size(net: TwoLayerNet, loss: Loss, inputs: Floats) -> float:
         values = layers.tabulate(layers.activation.value, inputs[:: -(-len(inputs) // 500)])
         curvature += top_second_moment(layers.scale * values)
     return 1 / (loss.suprema[1] * curvature) if curvature else 1.0
+
+
+def next_probe(step: int) -> int:
+    """Return the step of the probe after this one. It depends on nothing else, unlike a round."""
+    return step + min(64, max(4, step // 4))
+
+
+def sharpness(
+    gradient: Callable[[Floats], Floats], weights: Floats, direction: Floats | None
+) -> tuple[float, Floats]:
+    """Estimate the Hessian's norm by power iteration, and return it with its direction.
+
+    The products are differences of gradients, so they run at the speed of training.
+
+    Args:
+        direction: What the last probe returned, or None for the first.
+    """
+
+    def unit(vector: Floats) -> Floats:
+        return vector / (np.linalg.norm(vector) or 1.0)
+
+    products, here = _LATER_PRODUCTS, gradient(weights).astype(np.float64)
+    if direction is None:
+        products, direction = _FIRST_PRODUCTS, np.random.default_rng(0).standard_normal(len(here))
+    # A direction that is turning unstable comes to dominate the gradient, even if it is a new one.
+    direction = unit(direction) + np.copysign(0.5, direction @ here) * unit(here)
+    radius = np.cbrt(float(np.finfo(weights.dtype).eps)) * max(1.0, float(np.abs(weights).max()))
+    for _ in range(products):
+        moved = (weights + radius * unit(direction)).astype(weights.dtype)
+        change = gradient(moved) - here
+        direction = change if change.any() else direction
+    return float(np.linalg.norm(change) / radius), direction

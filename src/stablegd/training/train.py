@@ -1,37 +1,37 @@
-"""`train`: check the request, drive the engine through its rounds, and assemble the Run."""
+"""`train`: check the request, and see the engine through it: resume, announce, save and warn."""
+
+from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablegd.base.arrays import as_count, as_positive
-from stablegd.base.blas import single_threaded_blas
+from stablegd.base.arrays import as_count
 from stablegd.base.errors import DivergenceError, InputError, StepSizeWarning
+from stablegd.base.threads import single_threaded_blas
 from stablegd.models.losses import LossLike, as_loss
 from stablegd.models.protocol import require_model
 from stablegd.models.smoothness import Support
+from stablegd.optim.algorithm import Algorithm, StepSize
+from stablegd.optim.optimizers import GradientDescent, Momentum
 from stablegd.spectrum.hessian import curvature
-from stablegd.training.engine import Diverged, Engine, Method
-from stablegd.training.forecast import require_room
-from stablegd.training.job import Job
+from stablegd.training.engine import Diverged, Engine, Job, Records, State
+from stablegd.training.forecast import announce, require_room
 from stablegd.training.neighbours import Neighbours
-from stablegd.training.problem import Problem, pose
-from stablegd.training.rounds import Progress
-from stablegd.training.run import ModelT, Run
-from stablegd.training.sharpness import STEP_TIMES_SHARPNESS
-from stablegd.training.steps import (
-    Momentum,
-    StepSize,
-    momentum_schedule,
-    safe_step_size,
-    schedule,
-    steps_within_horizon,
-)
+from stablegd.training.problem import Problem, build_problem
+from stablegd.training.run import Interrupted, ModelT, Progress, Run
+from stablegd.training.steps import safe_step_size
 from stablegd.training.workers import Workers
+
+# A Run keeps the last state of its neighbours, for `resume`, only if it is this small.
+_RESUMABLE_BYTES = 64 << 20
 
 
 def train(
@@ -43,6 +43,7 @@ def train(
     steps: int = 100,
     neighbours: Neighbours | None = None,
     *,
+    algorithm: Algorithm | None = None,
     momentum: Momentum = 0.0,
     weight_decay: float = 0.0,
     sample_weight: ArrayLike | None = None,
@@ -72,6 +73,7 @@ def train(
             "auto" is 0.8/λmax of the full run, measured as it goes, and it never grows.
         steps: The number of steps, or with a stopping rule the most.
         neighbours: The other runs to train, which give the held-out risk and the stability.
+        algorithm: How the weights move, in place of `step_size`, `momentum` and `weight_decay`.
         momentum: Nesterov's μ, or "auto" for min(0.99, t/(t + 3)) at step t.
         weight_decay: Adds weight_decay·w to the gradient. The risks do not include its penalty.
         sample_weight: (n,). The training and held-out risks become weighted means.
@@ -96,7 +98,7 @@ def train(
     """
     require_model(model)
     steps = as_count(steps, "The number of steps", 0)
-    problem = pose(model, X, y, as_loss(loss), neighbours, test, dtype, sample_weight)
+    problem = build_problem(model, X, y, as_loss(loss), neighbours, test, dtype, sample_weight)
     if patience is not None:
         patience = as_count(patience, "patience")
         if neighbours is None:
@@ -104,69 +106,129 @@ def train(
                 "patience stops on the held-out risk, which needs neighbours. "
                 "Pass neighbours=KFold(10), for example."
             )
-    if progress is not None and not callable(progress):
-        raise InputError(f"progress is {progress!r}. Pass a function of (steps taken, most steps).")
-    marks = _checkpoint_steps(checkpoints, steps)
-    workers = Workers(n_jobs, at_most=len(problem.shares))
-    keep_neighbours = bool(keep_neighbours)
-    n_bytes = require_room(
-        problem, steps, len(marks), workers.local, bool(momentum), keep_neighbours
-    )
-    decay = 0.0 if weight_decay == 0 else as_positive(weight_decay, "weight_decay")
-    automatic = isinstance(step_size, str) and step_size == "auto"
-    if automatic and stop_exponent is not None:
-        raise InputError("stop_exponent needs step sizes that are fixed in advance. Give a number.")
-    if step_size is None:
-        step_size = _default_step(problem, steps)
-    step_sizes = np.zeros(steps) if automatic else schedule(step_size, steps)
-    horizon = None
-    if stop_exponent is not None:
-        horizon = steps_within_horizon(step_sizes, problem.n, stop_exponent)
-    if horizon == 0:
-        warnings.warn(
-            "The first step already passes stop_exponent's horizon, so no step is taken. Use a "
-            "smaller step size.",
-            StepSizeWarning,
-            stacklevel=2,
+    if checkpoints is not None:
+        if not isinstance(checkpoints, Iterable):
+            raise InputError(
+                f"checkpoints is {checkpoints!r}. List step numbers, such as [10, 100]."
+            )
+        checkpoints = frozenset(as_count(step, "A checkpoint", 0) for step in checkpoints)
+    built = Algorithm(GradientDescent(momentum, weight_decay), step_size=step_size)
+    if algorithm is None:
+        algorithm = built
+    elif not isinstance(algorithm, Algorithm):
+        raise InputError(f"algorithm is {algorithm!r}. Pass a stablegd.Algorithm.")
+    elif step_size is not None or built.beyond_plain_descent():
+        raise InputError(
+            "The algorithm already says how the weights move. Leave out step_size, momentum and "
+            "weight_decay."
         )
-    if horizon is not None:
-        step_sizes, marks = step_sizes[:horizon], {min(mark, horizon) for mark in marks}
+    if algorithm.automatic and stop_exponent is not None:
+        raise InputError("stop_exponent needs step sizes that are fixed in advance. Give a number.")
+    if algorithm.step_size is None:
+        algorithm = replace(algorithm, step_size=_default_step(problem, steps))
+    job = Job(
+        problem,
+        algorithm.detached(),
+        steps,
+        checkpoints,
+        patience,
+        stop_exponent,
+        bool(keep_neighbours),
+    )
+    return _Continuation(job)(steps, n_jobs, progress, checkpoint_folder)
 
-    momenta = momentum_schedule(momentum, steps)
-    method = Method(step_sizes, momenta, decay, STEP_TIMES_SHARPNESS if automatic else None)
-    engine = Engine(problem, method, keep_neighbours)
-    job = Job(engine, neighbours, marks, patience, horizon, n_jobs, n_bytes)
-    try:
-        run = cast(Run[ModelT], job.complete(workers, progress, checkpoint_folder))
-    except Diverged as failure:
-        raise DivergenceError(failure.step, _step_to_suggest(problem, steps)) from None
 
-    if stop_exponent is not None and run.stop_reason == "completed":
-        warnings.warn(
+@dataclass(frozen=True)
+class _Continuation:
+    """A job, and how far it has got. Calling it trains on, to a number of steps in all."""
+
+    job: Job
+    reached: tuple[State, Records] | None = None
+
+    def __call__(
+        self,
+        steps: int,
+        n_jobs: int | None,
+        progress: Progress | None,
+        folder: str | os.PathLike[str] | None,
+    ) -> Run[Any]:
+        if progress is not None and not callable(progress):
+            raise InputError(
+                f"progress is {progress!r}. Pass a function of (steps taken, most steps)."
+            )
+        job = replace(self.job, most_steps=steps)
+        workers = Workers(n_jobs, at_most=len(job.problem.splits))
+        n_bytes = require_room(job, workers.local)
+        engine, saved = Engine(job, self.reached), None
+
+        def after_round() -> None:
+            if saved is not None:
+                saved.save_if_due()
+            if progress is not None:
+                progress(engine.state.step, job.steps)
+
+        with single_threaded_blas(), ExitStack() as stack:
+            if folder is not None:
+                # Importing the file lock is slow, and most runs have no folder.
+                from stablegd.training.checkpoint import CheckpointFolder
+
+                saved = stack.enter_context(CheckpointFolder(folder, engine))
+            try:
+                with workers:
+                    if engine.state.step < engine.last_step:
+                        announce(engine, workers, n_bytes)
+                    engine.run(workers, after_round)
+                if saved is not None:
+                    saved.save()
+                run = _result(engine)
+            except Diverged as failure:
+                raise DivergenceError(failure.step, _step_to_suggest(job)) from None
+            except KeyboardInterrupt:
+                step = engine.state.step
+                message = f"Interrupted at step {step:,} of at most {job.steps:,}."
+                if saved is not None:
+                    try:
+                        saved.save()
+                        message += f" It is saved in {saved.path}."
+                    except InputError as error:
+                        message += f" That step was not saved. {error}"
+                raise Interrupted(message, step, partial(_run_so_far, engine, n_jobs)) from None
+        for sentence in _step_size_faults(job, run):
+            warnings.warn(sentence, StepSizeWarning, stacklevel=3)
+        return run
+
+
+def _result(engine: Engine) -> Run[Any]:
+    state = engine.state
+    neighbours_bytes = (len(state.runs) - 1) * sum(part.nbytes for part in state.runs[0].values())
+    reached = (state, engine.records) if neighbours_bytes <= _RESUMABLE_BYTES else None
+    return replace(engine.result(), _resume=_Continuation(engine.job, reached))
+
+
+def _run_so_far(engine: Engine, n_jobs: int | None) -> Run[Any]:
+    with Workers(n_jobs, at_most=len(engine.groups)) as workers:
+        engine.finish(workers)
+        return _result(engine)
+
+
+def _step_size_faults(job: Job, run: Run[Any]) -> Iterator[str]:
+    if job.horizon == 0:
+        yield (
+            "The first step already passes stop_exponent's horizon, so no step is taken. Use a "
+            "smaller step size."
+        )
+    if job.stop_exponent is not None and run.stop_reason == "completed":
+        yield (
             f"The run ended at ηT = {run.step_sizes.sum():.3g}, before stop_exponent's "
-            f"{problem.n**stop_exponent:.3g}. Allow more steps.",
-            StepSizeWarning,
-            stacklevel=2,
+            f"{job.problem.n**job.stop_exponent:.3g}. Allow more steps."
         )
     # Weight decay may raise the risk by as much as it lowers the penalty.
-    ceiling = run.train_risk[0] + decay * float(np.square(model.parameters).sum()) / 2
-    if run.train_risk[-1] > 1.001 * ceiling + np.finfo(problem.dtype).eps ** 2:
-        warnings.warn(
+    penalty = run.weight_decay * float(np.square(run.start.parameters).sum()) / 2
+    if run.train_risk[-1] > 1.001 * (run.train_risk[0] + penalty) + np.finfo(run.dtype).eps ** 2:
+        yield (
             f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}, so "
-            f"the step size is too large. A safe one is {_step_to_suggest(problem, steps):.3g}.",
-            StepSizeWarning,
-            stacklevel=2,
+            f"the step size is too large. A safe one is {_step_to_suggest(job):.3g}."
         )
-    return run
-
-
-def _checkpoint_steps(requested: Iterable[int] | None, steps: int) -> set[int]:
-    if requested is None:
-        requested = (1 << power for power in range(steps.bit_length()))
-    elif not isinstance(requested, Iterable):
-        raise InputError(f"checkpoints is {requested!r}. List step numbers, such as [10, 100].")
-    marks = {as_count(step, "A checkpoint", 0) for step in requested}
-    return {0, steps} | {step for step in marks if step < steps}
 
 
 def _safe_step(problem: Problem, steps: int) -> float | None:
@@ -185,8 +247,9 @@ def _default_step(problem: Problem, steps: int) -> float:
     return step_size
 
 
-def _step_to_suggest(problem: Problem, steps: int) -> float:
-    if (step_size := _safe_step(problem, steps)) is not None:
+def _step_to_suggest(job: Job) -> float:
+    problem = job.problem
+    if (step_size := _safe_step(problem, job.most_steps)) is not None:
         return step_size
     inputs, targets = problem.inputs[: problem.n], problem.targets[: problem.n]
     start = curvature(problem.start, inputs, targets, problem.loss, tolerance=1e-3)

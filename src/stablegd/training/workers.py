@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Self, TypeVar
 import joblib
 from joblib.parallel import ThreadingBackend, get_active_backend
 
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
+from stablegd.base.threads import single_threaded_blas
 
 if TYPE_CHECKING:
     from stablegd.training.cluster import Cluster
@@ -107,14 +107,16 @@ class Workers:
     ) -> Iterator[_Result]:
         """Like `map`, but in this process, for work that is cheaper than sending its data."""
         threaded = self.threads > 1 and len(tasks) > 1
-        return self._pool.map(work, tasks) if threaded else map(work, tasks)
+        if not threaded:
+            return map(work, tasks)
+        return self._pool.map(partial(_on_one_blas_thread, work), tasks)
 
     def _capped(self, count: int) -> int:
         return max(1, min(int(count), self._at_most))
 
 
 def _on_one_blas_thread(work: Callable[[_Task], _Result], task: _Task) -> _Result:
-    """A worker process has its own BLAS, which the caller's limit does not reach."""
+    """The caller's limit reaches neither another process, nor with MKL another thread."""
     with single_threaded_blas():
         return work(task)
 

@@ -111,7 +111,7 @@ def _take_step(work: Workspace, step_size: float, momentum: float, weight_decay:
 
 
 @_cached_on_disk
-def run_leg(
+def run_segment(
     work: Workspace,
     network_scale: float,
     inputs: Floats,
@@ -124,6 +124,7 @@ def run_leg(
     step_sizes: Floats,
     momenta: Floats,
     weight_decay: float,
+    last_gradient: bool,
     risks: Floats,
     largest_slopes: Floats,
     predictions: Floats,
@@ -169,7 +170,7 @@ def run_leg(
                     grad_output = work.grad_outputs[offset, 0]
                     for column in range(work.tile.shape[1]):
                         work.tile[offset, column] *= grad_output
-            if step < steps:
+            if step < steps or last_gradient:
                 backward(work, count)
         risks[step], largest_slopes[step] = risk, largest_derivative
 

@@ -1,5 +1,7 @@
 """A PyTorch module as a model."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -7,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import nn
 
-from stablegd.backends.leg import Leg, LegResult, Rows
-from stablegd.backends.pytorch import passes, tangent
+from stablegd.backends.pytorch import passes
 from stablegd.backends.pytorch.network import Network
 from stablegd.backends.pytorch.passes import Passes
 from stablegd.backends.pytorch.probe import Layout, laid_out
@@ -117,12 +118,7 @@ class TorchModel(Model):
 
     def tangent_block(self, inputs: Packed, others: Packed) -> Floats:
         layout = self.read(inputs)[0].layout
-        return tangent.tangent_block(self.network, layout, self.parameters, inputs, others)
-
-    def advance(self, rows: Rows, leg: Leg) -> LegResult:
-        # The rows of a run were probed when it was posed, perhaps in another process.
-        layout = self.layout if self.n_outputs else self.read(rows.inputs)[0].layout
-        return passes.advance(self.network, layout, rows, leg)
+        return passes.tangent_block(self.network, layout, self.parameters, inputs, others)
 
     def _passes(self, X: object) -> Passes:
         model, rows = self.read(X)

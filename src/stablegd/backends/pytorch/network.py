@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from stablegd.backends.pytorch.settings import plain_recurrence, recording
-from stablegd.backends.pytorch.suitability import require_suitable
 from stablegd.base.arrays import Floats, as_floats, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, position_name
@@ -30,7 +29,6 @@ class Network:
     """
 
     def __init__(self, module: nn.Module, chunk_rows: int | None) -> None:
-        require_suitable(module)
         try:
             with recording():
                 self._module = copy.deepcopy(module)

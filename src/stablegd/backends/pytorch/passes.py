@@ -1,5 +1,6 @@
-"""Forward and backward passes over rows that are already on the device, a chunk at a time."""
+"""A module's derivatives: products with its Jacobian and Hessian, and its tangent kernel."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,18 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stablegd.backends.leg import Leg, LegResult, Rows, Sight, take_steps
-from stablegd.backends.pytorch.network import Network, as_array, joined, pull_back, rows_of
+from stablegd.backends.pytorch.network import Batch, Network, as_array, joined, pull_back, rows_of
 from stablegd.backends.pytorch.probe import Layout
-from stablegd.backends.pytorch.settings import one_thread, plain_attention, recording
+from stablegd.backends.pytorch.settings import plain_attention, recording
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
 from stablegd.base.rows import Packed
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Operator
 
 # The Hessian keeps the graphs of this much of the forward pass. Each takes about 3 times its share.
 _KEPT_BYTES = 256 << 20
+# Two Jacobians of this size are held at once.
+_JACOBIAN_BYTES = 128 << 20
 
 
 class Passes:
@@ -58,28 +61,6 @@ class Passes:
             free = torch.zeros_like(outputs, requires_grad=True)
             gradient = pull_back([outputs], weights, [free], differentiable=True)
             yield as_array(_second_pass(gradient, [free], parts)[0])
-
-
-def advance(network: Network, layout: Layout, rows: Rows, leg: Leg) -> LegResult:
-    """Advance a run with one forward and one backward pass over the trained rows at each step."""
-    targets, shares = rows.targets[leg.trained_rows], rows.weights[leg.trained_rows]
-
-    def look(parameters: Floats, last: bool) -> Sight:
-        weights, gradient = network.leaves(parameters), np.zeros(len(parameters))
-        fitted, slopes = np.empty((2, len(targets), layout.n_outputs))
-        for chunk in trained.chunks:
-            outputs = trained.outputs(weights, chunk)
-            fitted[chunk] = as_array(outputs)
-            slopes[chunk] = rows.loss.first(fitted[chunk], targets[chunk])
-            if not last:
-                gradient += trained.pull(outputs, weights, shares[chunk, None] * slopes[chunk])
-            del outputs  # or two chunks' graphs would be held at once
-        return Sight(fitted, slopes, watched.predictions(weights), lambda: gradient)
-
-    with recording(), one_thread():
-        trained = Passes(network, layout, rows.inputs[leg.trained_rows])
-        watched = Passes(network, layout, rows.inputs[leg.watched_rows])
-        return take_steps(look, rows, leg, layout.n_outputs)
 
 
 def hessian_operator(
@@ -140,3 +121,54 @@ def _second_pass(
             f"PyTorch has no second derivative of this module or its loss ({error}). Replace that "
             "layer or loss, or freeze the layer and every one before it."
         ) from error
+
+
+def tangent_block(
+    network: Network, layout: Layout, parameters: Floats, inputs: Packed, others: Packed
+) -> Floats:
+    """Return J(inputs)·J(others)ᵀ, shaped (n, k, n′, k).
+
+    The products are taken in float64, so the kernel of a float32 module is still semidefinite.
+    """
+    k = layout.n_outputs
+    each = k * (parameters.nbytes + layout.row_bytes)
+    require_memory(3 * each, f"The Jacobian of one row's {k:,} outputs", "Use a smaller model.")
+    size = max(1, min(_JACOBIAN_BYTES // each, network.chunk_rows or _JACOBIAN_BYTES))
+    block, symmetric = np.empty((len(inputs), k, len(others), k)), others is inputs
+    with recording(), plain_attention:
+        weights = network.leaves(parameters)
+        for top in range(0, len(inputs), size):
+            rows = slice(top, top + size)
+            first = _jacobian(network, weights, inputs[rows], k)
+            for left in range(top if symmetric else 0, len(others), size):
+                columns, same = slice(left, left + size), symmetric and left == top
+                second = first if same else _jacobian(network, weights, others[columns], k)
+                part = (first @ second.T).reshape(len(first) // k, k, -1, k)
+                block[rows, :, columns] = part
+                if symmetric:
+                    block[columns, :, rows] = part.transpose(2, 3, 0, 1)
+    return block
+
+
+def _jacobian(network: Network, weights: Sequence[Tensor], rows: Packed, k: int) -> Floats:
+    """Return ∂f/∂w, shaped (n·k, p)."""
+    batch = network.batch(rows)
+
+    def of_one_row(values: Sequence[Tensor], row: Batch) -> Tensor:
+        alone = {key: x[None] for key, x in row.items()} if isinstance(row, dict) else row[None]
+        return network.outputs(values, alone).reshape(k)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            constants = [weight.detach() for weight in weights]
+            parts = torch.func.vmap(torch.func.jacrev(of_one_row), (None, 0))(constants, batch)
+    except (InputError, RuntimeError):
+        # torch.func cannot follow every module, such as one that branches on its input.
+        gradients = []
+        for row in range(len(rows)):
+            outputs = network.outputs(weights, rows_of(batch, slice(row, row + 1))).reshape(k)
+            units = torch.eye(k, dtype=outputs.dtype, device=outputs.device)
+            gradients += [pull_back([outputs], weights, [unit]) for unit in units]
+        parts = [torch.stack(column) for column in zip(*gradients, strict=True)]
+    return as_array(torch.cat([part.reshape(len(rows) * k, -1) for part in parts], dim=1))

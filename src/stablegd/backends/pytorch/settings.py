@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stablegd.base.shared_setting import SharedSetting
+from stablegd.base.threads import SharedSetting
 
 
 @contextmanager

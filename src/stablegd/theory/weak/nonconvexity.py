@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stablegd.backends.leg import Leg, Rows, advance
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.models.examples import HasOwnPrecision
 from stablegd.theory.bound import Hypothesis
 from stablegd.theory.weak.comparison import Point
 from stablegd.theory.weak.premises import risk_rounding, unless_refuted
+from stablegd.training.replay import Replay
 from stablegd.training.run import Run
 
 Nonconvexity = Callable[[Floats], float]
@@ -26,29 +26,27 @@ def mean_nonconvexity(
     The proof uses the assumption only as R(u) ≥ R_s + ⟨∇R_s, u − w_s⟩ − G(u − w_s)/2, which is
     tested on the way. The replay is in float64, and holds one iterate at a time.
     """
-    n = len(run.X)
-    rows = Rows(run.X, run.y.reshape(n, -1), np.full(n, 1 / n), run.loss)
-    every_row, targets = np.arange(n), np.array([point.model.parameters for point in points])
+    replay = Replay(run, dtype=np.float64)
+    targets = np.array([point.model.parameters for point in points])
     risks = np.array([point.risk for point in points])
     totals, survives = np.full((len(points), run.steps + 1), np.inf), np.full(run.steps + 1, True)
     totals[:, 0], evidence = 0.0, ""
-    weights: Floats = np.array(run.start.parameters, dtype=np.float64)
     precision = run.start.precision if isinstance(run.start, HasOwnPrecision) else np.float64
     for step, step_size in enumerate(run.step_sizes):
-        leg = Leg(weights, every_row, every_row[:0], run.step_sizes[step : step + 1])
-        after, offsets = advance(run.start, rows, leg), targets - weights
-        if not np.isfinite(after.parameters).all():
+        weights, offsets = replay.parameters, targets - replay.parameters
+        replay.advance_to(step + 1)
+        if not np.isfinite(replay.parameters).all():
             break
         allowed = np.array([_evaluate(nonconvexity, offset.copy()) for offset in offsets])
         totals[:, step + 1] = totals[:, step] + allowed
         if step_size > 0 and not evidence:
-            rise = offsets @ (weights - after.parameters) / step_size
+            rise = offsets @ (weights - replay.parameters) / step_size
             rounding = risk_rounding(run.train_risk[0] + np.abs(risks) + np.abs(rise), run.dtype)
             # The gradient is recovered from two iterates, so it carries their rounding over η.
             rounding += (
                 np.abs(offsets) @ np.spacing(np.abs(weights).astype(precision)) * 2 / step_size
             )
-            shown = 2 * (after.risks[0] + rise - risks - rounding)
+            shown = 2 * (replay.risks[0] + rise - risks - rounding)
             if (shown > allowed).any():
                 worst = int(np.argmax(shown - allowed))
                 survives[step + 1] = False
@@ -56,7 +54,6 @@ def mean_nonconvexity(
                     f"From step {step:,} to {points[worst].origin}, the risk shows that G is at "
                     f"least {shown[worst]:.4g}, but it is {allowed[worst]:.4g}. Declare a larger G."
                 )
-        weights = after.parameters
     statement = "uᵀ∇²R·u ≥ −G(u), on a convex set that holds the run and the comparison points"
     claim = Hypothesis(statement, "assumed", "G was declared with nonconvexity.", run.steps)
     means = totals / np.maximum(np.arange(run.steps + 1), 1)

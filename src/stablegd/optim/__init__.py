@@ -1,0 +1,1 @@
+"""How weights move: the Algorithm, and the optimisers that work on arrays."""

@@ -1,7 +1,0 @@
-"""Another path to `hessian`."""
-
-import sys
-
-from stablegd.spectrum import hessian
-
-sys.modules[__name__] = hessian
