@@ -48,6 +48,17 @@ def test_the_report_is_the_command_s_but_advises_arguments(analysis, tmp_path):
         analysis.report(tmp_path / "X")
 
 
+def test_a_longer_run_continues_the_short_one(analysis, monkeypatch):
+    monkeypatch.setattr("stablegd.apps.analyse.runs._CHEAP_ROW_STEPS", 0)
+    monkeypatch.setattr("stablegd.apps.analyse.runs._FIRST_STEPS", 4)
+    heard = []
+    continued = analyse(X, Y, **SMALL, progress=lambda *told: heard.append(told))
+    steps = [done for stage, done, _ in heard if stage == "Training"]
+    assert ("Training", 4, 4) in heard
+    assert steps == sorted(steps)
+    np.testing.assert_array_equal(continued.main.held_out.risk, analysis.main.held_out.risk)
+
+
 def test_a_frame_of_any_types_is_matched_by_position_and_left_unchanged():
     whole = pd.array([None, *range(28), 40], dtype="Int64")
     frame = pd.DataFrame({"a": X[:, 0], "n": whole, "c": ["p", "q", None] * 10}, range(30, 0, -1))

@@ -4,22 +4,15 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import command
 
 import stablegd as sg
-from stablegd.cli.main import main
 
 QUICK = ["--width", "32", "--steps", "40"]
 HOSTILE = "<script>alert(1)</script>$x_"
-
-
-def command(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main([str(argument) for argument in arguments])
-    return stop.value.code
 
 
 def write_table(path, names, columns):
@@ -242,14 +235,14 @@ def test_bad_paths_are_refused_and_nothing_is_lost(table, tmp_path, capsys):
 @pytest.mark.usefixtures("unrendered")
 def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, monkeypatch, capsys):
     (tmp_path / "summary.json").write_text("earlier")
-    opened = Path.open
+    synced = []
 
-    def fail_on_the_page(path, *arguments, **options):
-        if path.name == "report.html" and path.parent.is_relative_to(tmp_path):
+    def fail_on_the_last_file(descriptor):
+        synced.append(descriptor)
+        if len(synced) == 3:
             raise OSError(28, "No space left on device")
-        return opened(path, *arguments, **options)
 
-    monkeypatch.setattr(Path, "open", fail_on_the_page)
+    monkeypatch.setattr(os, "fsync", fail_on_the_last_file)
     assert command("analyse", table, "--out", tmp_path, *QUICK) == 1
     assert "No space left" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -129,12 +128,12 @@ def test_ctrl_c_says_when_nothing_was_kept(tmp_path, monkeypatch, capsys, saving
 
 
 def test_ctrl_c_while_the_files_are_moved_leaves_them_all(tmp_path, monkeypatch):
-    def pressing(self, target):
+    def pressing(source, target):
         monkeypatch.undo()
-        self.replace(target)
+        os.replace(source, target)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Path, "replace", pressing)
+    monkeypatch.setattr(os, "replace", pressing)
     with pytest.raises(KeyboardInterrupt):
         write_files(tmp_path, {"a": "1", "b": "2"})
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "1", "b": "2"}

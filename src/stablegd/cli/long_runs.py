@@ -79,7 +79,7 @@ def _cluster(address: str) -> Iterator[None]:
     # Dask logs a traceback for each failure that we report in one line.
     with _level(logging.getLogger("distributed"), logging.CRITICAL + 1):
         try:
-            # A Client would wait for ever at a port where some other program stays silent.
+            # A Client's timeout does not cover its handshake, so a silent port would hang it.
             asyncio.run(asyncio.wait_for(_greet(address), _SECONDS_TO_CONNECT))
             client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
         except Exception as error:  # what answers may be anything

@@ -25,7 +25,7 @@ from stablegd.apps.report.page import render
 from stablegd.apps.report.records import FORMAT_VERSION, plain_values
 from stablegd.apps.report.words import argument, number
 from stablegd.apps.scores import Score, baseline_scores, score
-from stablegd.base.arrays import Floats, as_count, as_positive
+from stablegd.base.arrays import Floats, Indices, as_count, as_positive
 from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import (
     ConvergenceWarning,
@@ -320,7 +320,7 @@ def _verdict(bound: Bound) -> str:
 def _summary_json(analysis: Analysis) -> str:
     """Return the findings, the settings and every bound, as strict JSON."""
     run, held_out, target = analysis.main.run, analysis.main.held_out, analysis.data.target
-    best, error = held_out.best_step, "error_rate" if target.classes else "rmse"
+    best, error = held_out.best_step, "held_out_error_rate" if target.classes else "held_out_rmse"
     estimate, certified = analysis.estimate, analysis.certified_risk
     summary = {
         "format_version": FORMAT_VERSION,
@@ -337,13 +337,9 @@ def _summary_json(analysis: Analysis) -> str:
         "train_risk": run.train_risk[best],
         "held_out_risk": held_out.risk[best],
         "held_out_kind": held_out.kind,
-        f"held_out_{error}": analysis.network.error,
+        error: analysis.network.error,
         "baselines": {
-            name: {
-                "kind": "measured",
-                "held_out_risk": score.risk,
-                f"held_out_{error}": score.error,
-            }
+            name: {"kind": "measured", "held_out_risk": score.risk, error: score.error}
             for name, score in (("linear", analysis.linear), ("constant", analysis.constant))
         },
         "estimate": {
@@ -386,20 +382,10 @@ def _summary_json(analysis: Analysis) -> str:
 
 
 def _bounds(one: AnalysedRun) -> list[dict[str, Any]]:
+    keys = "name", "source", "quantity", "side", "value", "applies", "applies_through", "vacuous"
     return [
-        {
-            "kind": "bound",
-            "name": bound.name,
-            "source": bound.source,
-            "quantity": bound.quantity,
-            "side": bound.side,
-            "value": bound.value,
-            "applies": bound.applies,
-            "applies_through": bound.applies_through,
-            "vacuous": bound.vacuous,
-            "constants": dict(bound.constants),
-            "hypotheses": [asdict(hypothesis) for hypothesis in bound.hypotheses],
-        }
+        {"kind": "bound", **{key: getattr(bound, key) for key in keys}}
+        | {"constants": dict(bound.constants), "hypotheses": list(map(asdict, bound.hypotheses))}
         for bound in one.bounds
     ]
 
@@ -409,12 +395,11 @@ def _curves_csv(analysis: Analysis) -> str:
     main, entries = analysis.main.run, analysis.main.run.steps + 1
     columns: dict[str, list[str]] = {"step": [str(step) for step in range(entries)]}
 
-    def add(name: str, values: ArrayLike | None, steps: ArrayLike | None = None) -> None:
-        numbers = np.asarray([] if values is None else values, dtype=float)[:entries]
+    def add(name: str, values: ArrayLike | None, steps: Indices | None = None) -> None:
         filled = np.full(entries, np.nan)
-        filled[
-            np.arange(len(numbers)) if steps is None or values is None else np.asarray(steps)
-        ] = numbers
+        if values is not None:
+            numbers = np.asarray(values, dtype=float)[:entries]
+            filled[np.arange(len(numbers)) if steps is None else steps] = numbers
         if np.isfinite(filled).any():
             columns[name] = [repr(cell) if math.isfinite(cell) else "" for cell in filled.tolist()]
 

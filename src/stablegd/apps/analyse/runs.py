@@ -19,6 +19,7 @@ from stablegd.models.two_layer import TwoLayerNet
 from stablegd.stability.estimate import LeaveOneOutEstimate, estimate_leave_one_out
 from stablegd.theory.bound import Bound
 from stablegd.theory.evaluate import bounds
+from stablegd.theory.weak.bounds import mean_of_steps
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
 from stablegd.training.neighbours import KFold, LeaveOneOut, twin_numbers
 from stablegd.training.run import Run
@@ -103,21 +104,17 @@ def analyse_run(run: Run[TwoLayerNet], estimate: LeaveOneOutEstimate) -> Analyse
     else:
         text, predictions = f"measured by {name}", source.held_out_predictions
         risk, gap = source.held_out_risk, source.gap
-    errors = _mean_so_far(gap), _mean_so_far(run.train_risk) + _mean_so_far(gap)
+    errors = mean_of_steps(gap), mean_of_steps(run.train_risk) + mean_of_steps(gap)
     distances = source.mean_squared_distance, source.stability
     held_out = HeldOut(kind, name, text, best, predictions, risk, gap, *errors, *distances)
     return AnalysedRun(run, held_out, bounds(run), decompose_error(run))
-
-
-def _mean_so_far(values: Floats) -> Floats:
-    return np.concatenate([values[:1], np.cumsum(values[1:]) / np.arange(1, len(values))])
 
 
 @dataclass
 class Experiment:
     """Trains the runs of one analysis. Bad settings are refused before anything is trained.
 
-    Each call of `train` has its own subfolder of `checkpoint_folder`, whose name must not change.
+    Each run has its own subfolder of `checkpoint_folder`, whose name must not change.
     """
 
     start: TwoLayerNet
@@ -159,7 +156,12 @@ class Experiment:
         runs: list[Run[TwoLayerNet]] = []
 
         def estimate_through(last: int) -> tuple[Run[TwoLayerNet], LeaveOneOutEstimate]:
-            runs.append(run := descend(f"look-{len(runs) + 1}", steps=last))
+            subfolder = f"look-{len(runs) + 1}"
+            if shorter := [run for run in runs if run.steps <= last]:
+                run = shorter[-1].resume(last, **self._controls("Training", subfolder))
+            else:
+                run = descend(subfolder, steps=last)
+            runs.append(run)
             self._refuse_divergence(run)
             told = partial(self.progress, "Estimating leave-one-out")
             return run, estimate_leave_one_out(

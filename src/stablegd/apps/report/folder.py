@@ -1,13 +1,13 @@
-"""Write a set of files so that none is ever left half-written."""
+"""The output folder: check it before the work, and write it whole afterwards."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from stablegd.apps.report.words import argument
 from stablegd.base.errors import InputError
+from stablegd.base.files import write_atomically
 
 
 def check_folder(folder: Path, names: Iterable[str], source: Path | None = None) -> None:
@@ -43,28 +43,10 @@ def check_file(path: Path, sources: Iterable[Path]) -> Path:
 
 
 def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
-    """Write every file in full to one side, and only then move them all into place."""
+    """Write files into a folder, which is made if need be. None is ever left half-written."""
     with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
-            for name, content in files.items():
-                encoded = content.encode(errors="replace") if isinstance(content, str) else content
-                with Path(staging, name).open("wb") as stream:
-                    stream.write(encoded)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-            try:
-                _move(files, Path(staging), folder)
-            except KeyboardInterrupt:
-                # Stopping here would leave new files beside old ones.
-                _move(files, Path(staging), folder)
-                raise
-
-
-def _move(names: Iterable[str], staging: Path, folder: Path) -> None:
-    for name in names:
-        if (staging / name).exists():
-            (staging / name).replace(folder / name)
+        write_atomically({folder / name: content for name, content in files.items()})
 
 
 def _same(path: Path, source: Path | None) -> bool:
