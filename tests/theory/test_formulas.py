@@ -128,6 +128,10 @@ for n, power in ((33, 4), (32, 3)):
     gap = 4 * 9 / n * (0.1 * exp(a) + 0.1)
     pin(weak.pointwise_gap, K, np.full(2, 0.1), n, array([2]), array([0.3]), equals=gap)
 
+# Both printed theorems near their limits: 2ηε = 0.8 < 1, and a_s = 0.4 + 0.5⁸ < ½.
+pin(weak.exponential_gap, K, 0.8, 4, 2, equals=2 * 0.8 * 9 / 4 * (1 + exp(0.4 / 0.2)))
+pin(weak.pointwise_gap, K, array([0.5]), 100, array([1]), array([0.3]), equals=4 * 9 / 100 * 0.5)
+
 # Lemmas 3 and 4, and Theorem 2 with ‖u − w₀‖² = 9 and Δ_t = 4
 pin(weak.squared_distance_from_start, 3, 5, array(0.5), equals=3 * 5 / (1 - 0.5 / 2))
 pin(weak.optimisation_error, 9, 5, 0.6, equals=9 / (2 * 5) + 0.6 / 2)
@@ -216,3 +220,8 @@ def test_no_formula_lacks_a_case():
 @pytest.mark.parametrize(("distance", "expected"), [(3.0, inf), (0.0, 0.0)])
 def test_the_excess_risk_before_any_step(distance, expected):
     assert shallow.excess_risk(C, 450, 0.0, distance, 0.5) == expected
+
+
+def test_the_printed_theorems_give_nothing_past_their_limits():
+    assert weak.exponential_gap(K, 1.2, 4, 2) == inf
+    assert weak.pointwise_gap(K, array([0.5]), 100, array([1]), array([0.4])) == inf
