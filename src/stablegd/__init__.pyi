@@ -1,8 +1,10 @@
 """The public names. `__init__.py` reads this list, and so do type checkers."""
 
+from .apps.analyse.analysis import Analysis as Analysis, analyse as analyse
 from .apps.studies.study import StudyResult as StudyResult, study as study
 from .apps.studies.teacher import Teacher as Teacher
 from .backends.pytorch.entry import from_torch as from_torch
+from .backends.pytorch.model import TorchModel as TorchModel
 from .base.errors import (
     ConvergenceWarning as ConvergenceWarning,
     DataWarning as DataWarning,
@@ -26,12 +28,16 @@ from .models.two_layer import TwoLayerNet as TwoLayerNet
 from .monitor.monitor import Monitor as Monitor
 from .optim.algorithm import Algorithm as Algorithm
 from .spectrum.hessian import Curvature as Curvature, curvature as curvature
-from .spectrum.limit import limit_kernel as limit_kernel
+from .spectrum.limit import LimitKernel as LimitKernel, limit_kernel as limit_kernel
 from .spectrum.tangent import tangent_kernel as tangent_kernel
 from .stability.along_run import curvature_along as curvature_along
-from .stability.estimate import estimate_leave_one_out as estimate_leave_one_out
+from .stability.audit import Audit as Audit
+from .stability.estimate import (
+    LeaveOneOutEstimate as LeaveOneOutEstimate,
+    estimate_leave_one_out as estimate_leave_one_out,
+)
 from .theory.bound import Bound as Bound, Hypothesis as Hypothesis
-from .theory.certificate import certify as certify
+from .theory.certificate import Certificate as Certificate, certify as certify
 from .theory.checking import (
     CheckResult as CheckResult,
     Counterexample as Counterexample,

@@ -179,7 +179,7 @@ def test_a_module_that_diverges_is_given_a_step_that_works():
 
 
 def test_without_pytorch_the_error_names_the_extra():
-    program = "import sys, stablegd as sg; sg.curvature, sg.from_torch, sg.bounds\n"
+    program = "import sys, stablegd as sg; from stablegd import *\n"
     program += "assert 'torch' not in sys.modules; sys.modules['torch'] = None; sg.from_torch(0)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stderr.strip().endswith("pip install 'stablegd[torch]'")

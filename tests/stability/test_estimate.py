@@ -142,7 +142,7 @@ def test_an_estimate_that_blows_up_is_infinite_and_not_trusted():
     assert estimate.best_step <= estimate.trusted_through < 5
 
 
-def test_twins_are_warned_of_and_bad_requests_refused():
+def test_duplicates_are_warned_of_and_bad_requests_refused():
     X, y, _ = standard_table(10, 3)
     run = sg.train(sg.TwoLayerNet.random(4, 8), X[[0, 0, 1, 2]], y[[0, 0, 1, 2]], steps=0)
     with pytest.warns(UserWarning, match="1 row.s. repeat"):

@@ -50,19 +50,19 @@ class Layers:
         ]
         return self.scale * np.concatenate(parts)
 
-    def push(self, inputs: Floats, direction: Floats) -> Floats:
+    def jvp(self, inputs: Floats, direction: Floats) -> Floats:
         """Return J·direction, shaped (n, k), a few rows at a time."""
         parts = [
-            Jacobian(self, inputs[rows]).push(direction)
+            Jacobian(self, inputs[rows]).jvp(direction)
             for rows in chunks(len(inputs), len(self.hidden))
         ]
         return np.concatenate(parts)
 
-    def pull(self, inputs: Floats, coefficients: Floats) -> Floats:
+    def vjp(self, inputs: Floats, coefficients: Floats) -> Floats:
         """Return Jᵀ·coefficients (p,), for coefficients (n, k), a few rows at a time."""
         total = np.zeros(self.hidden.size + (self.output.size if self.both else 0))
         for rows in chunks(len(inputs), len(self.hidden)):
-            total += Jacobian(self, inputs[rows]).pull(coefficients[rows])
+            total += Jacobian(self, inputs[rows]).vjp(coefficients[rows])
         return total
 
 
@@ -74,7 +74,7 @@ class Jacobian:
         self._slopes = layers.tabulate(layers.activation.first, inputs)
         self._values = layers.tabulate(layers.activation.value, inputs) if layers.both else None
 
-    def push(self, direction: Floats) -> Floats:
+    def jvp(self, direction: Floats) -> Floats:
         """Return J·direction, shaped (n, k)."""
         hidden, output = self._layers.split(direction)
         columns = [
@@ -86,7 +86,7 @@ class Jacobian:
             change += self._values @ output
         return np.asarray(self._layers.scale * change)
 
-    def pull(self, coefficients: Floats) -> Floats:
+    def vjp(self, coefficients: Floats) -> Floats:
         """Return Jᵀ·coefficients (p,), for coefficients (n, k)."""
         layers = self._layers
         hidden = np.zeros_like(layers.hidden)
@@ -152,7 +152,7 @@ def hessian_operator(layers: Layers, residuals: Residuals) -> Operator:
     )
 
     def product(direction: Floats) -> Floats:
-        gauss_newton = jacobian.pull(residuals.second_product(jacobian.push(direction)))
+        gauss_newton = jacobian.vjp(residuals.second_product(jacobian.jvp(direction)))
         moved = np.einsum("jab,jb->ja", blocks, np.hstack(layers.split(direction)))
         return gauss_newton + layers.join(moved[:, :d], moved[:, d:])
 
@@ -204,9 +204,9 @@ def _residual_blocks(
     lower = np.zeros((len(hidden), len(first)))
     for rows in chunks(len(inputs), max(len(hidden), len(first), d * k)):
         sums, x, g = hidden @ inputs[rows].T, coordinates[rows], slopes[rows]
-        bends = layers.activation.second(sums) * (output @ g.T)
+        seconds = layers.activation.second(sums) * (output @ g.T)
         columns = np.ascontiguousarray(x.T)
-        lower += bends @ np.concatenate([columns[a] * columns[: a + 1] for a in range(d)]).T
+        lower += seconds @ np.concatenate([columns[a] * columns[: a + 1] for a in range(d)]).T
         if layers.both:
             mixed = x[:, :, None] * g[:, None, :]
             blocks[:, :d, d:] += np.tensordot(layers.activation.first(sums), mixed, axes=1)
@@ -218,8 +218,8 @@ def _residual_blocks(
 def _hessian_by_rows(layers: Layers, residuals: Residuals) -> Operator:
     """Both parts share one product with the inputs on the way in, and one on the way out."""
     inputs, slopes, phi = residuals.inputs, residuals.slopes, layers.activation
-    firsts, bends = layers.tabulate(phi.first, inputs), layers.tabulate(phi.second, inputs)
-    bends *= slopes @ layers.output.T
+    firsts, seconds = layers.tabulate(phi.first, inputs), layers.tabulate(phi.second, inputs)
+    seconds *= slopes @ layers.output.T
     values = layers.tabulate(phi.value, inputs) if layers.both else None
 
     def product(direction: Floats) -> Floats:
@@ -236,7 +236,7 @@ def _hessian_by_rows(layers: Layers, residuals: Residuals) -> Operator:
             left, right = np.hstack([left, slopes]), np.hstack([right, output])
         np.matmul(left, right.T, out=table)
         table *= firsts
-        sums *= bends
+        sums *= seconds
         sums += table
         return layers.scale * layers.join(sums.T @ inputs, moved)
 

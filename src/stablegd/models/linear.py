@@ -32,6 +32,9 @@ class LinearModel(Model):
     """f(x) = x @ coefficients, for coefficients (d,) or (d, k).
 
     There is no intercept; append a constant column to the inputs for one.
+
+    Attributes:
+        coefficients: (d,), or (d, k) for k outputs.
     """
 
     coefficients: Floats

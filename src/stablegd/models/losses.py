@@ -111,7 +111,11 @@ class RobustLoss(Loss, ABC):
 
 
 class PseudoHuber(RobustLoss):
-    """k²(√(1 + e²/k²) − 1), with e = f − y and k = scale."""
+    """k²(√(1 + e²/k²) − 1), with e = f − y and k = scale.
+
+    Attributes:
+        scale: The error at which the loss turns from quadratic to linear.
+    """
 
     name = "pseudo_huber"
 
@@ -134,7 +138,11 @@ class PseudoHuber(RobustLoss):
 
 
 class LogCosh(RobustLoss):
-    """k²·ln cosh(e/k), with e = f − y and k = scale."""
+    """k²·ln cosh(e/k), with e = f − y and k = scale.
+
+    Attributes:
+        scale: The error at which the loss turns from quadratic to linear.
+    """
 
     name = "log_cosh"
 

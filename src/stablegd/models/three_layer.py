@@ -64,7 +64,7 @@ class ThreeLayerNet(Model):
     Immutable. The first activation is linear and the middle layer is frozen. The parameter vector
     is `first.ravel()` followed by `output.ravel()`. There is no default step: give `train` one.
 
-    Args:
+    Attributes:
         first: (first_width, d).
         middle: (width, first_width).
         output: (width,) or, for k outputs, (width, k).
@@ -119,7 +119,15 @@ class ThreeLayerNet(Model):
         """Draw standard normal first and middle layers, and output weights of ±1.
 
         Neuron j + width/2 repeats neuron j's middle weights with the opposite output, so f = 0 at
-        the start. `first_width` defaults to `width`.
+        the start.
+
+        Args:
+            n_features: The number of inputs.
+            width: The number of hidden neurons, which must be even.
+            seed: Draws the weights.
+            first_width: The size of the linear first layer. The default is `width`.
+            activation: As for the class.
+            scaling: As for the class.
         """
         n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
         first_width = width if first_width is None else as_count(first_width, "first_width")
@@ -200,12 +208,12 @@ class ThreeLayerNet(Model):
 
     def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
         inputs, lifted = as_inputs(X, self.n_features), self._lift(direction)
-        return self._shaped(self.layers.push(inputs, lifted))
+        return self._shaped(self.layers.jvp(inputs, lifted))
 
     def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
         inputs = as_inputs(X, self.n_features)
         columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
-        return self._lower(self.layers.pull(inputs, columns))
+        return self._lower(self.layers.vjp(inputs, columns))
 
     def hessian_operator(
         self,

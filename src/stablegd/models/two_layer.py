@@ -45,7 +45,7 @@ class TwoLayerNet(Model):
 
     There are no biases; append a constant column to the inputs for them.
 
-    Args:
+    Attributes:
         hidden: (width, d).
         output: (width,) or, for k outputs, (width, k).
         activation: "tanh", "sigmoid", "erf", "softplus" or "gelu".
@@ -102,6 +102,15 @@ class TwoLayerNet(Model):
         """Draw standard normal hidden weights and output weights of ±1, in cancelling pairs.
 
         Neuron j + width/2 repeats neuron j with the opposite output, so f = 0 at the start.
+
+        Args:
+            n_features: The number of inputs.
+            width: The number of hidden neurons, which must be even.
+            seed: Draws the weights.
+            activation: As for the class.
+            scaling: As for the class.
+            trained: As for the class.
+            n_outputs: The number of outputs, such as one for each class.
         """
         n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
         n_outputs = as_count(n_outputs, "n_outputs")
@@ -174,12 +183,12 @@ class TwoLayerNet(Model):
     def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
         inputs = as_inputs(X, self.n_features)
         vector = as_vector(direction, self.parameters.size, "direction")
-        return self._shaped(self.layers.push(inputs, vector))
+        return self._shaped(self.layers.jvp(inputs, vector))
 
     def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
         inputs = as_inputs(X, self.n_features)
         columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
-        return self.layers.pull(inputs, columns)
+        return self.layers.vjp(inputs, columns)
 
     def hessian_operator(
         self,

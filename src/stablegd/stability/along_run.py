@@ -19,7 +19,14 @@ def curvature_along(
     max_products: int = 3000,
     n_jobs: int | None = None,
 ) -> list[Curvature]:
-    """Measure the full run's `curvature` on its training data, at each of `run.checkpoints`."""
+    """Measure the full run's `curvature` on its training data, at each of `run.checkpoints`.
+
+    Args:
+        run: What `train` returned. Its own loss and row weights are used.
+        tolerance: As for `curvature`.
+        max_products: As for `curvature`.
+        n_jobs: The number of threads. None means all cores.
+    """
     require_run(run)
     measure = partial(
         curvature,

@@ -21,7 +21,8 @@ class Audit:
 
     Attributes:
         rows: The rows whose left-out runs were trained.
-        measured_risk, estimated_risk: (steps + 1,), the mean left-out loss of those rows.
+        measured_risk: (steps + 1,), the mean left-out loss of those rows in the real runs.
+        estimated_risk: The same by the estimate.
         kernel_drift: At each of the run's checkpoints, ‖K − K₀‖/‖K₀‖ in the Frobenius norm,
             measured on up to 128 evenly spaced rows. The estimate takes it to be 0.
     """

@@ -39,7 +39,9 @@ class LeaveOneOutEstimate:
         risk: (steps + 1,), the mean loss of each row under the run without it. It is infinite
             where the estimate has blown up.
         predictions: (steps + 1, n), each row's prediction by that run.
-        mean_squared_distance, stability: At each of the run's checkpoints, as a `Run` defines them.
+        mean_squared_distance: At each of the run's checkpoints, the mean of ‖w_i − w‖².
+        stability: At the same steps, the mean of ‖w_i − w_j‖² over pairs of left-out runs.
+        audit: The estimate beside real runs, on a few rows.
     """
 
     risk: Floats
@@ -65,7 +67,9 @@ class LeaveOneOutEstimate:
     def influence(self, X: object, step: int | None = None) -> Floats:
         """Estimate how the prediction at X would change if each training row were left out.
 
-        It replays the run up to `step`, which is `best_step` by default.
+        Args:
+            X: One input shaped like a row, or several.
+            step: The run is replayed up to this step. The default is `best_step`.
 
         Returns:
             (n,) for one input shaped like a row, and (q, n) for q inputs in the form of the run's.
@@ -109,9 +113,9 @@ def estimate_leave_one_out(
     """Estimate every left-out run from the full one, and audit that against a few real ones.
 
     The run must be plain descent on a model with one output. It needs no neighbours.
-    docs/single-run.md derives the method.
 
     Args:
+        run: What `train` returned.
         audit_rows: The rows to train exactly. The default is 6 at random, and the 2 others whose
             estimated runs end furthest from the full one.
         seed: Draws those rows, and the pivots of the kernel's low-rank factor.
@@ -137,7 +141,7 @@ def estimate_leave_one_out(
         f"Estimating {n:,} left-out runs for {run.steps:,} steps",
         "Use fewer steps or fewer rows.",
     )
-    _warn_of_twins(run)
+    _warn_of_duplicates(run)
     total, done = run.steps * (1 + len(chosen) + influential), 0
 
     def together(runs: Sequence[LinearisedRuns | Replay]) -> Iterator[tuple[slice, list[Floats]]]:
@@ -191,20 +195,22 @@ def _mean_loss(run: Run[Any], predictions: Floats, rows: Indices) -> Floats:
 
 def _negligible_eigenvalue(run: Run[Any]) -> float:
     """A direction of K with eigenvalue λ decays by about λ·g″·Σ_t η_t/n over the run."""
-    if np.isinf(bend := run.loss.suprema[1]):
+    if np.isinf(curvature := run.loss.suprema[1]):
         # A user's loss declares no bound on g″, so the largest at the checkpoints stands in.
         fitted = np.array([m.predict(run.X).reshape(-1, 1) for m in run.checkpoint_models])
         targets = run.y.reshape(len(run.X), -1)
-        bend = float(np.abs(run.loss.second_product(fitted, targets, np.ones_like(fitted))).max())
-    rate = bend * float(run.step_sizes.sum()) / len(run.X)
+        curvature = float(
+            np.abs(run.loss.second_product(fitted, targets, np.ones_like(fitted))).max()
+        )
+    rate = curvature * float(run.step_sizes.sum()) / len(run.X)
     return _NEGLIGIBLE_DECAY / rate if rate else np.inf
 
 
-def _warn_of_twins(run: Run[Any]) -> None:
-    twins = twin_numbers(run.X, run.y.reshape(len(run.X), -1))
-    if repeats := len(twins) - len(np.unique(twins)):
+def _warn_of_duplicates(run: Run[Any]) -> None:
+    distinct = twin_numbers(run.X, run.y.reshape(len(run.X), -1))
+    if repeats := len(distinct) - len(np.unique(distinct)):
         warnings.warn(
-            f"{repeats:,} row(s) repeat an earlier one, and a twin left in flatters leave-one-out. "
+            f"{repeats:,} row(s) repeat an earlier one, and a copy left in flatters leave-one-out. "
             "To judge the error, train with neighbours=KFold(10).",
             DuplicateRowsWarning,
             stacklevel=3,

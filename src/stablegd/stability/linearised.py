@@ -41,7 +41,7 @@ class LinearisedRuns:
         n, rank = factor.features.shape
         self._basis, self._features = np.eye(rank), np.ascontiguousarray(factor.features)
         self._eigenvalues: Floats = np.zeros(rank)
-        self._bends: Floats = np.zeros(n)
+        self._curvatures: Floats = np.zeros(n)
         # δ_i is offsets[i] in the basis, plus totals[i] times what the factor misses of ∇f_i.
         self._offsets, self._totals = np.zeros((n, rank)), np.zeros(n)
 
@@ -50,15 +50,17 @@ class LinearisedRuns:
         run, sizes = self._run, self._run.step_sizes[self._replay.step : step]
         fitted, targets = self._replay.advance_to(step), run.y.reshape(len(run.X), -1)
         slopes = run.loss.first(fitted, targets)[..., 0]
-        bends = run.loss.second_product(fitted, targets, np.ones_like(fitted))[..., 0].mean(axis=0)
-        if np.abs(bends - self._bends).sum() > _STALE * np.abs(self._bends).sum():
-            self._decompose(bends)
+        curvatures = run.loss.second_product(fitted, targets, np.ones_like(fitted))[..., 0].mean(
+            axis=0
+        )
+        if np.abs(curvatures - self._curvatures).sum() > _STALE * np.abs(self._curvatures).sum():
+            self._decompose(curvatures)
         changes = np.empty(slopes.shape[::-1])
         _respond(
             self._features,
             self._factor.remainder,
             self._eigenvalues,
-            self._bends,
+            self._curvatures,
             np.ascontiguousarray(slopes.T),
             sizes / len(run.X),
             self._offsets,
@@ -85,12 +87,12 @@ class LinearisedRuns:
         missed = kernel - features @ self._features.T
         return np.asarray(features @ self._offsets.T + missed * self._totals)
 
-    def _decompose(self, bends: Floats) -> None:
-        weighted = self._features * np.sqrt(np.abs(bends))[:, None]
-        concave = weighted[bends < 0]  # only a user's own loss has such rows
+    def _decompose(self, curvatures: Floats) -> None:
+        weighted = self._features * np.sqrt(np.abs(curvatures))[:, None]
+        concave = weighted[curvatures < 0]  # only a user's own loss has such rows
         self._eigenvalues, turn = np.linalg.eigh(weighted.T @ weighted - 2 * concave.T @ concave)
         self._features, self._offsets = self._features @ turn, self._offsets @ turn
-        self._basis, self._bends = self._basis @ turn, bends
+        self._basis, self._curvatures = self._basis @ turn, curvatures
 
 
 @partial(compiled, fastmath={"reassoc", "contract"})
@@ -98,7 +100,7 @@ def _respond(
     features: Floats,
     remainder: Floats,
     eigenvalues: Floats,
-    bends: Floats,
+    curvatures: Floats,
     slopes: Floats,
     rates: Floats,
     offsets: Floats,
@@ -118,7 +120,7 @@ def _respond(
         for step in range(len(rates)):
             # g″·D cancels the row's own share of A, which holds only the part within the basis.
             rate = rates[step]
-            push, change = rate * (slopes[row, step] + bends[row] * change), 0.0
+            push, change = rate * (slopes[row, step] + curvatures[row] * change), 0.0
             for axis in range(len(feature)):
                 moved = (1.0 - rate * eigenvalues[axis]) * offset[axis] + push * feature[axis]
                 offset[axis] = moved

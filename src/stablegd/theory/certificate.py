@@ -60,6 +60,7 @@ def certify(run: Run[Any], *, progress: Callable[[int, int], None] | None = None
     needs no neighbours, and is replayed in float64. The bounds are deterministic, up to rounding.
 
     Args:
+        run: What `train` returned.
         progress: Called with the steps done and the run's steps.
 
     Raises:

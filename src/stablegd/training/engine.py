@@ -146,6 +146,8 @@ class Engine:
     Each method takes effect in one assignment to `state`, so it can be interrupted anywhere.
     """
 
+    state: State
+
     def __init__(self, job: Job, reached: tuple[State, Records] | None = None) -> None:
         """Begin at step 0, or from what the same job reached with fewer steps."""
         self.job, problem = job, job.problem
@@ -199,7 +201,8 @@ class Engine:
             steps = min(steps, self.state.probe_step - self.state.step)
         state = self.state
         begin, end = state.step, state.step + steps
-        runs, held, worst, seconds = [], [], np.zeros(steps + 1), 0.0
+        runs: list[RunState] = []
+        held, worst, seconds = [], np.zeros(steps + 1), 0.0
         for result, took in self._segments(self._segment(begin, end), state.runs, workers):
             worst, seconds = np.maximum(worst, result.risks), seconds + took
             worst[1:][~np.isfinite(result.step_lengths)] = np.inf

@@ -53,7 +53,7 @@ def identify(job: Job) -> Identity:
     ]
     predictions, losses = _probe(problem)
     name = str(getattr(loss, "name", "custom"))
-    parts = {
+    parts: dict[str, Any] = {
         "inputs": _digest(problem.inputs[:n]),
         "loss": f"{name}({loss.scale!r})" if isinstance(loss, RobustLoss) else name,
         "targets": _digest(problem.targets[:n]),

@@ -28,7 +28,10 @@ class Neighbours(ABC):
 class LeaveOneOut(Neighbours):
     """One neighbour for each of `rows` (all rows by default), which drops exactly that row.
 
-    A repeated row leaves its twin in, which flatters the held-out risk; use `KFold` then.
+    A repeated row leaves its copy in, which flatters the held-out risk; use `KFold` then.
+
+    Attributes:
+        rows: The row numbers, or None for all.
     """
 
     rows: Indices | None
@@ -48,6 +51,15 @@ class KFold(Neighbours):
 
     Identical rows share a fold, and so do rows with the same label in `groups`. With `stratify`,
     each of its classes is spread over the folds as evenly as that allows.
+
+    The folds depend on the rows' values as well as on the seed, since the distinct rows are sorted
+    before they are shuffled. Rescaling or editing the data can therefore change every fold.
+
+    Attributes:
+        folds: The number of folds.
+        seed: Shuffles the rows.
+        groups: One label for each row, kept as numbers, or None.
+        stratify: Each row's class, kept as numbers, or None.
     """
 
     folds: int
@@ -95,7 +107,11 @@ class KFold(Neighbours):
 
 @dataclass(frozen=True, eq=False, init=False)
 class LeaveGroupOut(Neighbours):
-    """One neighbour for each distinct label in `groups`, which drops all rows with that label."""
+    """One neighbour for each distinct label in `groups`, which drops all rows with that label.
+
+    Attributes:
+        groups: One label for each row, kept as numbers.
+    """
 
     groups: Indices
 
@@ -114,6 +130,11 @@ class ReplaceOne(Neighbours):
     """The papers' neighbours: neighbour j has the fresh example (X[j], y[j]) in place of rows[j].
 
     By default the examples replace rows 0, 1, 2 and so on.
+
+    Attributes:
+        X: The fresh inputs, in the form of the training inputs.
+        y: Their targets.
+        rows: The row that each replaces.
     """
 
     X: Floats

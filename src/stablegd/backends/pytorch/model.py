@@ -89,7 +89,7 @@ class TorchModel(Model):
     def jacobian_product(self, X: object, direction: ArrayLike) -> Floats:
         vector = as_vector(direction, self.parameters.size, "direction")
         with recording():
-            parts = self._passes(X).push(self.network.leaves(self.parameters), vector)
+            parts = self._passes(X).jvp(self.network.leaves(self.parameters), vector)
             return _shaped(np.concatenate(list(parts)))
 
     def jacobian_transpose_product(self, X: object, coefficients: ArrayLike) -> Floats:
@@ -99,7 +99,7 @@ class TorchModel(Model):
             columns = as_columns(coefficients, *shape, "coefficients")
             total = np.zeros(self.parameters.size)
             for chunk in rows.chunks:
-                total += rows.pull(rows.outputs(weights, chunk), weights, columns[chunk])
+                total += rows.vjp(rows.outputs(weights, chunk), weights, columns[chunk])
             return total
 
     def hessian_operator(

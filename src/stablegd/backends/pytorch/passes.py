@@ -45,11 +45,11 @@ class Passes:
         parts = [as_array(self.outputs(weights, chunk)) for chunk in self.chunks]
         return np.concatenate([np.zeros((0, self.layout.n_outputs)), *parts])
 
-    def pull(self, outputs: Tensor, weights: Sequence[Tensor], coefficients: Floats) -> Floats:
+    def vjp(self, outputs: Tensor, weights: Sequence[Tensor], coefficients: Floats) -> Floats:
         """Return Jᵀ·coefficients (p,) for one chunk."""
         return joined(pull_back([outputs], weights, [self.network.tensor(coefficients)]))
 
-    def push(self, weights: Sequence[Tensor], direction: Floats) -> Iterator[Floats]:
+    def jvp(self, weights: Sequence[Tensor], direction: Floats) -> Iterator[Floats]:
         """Yield J·direction for each chunk, as the derivative of Jᵀ·u in u.
 
         More layers have a second backward pass than have forward-mode derivatives.

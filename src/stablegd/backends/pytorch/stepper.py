@@ -55,7 +55,7 @@ class FullBatchStepper(NumpyStepper):
                 fitted[chunk] = as_array(outputs)
                 slopes[chunk] = rows.loss.first(fitted[chunk], targets[chunk])
                 if with_gradient:
-                    gradient += trained.pull(outputs, weights, row_weights[chunk] * slopes[chunk])
+                    gradient += trained.vjp(outputs, weights, row_weights[chunk] * slopes[chunk])
                 del outputs  # or two chunks' graphs would be held at once
             return ForwardResult(fitted, slopes, watched.predictions(weights), lambda: gradient)
 
