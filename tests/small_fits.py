@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 
 import stablegd as sg
+from stablegd.estimators.networks import Networks
+from stablegd.estimators.predictor import Predictor
 
 SETTINGS = {
     "width": 16,
@@ -22,6 +24,31 @@ def regressor(**changes):
 
 def classifier(**changes):
     return sg.StableClassifier(**SETTINGS | changes)
+
+
+def networks(n_folds, n_inputs, generator, gains=1):
+    """A predictor of random networks."""
+    nets = [
+        sg.TwoLayerNet(gains * generator.normal(size=(6, n_inputs)), generator.normal(size=6))
+        for _ in range(n_folds)
+    ]
+    return Networks(nets[0], tuple(nets), None)
+
+
+class Lines(Predictor):
+    """A predictor that is no network: a random linear function for each fold."""
+
+    cost = 1
+
+    def __init__(self, n_folds, n_inputs, generator):
+        self.slopes = generator.normal(size=(n_folds, n_inputs, 1))
+
+    @property
+    def n_folds(self):
+        return len(self.slopes)
+
+    def predict(self, inputs, fold=None):
+        return inputs @ self.slopes[fold or 0]
 
 
 def curve(n=60, seed=0, noise=0.1):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,18 @@ def test_one_row_in_any_layout_gets_the_estimators_prediction(text, folder, tmp_
     lower, upper = model.predict_interval(row, 0.8)[0]
     expected = {"prediction": model.predict(row)[0], "lower": lower, "upper": upper}
     assert {name: float(cell) for name, (cell,) in columns} == expected
+
+
+def test_a_model_from_the_released_command_reads_and_predicts_as_it_did(tmp_path):
+    """With no header, a unit, a declared missing word and dates that could be month-first."""
+    model = Path(__file__).parents[1] / "fixtures" / "format-1-fit-command.stablegd"
+    columns = predicted(model, "007;1,5 kg;RED;02/03/2020\n008;void;blue;04/03/2020\n", tmp_path)
+    assert columns.pop("part") == ["007", "008"]
+    assert {name: numbers(cells) for name, cells in columns.items()} == {
+        "prediction": pytest.approx([1.3774872854191518, 4.295593707702123], rel=1e-9),
+        "lower": pytest.approx([0.8218705516351736, 3.6282094505384848], rel=1e-9),
+        "upper": pytest.approx([1.9789211873272852, 4.7734502996965285], rel=1e-9),
+    }
 
 
 def test_awkward_rows_are_predicted_with_one_notice_each(folder, tmp_path, capsys, recwarn):

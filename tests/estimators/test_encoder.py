@@ -7,14 +7,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from small_fits import mixed
 
-from stablegd import InputError
-from stablegd.tables.codes import weighted_median
-from stablegd.tables.encoder import Encoder
+from stablegd import DataWarning, ExtrapolationWarning, InputError
+from stablegd.estimators.encoder import Encoder, weighted_median
 
 
 def fit(columns, weights=None):
     frame = pd.DataFrame(columns)
     return Encoder.fit(frame, np.ones(len(frame)) if weights is None else weights)
+
+
+def cautions(encoder):
+    return [str(notice) for notice in encoder.notices if isinstance(notice, DataWarning)]
 
 
 def inputs(columns, **options):
@@ -42,14 +45,14 @@ def test_every_column_is_described_and_the_used_ones_have_blocks():
     assert list(encoder.blocks.values()) == [slice(0, 2), slice(2, 5), slice(5, 6), slice(6, 7)]
     assert encoder.descriptions["site"] == "Set aside: it is constant."
     assert "9 missing cell(s) with the median, and marked" in encoder.descriptions["size"]
-    assert encoder.cautions == []
+    assert cautions(encoder) == []
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_whole_weights_equal_repeated_rows(seed):
     frame, weights = mixed(30, seed)[0], np.random.default_rng(seed).integers(0, 4, 30)
     repeated = frame.loc[frame.index.repeat(weights)].sample(frac=1, random_state=0)
-    assert fit(frame, weights).codes == fit(repeated).codes
+    assert fit(frame, weights).columns == fit(repeated).columns
     values = np.random.default_rng(seed).normal(size=30)
     for scale in (1, 0.1):
         assert weighted_median(values, scale * weights) == np.median(values.repeat(weights))
@@ -105,40 +108,41 @@ def test_dates_outside_the_nanosecond_range_are_read():
 @pytest.mark.parametrize("dtype", [object, "string", "category"])
 def test_texts_of_every_dtype_agree_and_missing_is_a_category(dtype):
     encoder = fit({"x": pd.Series(["NA", "None", None] * 2, dtype=dtype)})
-    assert encoder.codes["x"].categories == ("", "NA", "None")
+    assert encoder.columns["x"].categories == ("", "NA", "None")
 
 
 def test_numeric_categories_match_whether_integers_or_floats():
     encoder = fit({"x": pd.Categorical([1, 2, 3] * 2)})
     assert encoder.kinds == {"x": "text"}
-    assert encoder.transform(pd.DataFrame({"x": [1.0, 3.0, 4.0]})).unseen == {"x": 1}
+    (notice,) = encoder.transform(pd.DataFrame({"x": [1.0, 3.0, 4.0]})).notices
+    assert "'x' has 1 cell(s) with a category unseen" in str(notice)
 
 
 def test_too_many_texts_keep_their_commonest_or_are_set_aside():
     names = [f"row {number}" for number in range(40)]
     encoder = fit({"id": names, "town": ["Ely"] * 8 + ["Hull"] * 5 + names[:27]})
-    assert encoder.codes.keys() == {"town"}
-    assert encoder.codes["town"].categories == ("Ely", "Hull")
-    assert_allclose(encoder.codes["town"].shares, np.array([8, 5, 27]) / 40)
-    assert "40 different texts are too many" in encoder.cautions[0]
-    assert "the commonest of 29 texts" in encoder.cautions[1]
+    assert encoder.columns.keys() == {"town"}
+    assert encoder.columns["town"].categories == ("Ely", "Hull")
+    assert_allclose(encoder.columns["town"].shares, np.array([8, 5, 27]) / 40)
+    assert "40 different texts are too many" in cautions(encoder)[0]
+    assert "the commonest of 29 texts" in cautions(encoder)[1]
     crowded = fit({"x": [f"town {number % 150}" for number in range(900)]})
-    assert len(crowded.codes["x"].categories) == 100
+    assert len(crowded.columns["x"].categories) == 100
 
 
 def test_a_stray_word_among_numbers_is_named_by_row():
     encoder = fit({"x": [1, 2] * 5 + ["?"] + [1, 2]})
-    assert "row 10 (counting from 0) has '?'" in encoder.cautions[0]
+    assert "row 10 (counting from 0) has '?'" in cautions(encoder)[0]
 
 
 def test_new_rows_report_what_training_did_not_prepare_for():
     encoder = fit({"x": [0.0, 1, 2, 3], "text": list("aabb")})
     new = encoder.transform(pd.DataFrame({"text": ["c", None, "a"], "x": [3.5, np.nan, -1.7e308]}))
-    assert new.unseen == {"text": 1}
+    assert "'text' has 1 cell(s) with a category unseen" in str(new.notices[1])
     assert new.far_rows.tolist() == [False, False, True]
     assert_array_equal(new.inputs[:2, 1:3], 0)
     assert np.isfinite(new.inputs).all()
-    assert len(new.notices) == 4
+    assert [type(notice) for notice in new.notices] == [DataWarning, ExtrapolationWarning] * 2
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from small_fits import blobs, classifier, curve, mixed, regressor
 
-from stablegd import InputError
+from stablegd import DataWarning, ExtrapolationWarning, InputError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -35,22 +35,26 @@ def test_a_far_row_gets_a_prediction_and_a_warning(far):
     values = regressor(activation="gelu").fit(X, y)
     labels = classifier(activation="gelu").fit(X, np.digitize(y, [-0.5, 0.5]))
     for method in (values.predict, values.predict_interval, labels.predict_proba, labels.predict):
-        with pytest.warns(UserWarning, match="1 row.* range of 'x1'.* extrapolations") as caught:
+        with pytest.warns(
+            ExtrapolationWarning, match="1 row.* range of 'x1'.* extrapolations"
+        ) as caught:
             assert np.isfinite(method([[0, far, 0], [0, 0, 0]])).all()
-        assert caught[0].filename == __file__
+        assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_an_unseen_category_gets_a_prediction_and_a_warning():
     frame, y = mixed()
     model = regressor().fit(frame, y)
-    with pytest.warns(UserWarning, match="'colour' has 2 cell.* unseen in training.* 'pink'"):
+    with pytest.warns(
+        ExtrapolationWarning, match="'colour' has 2 cell.* unseen in training.* 'pink'"
+    ):
         assert np.isfinite(model.predict(frame[:2].assign(colour="pink"))).all()
 
 
 def test_an_id_column_is_set_aside_with_a_warning():
     frame, y = mixed()
     named = frame.assign(name=[f"part {row}" for row in range(60)])
-    with pytest.warns(UserWarning, match="Set 'name' aside") as caught:
+    with pytest.warns(DataWarning, match="Set 'name' aside") as caught:
         model = regressor().fit(named, y)
     assert caught[0].filename == __file__
     assert_array_equal(model.predict(named), regressor().fit(frame, y).predict(frame))
@@ -68,7 +72,7 @@ def test_rows_that_repeat_by_chance_are_learnt_from(groups):
 
 def test_a_table_of_mostly_copies_is_fitted_with_a_warning():
     X, y = curve(6)
-    with pytest.warns(UserWarning, match="Only 6 of the 60 rows are distinct"):
+    with pytest.warns(DataWarning, match="Only 6 of the 60 rows are distinct"):
         regressor().fit(X.repeat(10, axis=0), y.repeat(10))
 
 
@@ -76,9 +80,9 @@ def test_a_table_of_mostly_copies_is_fitted_with_a_warning():
 def test_two_to_eight_rows_are_fitted(n):
     X, y = curve(n)
     model = regressor(neighbours=10).fit(X, y)
-    assert len(model._fitted.learnt.neighbours) == n
+    assert model._fitted.predictor.n_folds == n
     assert np.isfinite([*model.predict(X), *model.suspicion_, model.held_out_rmse_se_]).all()
-    with pytest.warns(UserWarning, match="Too few rows to learn"):
+    with pytest.warns(DataWarning, match="Too few rows to learn"):
         labels = classifier(neighbours=10).fit(X, np.arange(n) % 3)
     assert_allclose(labels.predict_proba(X).sum(axis=1), 1)
 
@@ -93,7 +97,7 @@ def test_a_constant_target_is_predicted():
 
 def test_the_lone_row_of_a_class_is_not_called_mislabelled():
     X, _ = curve(40)
-    with pytest.warns(UserWarning, match=r"Too few rows to learn the class\(es\) 'rare'"):
+    with pytest.warns(DataWarning, match=r"Too few rows to learn the class\(es\) 'rare'"):
         model = classifier().fit(X, ["usual"] * 39 + ["rare"])
     assert model.held_out_probabilities_[39, 0] < 0.6
     assert model.suspicion_[39] == 0 < model.suspicion_[:39].min()
@@ -101,7 +105,7 @@ def test_the_lone_row_of_a_class_is_not_called_mislabelled():
 
 def test_a_class_within_one_group_is_not_called_mislabelled():
     X, y = blobs()
-    with pytest.warns(UserWarning, match=r"class\(es\) 2: .* more than one fold"):
+    with pytest.warns(DataWarning, match=r"class\(es\) 2: .* more than one fold"):
         model = classifier().fit(X, y, groups=np.where(y == 2, -1, np.arange(60)))
     assert not model.suspicion_[y == 2].any()
 

@@ -7,13 +7,14 @@ import pandas as pd
 import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from small_fits import blobs, classifier, curve, mixed, regressor
 
-from stablegd import InputError
+from stablegd import ExtrapolationWarning, InputError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -29,13 +30,13 @@ def test_the_regressor_learns_from_text_dates_and_missing_cells():
 def test_the_classifier_learns_and_its_risk_is_the_log_loss(classes, loss):
     X, y = blobs(80, classes)
     model = classifier().fit(X, y)
-    assert model._fitted.loss.name == loss
+    assert model._fitted.target.loss.name == loss
     assert model.score(*blobs(200, classes, seed=1)) > 0.93
     chances = model.held_out_probabilities_
     assert model.held_out_risk_ == pytest.approx(log_loss(y, chances), abs=1e-9)
     assert_array_equal(model.held_out_predictions_, chances.argmax(axis=1))
     assert_allclose(model.suspicion_, 1 - chances[np.arange(80), y])
-    assert (pd.crosstab(y, model._fitted.fold_of_row) == 80 / classes / 5).all(axis=None)
+    assert (pd.crosstab(y, model._fitted.sample.fold_of_row) == 80 / classes / 5).all(axis=None)
 
 
 def test_the_error_and_its_standard_error_follow_the_textbook():
@@ -48,7 +49,7 @@ def test_the_error_and_its_standard_error_follow_the_textbook():
     assert model.held_out_risk_ == pytest.approx(squares.mean() / 2 / y.var())
     assert model.held_out_risk_se_ == pytest.approx(error / 2 / y.var())
     # The engine measured the same rows against the same networks as it trained.
-    curve_of_risk = model._fitted.learnt.held_out_risk
+    curve_of_risk = model._fitted.predictor.search.held_out_risk
     assert model.held_out_risk_ == pytest.approx(curve_of_risk[model.best_step_], rel=1e-3)
 
 
@@ -69,7 +70,7 @@ def test_noise_is_not_learnt_through_twins():
     X, y = rng.normal(size=(20, 50)), rng.normal(size=20)
     once = regressor(neighbours="loo").fit(X, y)
     twice = regressor(neighbours="loo").fit(np.tile(X, (2, 1)), np.tile(y, 2))
-    assert len(twice._fitted.learnt.neighbours) == 20
+    assert twice._fitted.predictor.n_folds == 20
     assert twice.held_out_rmse_ > 0.8 * y.std()
     assert twice.held_out_risk_se_ == pytest.approx(once.held_out_risk_se_, rel=1e-3)
 
@@ -88,7 +89,7 @@ def test_whole_weights_equal_repeated_rows_in_any_order(neighbours):
     assert_allclose(weighted.suspicion_[rows], repeated.suspicion_)
     assert weighted.held_out_risk_se_ == pytest.approx(repeated.held_out_risk_se_)
     # A group's rows share a fold, even those without weight.
-    assert_array_equal(*weighted._fitted.fold_of_row.reshape(20, 2).T)
+    assert_array_equal(*weighted._fitted.sample.fold_of_row.reshape(20, 2).T)
 
 
 def test_a_class_without_weight_is_removed():
@@ -106,19 +107,21 @@ def test_few_groups_are_left_out_one_at_a_time(neighbours):
     groups = np.array(list("abcde")).repeat(6)
     X[0], y[0] = X[-1], y[-1]  # which ties a to e
     model = regressor(neighbours=neighbours).fit(X, y, groups=groups)
-    folds = model._fitted.fold_of_row.reshape(5, 6)
+    folds = model._fitted.sample.fold_of_row.reshape(5, 6)
     assert (folds == folds[:, :1]).all()
     assert folds[0, 0] == folds[4, 0]
-    assert len(np.unique(folds)) == len(model._fitted.learnt.neighbours) == 4
+    assert len(np.unique(folds)) == model._fitted.predictor.n_folds == 4
 
 
 def test_held_out_outputs_take_the_rows_as_given():
     X, y = blobs()
-    fitted = classifier().fit(np.vstack([X, X[:9]]), np.append(y, y[:9]))._fitted
-    inputs = fitted.encoder.transform(pd.DataFrame(np.vstack([X, X[:9]])).add_prefix("x")).inputs
-    networks = [fitted.learnt.neighbours[fold] for fold in fitted.fold_of_row]
-    expected = [net.predict(row[None])[0] for net, row in zip(networks, inputs, strict=True)]
-    assert_allclose(fitted.held_out_outputs(inputs), expected)
+    model = classifier()
+    inputs = model.fit_encode(np.vstack([X, X[:9]]), np.append(y, y[:9])).inputs
+    predictor, folds = model._fitted.predictor, model._fitted.sample.fold_of_row
+    pairs = zip(folds, inputs, strict=True)
+    expected = [predictor.by_fold[fold].predict(row[None])[0] for fold, row in pairs]
+    assert_allclose(predictor.predict_held_out(inputs, folds), expected)
+    assert_allclose(model.held_out_probabilities_, softmax(expected, axis=1))
 
 
 def test_a_corrupted_target_is_the_most_suspect():
@@ -160,7 +163,7 @@ def test_groups_are_routed_as_metadata():
     with sklearn.config_context(enable_metadata_routing=True):
         model, params = regressor().set_fit_request(groups=True), {"groups": np.arange(60) % 6}
         done = cross_validate(model, X, y, cv=GroupKFold(2), params=params, return_estimator=True)
-    assert [len(fit._fitted.learnt.neighbours) for fit in done["estimator"]] == [3, 3]
+    assert [fit._fitted.predictor.n_folds for fit in done["estimator"]] == [3, 3]
 
 
 def test_objects_lists_and_string_arrays_equal_the_data_frame():
@@ -195,3 +198,37 @@ def test_a_failed_fit_leaves_the_estimator_unfitted():
         model.fit(X[:, :2], y[:5])
     with pytest.raises(sklearn.exceptions.NotFittedError):
         model.predict(X[:, :2])
+
+
+def test_a_fit_reports_its_progress_and_resumes_from_its_checkpoints(tmp_path):
+    X, y = curve()
+    calls = []
+
+    def stop_at_the_last_stage(stage, done, total):
+        calls.append((stage, done, total))
+        if "linear" in stage:
+            raise TimeoutError
+
+    model = regressor(activation="auto", max_steps=20)
+    with pytest.raises(TimeoutError):
+        model.fit(X, y, progress=stop_at_the_last_stage, checkpoint_folder=str(tmp_path))
+    assert {("Training (tanh)", 20, 20), ("Training (gelu)", 20, 20)} <= set(calls)
+    resumed = model.fit(X, y, checkpoint_folder=tmp_path).predict(X)
+    assert_array_equal(resumed, model.fit(X, y).predict(X))
+    with pytest.raises(InputError, match="checkpoint"):
+        model.fit(X, -y, checkpoint_folder=tmp_path)
+    for name in ("progress", "checkpoint_folder"):
+        with pytest.raises(InputError, match=f"{name} is True"):
+            model.fit(X, y, **{name: True})
+
+
+def test_rows_are_encoded_once_by_name_and_only_for_their_own_fit():
+    frame, y = mixed()
+    model, new = regressor().fit(frame, y), frame[:2].assign(size=[5, 900])
+    assert list(model.column_kinds_) == ["size", "colour", "day", "coated"]
+    with pytest.warns(ExtrapolationWarning):
+        rows, expected = model.encode(new.iloc[:, 3::-1]), model.predict(new)
+    assert rows.far_rows.tolist() == [False, True]
+    assert_array_equal(model.predict(rows), expected)
+    with pytest.raises(InputError, match="encoded by another fit"):
+        model.fit(*mixed(seed=1)).predict(rows)

@@ -2,21 +2,20 @@ import tracemalloc
 from fractions import Fraction
 
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from small_fits import curve, regressor
+from small_fits import Lines, curve, regressor
 
-from stablegd import InputError, TwoLayerNet
-from stablegd.estimators.intervals import as_level, cv_plus
+from stablegd import InputError
+from stablegd.estimators.regressor import as_level, cv_plus
 
 
 def proposals(model, y, X_new):
     """Each training row's f(x) ± |residual| under its fold's network, (2, rows, new rows)."""
     fitted = model._fitted
-    inputs = fitted.encoder.transform(pd.DataFrame(X_new).add_prefix("x")).inputs
-    outputs = [fitted.learnt.neighbours[fold].predict(inputs) for fold in fitted.fold_of_row]
-    centres = fitted.target_scale.centre + fitted.target_scale.spread * np.array(outputs)
+    inputs, scale = model.encode(X_new).inputs, fitted.target.scale
+    outputs = [fitted.predictor.by_fold[fold].predict(inputs) for fold in fitted.sample.fold_of_row]
+    centres = scale.centre + scale.spread * np.array(outputs)
     sizes = np.abs(model.held_out_predictions_ - y)[:, None]
     return np.sort([centres - sizes, centres + sizes], axis=1)
 
@@ -37,14 +36,14 @@ def test_the_ends_are_the_papers_order_statistics(n, neighbours):
 @pytest.mark.parametrize("seed", range(10))
 def test_weighted_ends_are_order_statistics_of_the_repeated_proposals(seed):
     rng = np.random.default_rng(seed)
-    networks = [TwoLayerNet(rng.normal(size=(4, 2)), rng.normal(size=4)) for _ in range(3)]
+    predictor = Lines(3, 2, rng)
     m, inputs = int(rng.integers(9, 30)), rng.normal(size=(6, 2))
     folds, sizes, weights = rng.integers(0, 3, m), rng.random(m), rng.integers(1, 6, m)
-    centres = np.array([networks[fold].predict(inputs) for fold in folds.repeat(weights)])
+    centres = np.array([predictor.predict(inputs, fold)[:, 0] for fold in folds.repeat(weights)])
     repeated = sizes.repeat(weights)[:, None]
     rank = -(-8 * (m + 1) * weights.sum() // (10 * m))
     ends = np.sort(centres - repeated, axis=0)[-rank], np.sort(centres + repeated, axis=0)[rank - 1]
-    found = cv_plus(networks, folds, sizes, 1.0 * weights, inputs, Fraction(4, 5))
+    found = cv_plus(predictor, folds, sizes, 1.0 * weights, inputs, Fraction(4, 5))
     assert_allclose(found, np.column_stack(ends))
 
 

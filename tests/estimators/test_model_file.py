@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from small_fits import blobs, classifier, curve, mixed, regressor
 
 from stablegd import InputError, load_model, save_model
-from stablegd.estimators import archive
+from stablegd.estimators import model_file
 from stablegd.estimators.model_file import model_bytes, read_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -40,7 +40,9 @@ def assert_same(first, second):
         assert sorted(first) == sorted(second)
         for key in first:
             assert_same(first[key], second[key])
-    elif isinstance(first, tuple):
+    elif isinstance(first, Warning):
+        assert first.args == second.args
+    elif isinstance(first, tuple | list):
         for pair in zip(first, second, strict=True):
             assert_same(*pair)
     else:
@@ -49,7 +51,7 @@ def assert_same(first, second):
 
 def rewrite(model, path, change):
     """Save the model with its members, a dict of name to bytes, edited by `change`."""
-    with zipfile.ZipFile(io.BytesIO(model_bytes(model, {}))) as source:
+    with zipfile.ZipFile(io.BytesIO(model_bytes(model))) as source:
         members = {name: source.read(name) for name in source.namelist()}
     change(members)
     with zipfile.ZipFile(path, "w") as target:
@@ -77,7 +79,7 @@ def test_a_loaded_regressor_equals_the_saved_one(model, path):
     loaded, frame = load_model(path), mixed(seed=1)[0]
     assert_same(vars(loaded), vars(model))
     assert_array_equal(loaded.predict_interval(frame), model.predict_interval(frame))
-    assert model_bytes(loaded, {}) == path.read_bytes()
+    assert model_bytes(loaded) == path.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -110,9 +112,14 @@ def test_a_random_state_object_is_saved_as_the_seed_that_it_gave(path):
     assert_array_equal(load_model(path).fit(X, y).predict(X), model.predict(X))
 
 
-def test_notes_come_back(model, path):
-    path.write_bytes(model_bytes(model, {"target": "prix €", "options": {"header": None}}))
-    assert read_model(path)[1] == {"target": "prix €", "options": {"header": None}}
+def test_the_notes_of_the_fit_command_have_the_keys_of_format_1():
+    def notes(file):
+        with zipfile.ZipFile(file) as archive:
+            return json.loads(archive.read("model.json"))["notes"]
+
+    pinned = FIXTURES / "format-1-fit-command.stablegd"
+    assert all(notes(pinned)["precedent"].values()), "a lost field must not pass as its default"
+    assert notes(io.BytesIO(model_bytes(*read_model(pinned)))) == notes(pinned)
 
 
 def test_what_cannot_be_saved_is_refused(model, path):
@@ -169,7 +176,7 @@ def test_missing_and_foreign_files_are_named_as_such(model, path):
 
 
 def test_a_truncated_file_is_named_as_such(model, path):
-    content = model_bytes(model, {})
+    content = model_bytes(model)
     for size in (0, 2, 100, len(content) // 2, len(content) - 1):
         path.write_bytes(content[:size])
         with pytest.raises(InputError, match="damaged: it is cut short"):
@@ -177,11 +184,11 @@ def test_a_truncated_file_is_named_as_such(model, path):
 
 
 def test_a_changed_byte_is_refused_or_harmless(model, path):
-    content, refused = model_bytes(model, {}), 0
+    content, refused = model_bytes(model), 0
     for place in np.random.default_rng(0).integers(0, len(content), 100):
         path.write_bytes(content[:place] + bytes([content[place] ^ 0x55]) + content[place + 1 :])
         try:
-            assert model_bytes(load_model(path), {}) == content
+            assert model_bytes(load_model(path)) == content
         except InputError:
             refused += 1
     assert refused > 80
@@ -215,7 +222,7 @@ def test_a_newer_or_inconsistent_file_is_refused(model, path, change, message):
 
 def test_the_limit_on_members_holds_for_reading_and_writing(model, path, monkeypatch):
     save_model(model, path)
-    monkeypatch.setattr(archive, "MAX_ARRAY_BYTES", 1000)
+    monkeypatch.setattr(model_file, "MAX_ARRAY_BYTES", 1000)
     with pytest.raises(InputError, match="larger than the limit of 1,000 bytes"):
         load_model(path)
     with pytest.raises(InputError, match="too large to save"):

@@ -1,13 +1,69 @@
-"""Held-out errors in the user's units: the network's, a linear model's and a constant's."""
+"""The baselines that a network's held-out score is set beside: a linear model and a constant."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
-from stablegd.apps.analyse.dataset import Dataset, Target
 from stablegd.base.arrays import Floats, Indices
-from stablegd.models.losses import Logistic, Loss
+from stablegd.base.errors import ConvergenceWarning, Notice
+from stablegd.estimators.target import Target
+from stablegd.models.losses import Logistic, Loss, Softmax
+
+# Where scikit-learn's log_loss clips, so that one row cannot make the risk infinite
+LEAST_LOG_PROBABILITY = float(np.log(np.finfo(float).eps))
+_MOST_ITERATIONS = 2000
+
+
+def baseline_outputs(
+    columns: Floats, target: Target, folds: Indices
+) -> tuple[Floats, Floats, list[Notice]]:
+    """Return a linear model's and a constant's outputs (n, k), each fitted without the row's fold.
+
+    The linear model is logistic regression under a log-loss, and otherwise ridge regression, tuned
+    within each fit. A notice follows them if it did not converge.
+    """
+    linear, constant = np.empty_like(target.values), np.empty_like(target.values)
+    fit = _logistic if isinstance(target.loss, Logistic | Softmax) else _ridge
+    converged = True
+    # cross_val_predict cannot fit a fold that leaves one row, or one class, to learn from.
+    for fold in np.unique(folds):
+        out, rest = folds == fold, folds != fold
+        linear[out], constant[out], done = fit(columns[rest], target[rest], columns[out])
+        converged &= done
+    doubt = ConvergenceWarning("The linear model did not converge, and might do better.")
+    return linear, constant, [] if converged else [doubt]
+
+
+def _ridge(columns: Floats, target: Target, new: Floats) -> tuple[Floats, Floats, bool]:
+    mean = np.array([target.values.mean()])
+    if len(columns) == 1:
+        return mean, mean, True
+    ridge = RidgeCV(alphas=np.logspace(-4, 4, 17)).fit(columns, target.values[:, 0])
+    return ridge.predict(new)[:, None], mean, True
+
+
+def _logistic(columns: Floats, target: Target, new: Floats) -> tuple[Floats, Floats, bool]:
+    """Return log-odds for two classes, and log-probabilities for more."""
+    given, count = target.class_numbers, max(2, target.values.shape[1])
+    # Half a row of each class keeps the loss finite when a class is absent.
+    sizes = np.bincount(given, minlength=count) + 0.5
+    prior = np.log(sizes[1:] / sizes[0] if count == 2 else sizes / sizes.sum())
+    if given.min() == given.max():
+        return prior, prior, True
+    model = LogisticRegression(max_iter=_MOST_ITERATIONS).fit(columns, given)
+    linear = np.tile(prior, (len(new), 1))
+    if count == 2:
+        linear[:, 0] = model.decision_function(new)
+    else:
+        linear[:, model.classes_] = np.log(
+            np.maximum(model.predict_proba(new), np.finfo(float).eps)
+        )
+    return linear, prior, bool(model.n_iter_.max() < _MOST_ITERATIONS)
+
+
+# What follows goes once apps/analyse uses `Target.score` and `baseline_outputs`.
 
 
 @dataclass(frozen=True)
@@ -23,7 +79,7 @@ class Score:
     error: float
 
 
-def score(predictions: Floats, target: Target, loss: Loss) -> Score:
+def score(predictions: Floats, target: Any, loss: Loss) -> Score:
     """Score one held-out prediction for each row."""
     risk = float(loss.value(predictions[:, None], target.values[:, None]).mean())
     if target.classes:
@@ -31,7 +87,7 @@ def score(predictions: Floats, target: Target, loss: Loss) -> Score:
     return Score(risk, target.scale * float(np.sqrt(np.mean((predictions - target.values) ** 2))))
 
 
-def baseline_scores(data: Dataset, loss: Loss, folds: list[Indices]) -> tuple[Score, Score]:
+def baseline_scores(data: Any, loss: Loss, folds: list[Indices]) -> tuple[Score, Score]:
     """Score a linear model and a constant, each refitted without every fold in turn.
 
     The linear model is ridge regression, tuned within each fit, or logistic regression.
@@ -40,35 +96,5 @@ def baseline_scores(data: Dataset, loss: Loss, folds: list[Indices]) -> tuple[Sc
     fold_of_row = np.empty(len(y), np.intp)
     for fold, rows in enumerate(folds):
         fold_of_row[rows] = fold
-    baselines = _baseline_margins if isinstance(loss, Logistic) else baseline_values
-    linear, constant = baselines(X, y[:, None], fold_of_row)
+    linear, constant, _ = baseline_outputs(X, Target(y[:, None], loss), fold_of_row)
     return score(linear[:, 0], data.target, loss), score(constant[:, 0], data.target, loss)
-
-
-def baseline_values(columns: Floats, targets: Floats, folds: Indices) -> tuple[Floats, Floats]:
-    """Return a linear model's and a constant's outputs (n, 1), each fitted without the row's fold.
-
-    The linear model is ridge regression, tuned within each fit.
-    """
-    linear, constant = np.empty_like(targets), np.empty_like(targets)
-    for fold in np.unique(folds):
-        left_out, rest = folds == fold, folds != fold
-        linear[left_out] = constant[left_out] = targets[rest].mean()
-        if rest.sum() > 1:
-            ridge = RidgeCV(alphas=np.logspace(-4, 4, 17)).fit(columns[rest], targets[rest, 0])
-            linear[left_out, 0] = ridge.predict(columns[left_out])
-    return linear, constant
-
-
-def _baseline_margins(columns: Floats, signs: Floats, folds: Indices) -> tuple[Floats, Floats]:
-    """The same for targets of ±1, as log-odds by logistic regression."""
-    linear, constant = np.empty_like(signs), np.empty_like(signs)
-    for fold in np.unique(folds):
-        left_out, rest = folds == fold, folds != fold
-        positives, negatives = np.sum(signs[rest] > 0), np.sum(signs[rest] < 0)
-        # Half a row of each class keeps the odds finite when a class is absent.
-        linear[left_out] = constant[left_out] = np.log((positives + 0.5) / (negatives + 0.5))
-        if positives and negatives:
-            classifier = LogisticRegression(max_iter=2000).fit(columns[rest], signs[rest, 0])
-            linear[left_out, 0] = classifier.decision_function(columns[left_out])
-    return linear, constant

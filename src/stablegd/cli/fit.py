@@ -1,20 +1,19 @@
 """`stablegd fit`. The numerical packages are imported only once the command runs."""
 
 import os
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from stablegd.apps.report.folder import check_folder, write_files
-from stablegd.base.errors import InputError
+from stablegd.apps.report.folder import check_folder
+from stablegd.base.errors import InputError, Notice
 from stablegd.cli import long_runs, table_options as shared
 from stablegd.cli.notices import warnings_into
 from stablegd.cli.terminal import progress_bar, say
 
 MODEL_NAME = "model.stablegd"
-# The model is moved into place last, so a folder that has a new model has its report too.
 _OUTPUTS = ("summary.json", "curves.csv", "rows.csv", "report.html", MODEL_NAME)
 _MOST_NOTICES = 40
 
@@ -72,8 +71,8 @@ def fit(
 
     from stablegd.tables.task import prepare
 
-    notices: list[str] = []
-    with warnings_into(notices):
+    caught: list[str] = []
+    with warnings_into(caught):
         data = prepare(
             shared.load_table(file, example, options),
             target=target,
@@ -85,10 +84,8 @@ def fit(
             keep=keep or (),
         )
 
-    from stablegd.apps.fit import page, records, words
     from stablegd.apps.fit.assessment import assess
     from stablegd.estimators.classifier import StableClassifier
-    from stablegd.estimators.model_file import model_bytes
     from stablegd.estimators.regressor import StableRegressor
 
     kind = StableRegressor if data.task == "regression" else StableClassifier
@@ -96,25 +93,25 @@ def fit(
     sizes = {"width": width, "max_steps": steps, "neighbours": scheme}
     estimator.set_params(**{name: size for name, size in sizes.items() if size is not None})
     with long_runs.training_on(scheduler), progress_bar() as progress:
-        with warnings_into(notices):
-            estimator._fit(data.frame, data.y, None, data.groups, progress, checkpoint)
-            assessment = assess(data, estimator, progress)
-        # Warnings come first, or the routine notices would bury them.
-        notices = list(dict.fromkeys([*notices, *data.notices, *assessment.notices]))
+        with warnings_into(caught):
+            rows = estimator.fit_encode(
+                data.frame,
+                data.y,
+                groups=data.groups,
+                progress=progress,
+                checkpoint_folder=checkpoint,
+            )
+            assessment = assess(estimator, rows, data.y, progress=progress, table=data)
+        # Reading and training may warn of more than the estimator keeps.
+        assessment = replace(assessment, notices=[*map(Notice, caught), *assessment.notices])
         progress("Drawing the report", 0, None)
-        contents = (
-            records.summary_json(assessment, notices),
-            records.curves_csv(assessment),
-            records.rows_csv(assessment),
-            page.report_html(assessment, notices),
-            model_bytes(estimator, {"id": data.id_name, "precedent": asdict(data.precedent)}),
-        )
-    # Another fit may have finished there meanwhile.
-    _protect_model(out, overwrite)
-    write_files(out, dict(zip(_OUTPUTS, contents, strict=True)))
+        # Another fit may have finished there meanwhile.
+        _protect_model(out, overwrite)
+        assessment.report(out, with_model=True)
 
+    notices = list(dict.fromkeys(map(str, assessment.notices)))
     say(f"{data.source}: {len(data.frame):,} rows, {data.task} of {data.target_name}.")
-    say("\n" + "\n\n".join(words.findings(assessment)) + "\n")
+    say("\n" + "\n\n".join(assessment.findings) + "\n")
     for notice in notices[:_MOST_NOTICES]:
         say(f"Note: {notice}")
     if len(notices) > _MOST_NOTICES:

@@ -1,23 +1,20 @@
 """`stablegd predict`. The numerical packages are imported only once the command runs."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from stablegd.apps.fit.sheets import Column, sheet
 from stablegd.apps.report.folder import check_file, write_files
+from stablegd.apps.sheets import Column, sheet
 from stablegd.base.errors import InputError
 from stablegd.cli import table_options as shared
 from stablegd.cli.fit import MODEL_NAME
 from stablegd.cli.notices import warnings_into
 from stablegd.cli.terminal import say
-from stablegd.tables.options import Precedent
 
 if TYPE_CHECKING:
-    from stablegd.tables.encoder import Encoder
     from stablegd.tables.table import Table
 
 _CONFIDENCE = 0.9
@@ -60,29 +57,28 @@ def predict(
         )
 
     from stablegd.estimators.model_file import read_model
+    from stablegd.estimators.regressor import StableRegressor
     from stablegd.tables.task import new_rows
 
-    estimator, notes = read_model(model)
-    encoder, level, notices = estimator._fitted.encoder, confidence or _CONFIDENCE, list[str]()
+    estimator, precedent, usual_id = read_model(model)
+    level, notices = confidence or _CONFIDENCE, list[str]()
     with warnings_into(notices):
-        table = shared.load_table(file, None, options, _precedent(notes, encoder))
-        # The estimator expects the columns that it set aside too, and does not read them.
-        frame = new_rows(table, encoder.kinds).reindex(columns=list(encoder.descriptions))
-        ids = _ids(table, id_column, notes.get("id"), notices)
-        # A model that was fitted on an array knows its columns as x0, x1 and so on.
-        estimator.feature_names_in_ = frame.columns.to_numpy(dtype=object)
-        if estimator._fitted.classes is None:
-            lower, upper = estimator.predict_interval(frame, level).T
-            predictions, extras = estimator.predict(frame), [("lower", lower), ("upper", upper)]
+        table = shared.load_table(file, None, options, precedent)
+        frame = new_rows(table, estimator.column_kinds_)
+        ids = _ids(table, id_column, usual_id, notices)
+        rows = estimator.encode(frame)
+        if isinstance(estimator, StableRegressor):
+            lower, upper = estimator.predict_interval(rows, level).T
+            predictions, extras = estimator.predict(rows), [("lower", lower), ("upper", upper)]
             meaning = f"lower and upper are estimated to cover {100 * level:g}% of the true values."
         else:
-            chances, labels = estimator.predict_proba(frame), estimator.classes_.astype(str)
+            chances, labels = estimator.predict_proba(rows), estimator.classes_.astype(str)
             predictions = labels[chances.argmax(axis=1)]
             extras = [(f"probability_{c}", p) for c, p in zip(labels, chances.T, strict=True)]
             meaning = "Each class has a column with its estimated probability."
             if confidence is not None:
                 notices.append("--confidence was not used, since classes have no intervals.")
-    notices += _extrapolated(table, encoder.transform(frame).far_rows)
+    notices += _extrapolated(table, rows.far_rows)
     write_files(place.parent, {place.name: sheet([("prediction", predictions), *extras], ids)})
 
     say(f"Wrote {len(frame):,} prediction(s) to {out}. {meaning}")
@@ -98,19 +94,6 @@ def _model_file(path: Path) -> Path:
             f"{path} has no {MODEL_NAME}. Name a folder that `stablegd fit` wrote, or a model file."
         )
     return path / MODEL_NAME
-
-
-def _precedent(notes: dict[str, Any], encoder: "Encoder") -> Precedent:
-    """Say how the training file was read. A model from `save_model` knows only its own columns."""
-    from stablegd.tables.codes import TextCode
-
-    texts = {name: code for name, code in encoder.codes.items() if isinstance(code, TextCode)}
-    known = {
-        "columns": list(encoder.descriptions),
-        "categories": {name: [*filter(None, code.categories)] for name, code in texts.items()},
-        **notes.get("precedent", {}),
-    }
-    return Precedent(**{f.name: known[f.name] for f in fields(Precedent) if f.name in known})
 
 
 def _ids(table: "Table", asked: str | None, usual: str | None, notices: list[str]) -> Column | None:

@@ -1,1 +1,1 @@
-"""scikit-learn estimators, their intervals and suspect rows, and the model file."""
+"""The scikit-learn estimators: encoding, folds, the predictor, and the model file."""

@@ -1,39 +1,59 @@
-"""What the regressor and the classifier share: the settings, and the course of a fit."""
+"""What the regressor and the classifier share: their arguments, and the course of a fit."""
+
+from __future__ import annotations
 
 import numbers
+import os
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted, check_random_state
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils.validation import check_array, check_is_fitted, check_random_state, validate_data
 
-from stablegd.base.arrays import Floats, as_count
-from stablegd.base.errors import InputError
-from stablegd.estimators.arguments import as_frame, as_row_weights, as_target
-from stablegd.estimators.fitted import Fitted, outputs_by_fold
-from stablegd.estimators.recipe import DEFAULT_STEPS, DEFAULT_WIDTH, Recipe, StageProgress, learn
-from stablegd.estimators.sample import Sample
-from stablegd.models.losses import as_loss
-from stablegd.tables.encoder import Encoder
-from stablegd.tables.scaling import NumericScale
+from stablegd.base.arrays import Floats, as_count, as_weights
+from stablegd.base.errors import DataWarning, InputError, Notice
+from stablegd.estimators.encoder import Encoded, Encoder
+from stablegd.estimators.folds import Sample
+from stablegd.estimators.networks import Hyperparameters, StageProgress, train_networks
+from stablegd.estimators.predictor import Predictor
+from stablegd.estimators.target import Score, Target
 
 # With this many copies of the average row, the held-out rows no longer resemble new ones.
 _MANY_COPIES = 5
+# Sums of weights must not overflow.
+_HEAVIEST = 1e100
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
-    """The target as trained on, (n, k), with its loss and the way back to the user's terms."""
+class Fitted:
+    """The state of a fitted estimator, and the contents of a model file.
 
-    values: Floats
-    loss: str
-    scale: NumericScale | None = None
-    classes: NDArray[Any] | None = None
+    Attributes:
+        target: That of the sample's m distinct rows.
+        outputs: (m, k). Each of them through the model that never saw it.
+        seed: What `random_state` gave.
+    """
+
+    encoder: Encoder
+    sample: Sample
+    target: Target
+    predictor: Predictor
+    outputs: Floats
+    seed: int
+
+    @property
+    def score(self) -> Score:
+        """The weighted score of the held-out outputs."""
+        sample, used = self.sample, self.sample.used
+        return self.target[used].score(self.outputs[used], sample.units[used], sample.weights[used])
 
 
 class StableEstimator(BaseEstimator):  # type: ignore[misc]
@@ -42,10 +62,10 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
     def __init__(
         self,
         *,
-        width: int = DEFAULT_WIDTH,
+        width: int = 256,
         activation: str = "auto",
         weight_decay: float | Literal["auto"] = "auto",
-        max_steps: int = DEFAULT_STEPS,
+        max_steps: int = 2000,
         neighbours: int | Literal["loo"] = 10,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -64,84 +84,120 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        *,
+        progress: StageProgress | None = None,
+        checkpoint_folder: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Train on all rows, and stop where the neighbours' held-out risk is lowest.
 
         Args:
             X: An array or DataFrame (n, columns). It may hold text, dates and missing cells.
-            y: (n,).
+            y: The target (n,).
             sample_weight: (n,). A whole weight acts as that many copies of its row.
             groups: (n,). Rows with one label are held out together.
+            progress: Called now and then with a stage's name, its steps so far and its most steps.
+            checkpoint_folder: Where to save training as it goes. With a whole number for
+                `random_state`, the same call resumes from there, to the same result.
         """
-        return self._fit(X, y, sample_weight, groups, lambda stage, done, total: None)
+        self._fit(
+            X, y, sample_weight, groups, progress=progress, checkpoint_folder=checkpoint_folder
+        )
+        return self
+
+    def fit_encode(self, X: Any, y: ArrayLike, **options: Any) -> Encoded:
+        """Fit, and return the training rows as `encode` would, without encoding them again.
+
+        Args:
+            X: As for `fit`.
+            y: As for `fit`.
+            **options: The other arguments of `fit`.
+        """
+        return self._fit(X, y, **options)
+
+    def encode(self, X: Any) -> Encoded:
+        """Encode rows once, for several predictions or to see which of them are extrapolations.
+
+        Args:
+            X: Rows like those given to `fit`. A DataFrame's columns are found by name, and only
+                those in `column_kinds_` are needed. An array's columns are named x0, x1 and so on.
+        """
+        return self._encoded(X, by_name=isinstance(X, pd.DataFrame))
 
     def _fit(
         self,
         X: Any,
         y: ArrayLike,
-        sample_weight: ArrayLike | None,
-        groups: ArrayLike | None,
-        progress: StageProgress,
-        checkpoint_folder: Path | None = None,
-    ) -> Self:
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        *,
+        progress: StageProgress | None = None,
+        checkpoint_folder: str | os.PathLike[str] | None = None,
+    ) -> Encoded:
         # If this fit fails, the last one must not live on beside the new column names.
         for name in [name for name in vars(self) if name.endswith("_") or name == "_fitted"]:
             delattr(self, name)
-        recipe, neighbours = self._recipe(), self._neighbours()
-        frame = as_frame(self, X, reset=True)
-        given, weights = as_target(y, len(frame)), as_row_weights(sample_weight, len(frame))
+        settings, neighbours = self._hyperparameters(), self._neighbours()
+        progress = as_progress(progress)
+        if not isinstance(checkpoint_folder, str | os.PathLike | None):
+            raise InputError(f"checkpoint_folder is {checkpoint_folder!r}. Give a folder's path.")
+        frame = _as_frame(self, X, reset=True)
+        given, weights = as_target(y, len(frame)), _as_row_weights(sample_weight, len(frame))
         if np.count_nonzero(weights) < 2:
             raise InputError("There is only 1 sample to learn from. Give at least 2 rows.")
         target = self._encode_target(given, weights)
         encoder = Encoder.fit(frame, weights)
-        sample, inputs, scheme = Sample.split(
-            encoder.transform(frame).inputs,
-            target.values,
-            weights,
-            groups,
-            neighbours,
-            target.classes is not None,
-            recipe.seed,
+        rows = encoder.transform(frame)
+        sample, first = Sample.split(
+            rows.inputs, target, weights, groups, neighbours, settings.seed
         )
-        warn([*encoder.cautions, *self._cautions(sample, target)])
-        rows = inputs[sample.used], sample.targets[sample.used], sample.weights[sample.used]
-        learnt = learn(*rows, target.loss, scheme, recipe, progress, checkpoint_folder)
-        outputs = outputs_by_fold(learnt.neighbours, sample.folds, inputs)
-        way_back = target.scale, target.classes
-        self._adopt(
-            Fitted(encoder, learnt, as_loss(target.loss), sample, outputs, *way_back, recipe.seed)
-        )
-        return self
+        inputs, target = rows.inputs[first], target[first]
+        _warn([*encoder.notices, *self._sample_warnings(sample, target)])
+        folder = None if checkpoint_folder is None else Path(checkpoint_folder)
+        predictor = train_networks(inputs, target, sample, settings, progress, folder)
+        outputs = predictor.predict_held_out(inputs, sample.folds)
+        self._adopt(Fitted(encoder, sample, target, predictor, outputs, settings.seed))
+        return rows
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         raise NotImplementedError
 
-    def _cautions(self, sample: Sample, target: Target) -> list[str]:
+    def _sample_warnings(self, sample: Sample, target: Target) -> list[Notice]:
         rows, distinct = sample.used[sample.distinct_of_row].sum(), sample.used.sum()
-        if rows < _MANY_COPIES * distinct:
-            return []
-        return [
+        text = (
             f"Only {distinct:,} of the {rows:,} rows are distinct. Copies are held out together, "
             "so the held-out error is that of rows never seen, and training may stop too early."
-        ]
+        )
+        return [] if rows < _MANY_COPIES * distinct else [DataWarning(text)]
 
     def _adopt(self, fitted: Fitted) -> None:
         """Set the fitted attributes, after a fit or from a model file."""
         self._fitted = fitted
-        self.best_step_ = fitted.learnt.trials[0].best_step
-        self.n_iter_ = len(fitted.learnt.train_risk) - 1
-        self.held_out_risk_, self.held_out_risk_se_ = fitted.held_out_risk()
+        search, score, sample = fitted.predictor.search, fitted.score, fitted.sample
+        self.best_step_, self.n_iter_ = search.best.best_step, len(search.train_risk) - 1
+        self.held_out_risk_, self.held_out_risk_se_ = score.risk, score.risk_se
+        self.column_kinds_ = fitted.encoder.kinds
+        self.notices_ = [*fitted.encoder.notices, *self._sample_warnings(sample, fitted.target)]
+        if repeated := len(sample.distinct_of_row) - len(sample.folds):
+            text = f"{repeated:,} row(s) repeat another row, and were held out together with it."
+            self.notices_.append(Notice(text))
 
-    def _inputs(self, X: Any) -> Floats:
+    def _encoded(self, X: Any, *, by_name: bool = False) -> Encoded:
         """Encode new rows, and warn of what training did not prepare for."""
         check_is_fitted(self)
         encoder = self._fitted.encoder
-        frame = as_frame(self, X, reset=False).set_axis(list(encoder.descriptions), axis=1)
-        encoded = encoder.transform(frame)
-        warn(encoded.notices)
-        return encoded.inputs
+        if isinstance(X, Encoded):
+            if list(X.encoder.columns.items()) != list(encoder.columns.items()):
+                raise InputError("X was encoded by another fit. Pass the rows themselves.")
+            return X
+        if by_name and len(X):
+            rows = encoder.transform(X.rename(columns=str))
+        else:
+            frame = _as_frame(self, X, reset=False)
+            rows = encoder.transform(frame.set_axis(list(encoder.descriptions), axis=1))
+        _warn(rows.notices)
+        return rows
 
-    def _recipe(self) -> Recipe:
+    def _hyperparameters(self) -> Hyperparameters:
         decay = self.weight_decay
         if not (isinstance(decay, numbers.Real) and 0 <= decay < np.inf) and str(decay) != "auto":
             raise InputError(f"weight_decay is {decay!r}. Use 'auto' or a number of at least 0.")
@@ -149,7 +205,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         else:
             seed = as_count(self.random_state, "random_state", 0)
-        return Recipe(
+        return Hyperparameters(
             width=as_count(self.width, "width", 2),
             activation=self.activation,
             weight_decay="auto" if isinstance(decay, str) else float(decay),
@@ -176,7 +232,108 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
 
-def warn(sentences: Iterable[str]) -> None:
-    """Warn from two calls below a public method, at the line that called that method."""
-    for sentence in sentences:
-        warnings.warn(sentence, UserWarning, stacklevel=4)
+def fitted_state(estimator: object) -> Fitted:
+    """Return all that a fit left behind, for the model file and the report."""
+    if not isinstance(estimator, StableEstimator):
+        raise InputError(
+            f"estimator is a {type(estimator).__name__}. "
+            "Pass a fitted StableRegressor or StableClassifier."
+        )
+    if not estimator.__sklearn_is_fitted__():
+        raise InputError("The estimator is not fitted. Call fit first.")
+    return estimator._fitted
+
+
+def as_progress(progress: StageProgress | None) -> StageProgress:
+    """Return a function to report progress to, which by default does nothing."""
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress is {progress!r}. Pass a function of (stage, done, total).")
+    return progress or (lambda stage, done, total: None)
+
+
+def _warn(notices: Iterable[Notice]) -> None:
+    """Warn of all but routine notices, at the line that called the public method two calls up."""
+    for notice in notices:
+        if isinstance(notice, DataWarning):
+            # A copy, since a warning that a filter raises would keep its traceback.
+            warnings.warn(type(notice)(*notice.args), stacklevel=4)
+
+
+def _as_frame(estimator: object, X: Any, *, reset: bool) -> pd.DataFrame:
+    """Return X with strings for column names, after recording or checking its columns."""
+    if hasattr(X, "to_pandas"):
+        X = X.to_pandas()
+    try:
+        if not isinstance(X, pd.DataFrame):
+            X = _as_matrix(X)
+        elif 0 in X.shape:
+            raise ValueError(f"X has shape {X.shape}. Pass at least one row and one column.")
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
+    if isinstance(X, pd.DataFrame):
+        return X.set_axis([str(name) for name in X.columns], axis=1)
+    frame = pd.DataFrame(X, columns=[f"x{number}" for number in range(X.shape[1])])
+    if reset and X.dtype.kind in "US":
+        # An array of strings has turned its numeric columns into text too.
+        for name, cells in zip(frame.columns, X.T, strict=True):
+            with suppress(ValueError):
+                frame[name] = cells.astype(np.float64)
+    return frame
+
+
+def as_target(y: Any, n_rows: int) -> NDArray[Any]:
+    """Return one value for each row, of the type that it was given in."""
+    if y is None:
+        raise InputError("fit requires y to be passed, but the target y is None.")
+    try:
+        values = _as_array(y)
+    except ValueError:
+        raise InputError("y is ragged. Pass one value for each row.") from None
+    if values.shape == (n_rows, 1):
+        warnings.warn(
+            "A column-vector y was passed when a 1d array was expected. Pass y.ravel().",
+            DataConversionWarning,
+            stacklevel=4,
+        )
+        values = values[:, 0]
+    if values.shape != (n_rows,):
+        raise InputError(
+            f"y has shape {values.shape}, but X has {n_rows} rows. Pass one value for each row."
+        )
+    if (missing := pd.isna(values)).any():
+        raise InputError(
+            f"y is missing (NaN or None) in row {np.argmax(missing)} (counting from 0). "
+            "Fill in the value or drop the row."
+        )
+    return values
+
+
+def _as_row_weights(sample_weight: Any, n_rows: int) -> Floats:
+    """Return one weight for each row, which is 1 by default."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if hasattr(sample_weight, "__array__"):
+        sample_weight = np.asarray(sample_weight)
+    weights = as_weights(sample_weight, n_rows)
+    if weights.max() > _HEAVIEST:
+        raise InputError(f"sample_weight reaches {weights.max():.3g}. Scale the weights down.")
+    return weights
+
+
+def _as_matrix(X: Any) -> Any:
+    if isinstance(X, list | tuple | np.ndarray):
+        X = _as_array(X)
+    return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+
+
+def _as_array(values: Any) -> NDArray[Any]:
+    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
+        return np.where(values.mask, np.array(None), values.data)
+    array = np.asarray(values)
+    if isinstance(values, list | tuple) and array.dtype.kind == "U":
+        # NumPy turns the numbers and NaNs of a mixed list into text.
+        objects = np.asarray(values, dtype=object)
+        if not all(isinstance(cell, str) for cell in objects.flat):
+            return objects
+    return array

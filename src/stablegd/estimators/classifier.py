@@ -1,5 +1,7 @@
 """`StableClassifier`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,17 @@ from scipy import special
 from sklearn.base import ClassifierMixin
 
 from stablegd.base.arrays import Floats
-from stablegd.base.errors import InputError
+from stablegd.base.errors import DataWarning, InputError, Notice
 from stablegd.base.memory import require_memory
-from stablegd.estimators.base import StableEstimator, Target
-from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.sample import Sample
-from stablegd.estimators.suspects import MIN_CLASS_ROWS, label_scores, unlearnt_classes
-from stablegd.tables.encoder import listed
+from stablegd.estimators.base import Fitted, StableEstimator
+from stablegd.estimators.encoder import listed
+from stablegd.estimators.folds import Sample
+from stablegd.estimators.target import Target
+from stablegd.models.losses import Logistic, Softmax
+from stablegd.tables.spelling import Mask
+
+# A class with fewer distinct rows is not expected to have been learnt.
+_MIN_CLASS_ROWS = 5
 
 
 class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
@@ -32,25 +38,37 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
 
     Attributes:
         classes_: The labels as given, sorted.
-        best_step_, n_iter_: The step that was kept, and the number taken.
-        held_out_risk_, held_out_risk_se_: The measured log-loss, and its estimated standard error.
-        held_out_predictions_, held_out_probabilities_: (n,) and (n, classes). Each row's, by the
-            network that never saw it.
+        best_step_: The step that was kept.
+        n_iter_: The number of steps taken.
+        held_out_risk_: The measured log-loss.
+        held_out_risk_se_: Its estimated standard error.
+        held_out_predictions_: (n,). Each row's label, by the network that never saw it.
+        held_out_probabilities_: (n, classes). Each row's probabilities, by that network.
         suspicion_: (n,). 1 − the held-out probability of the given class, or 0 if the class is too
             small to have been learnt.
+        column_kinds_: "number", "date" or "text", for each column in use.
+        notices_: What was filled in, set aside or held out together, as `Notice`s.
+        n_features_in_: The number of columns given to `fit`.
+        feature_names_in_: Their names, if they had any.
     """
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """Return the likeliest label of each row."""
-        likeliest = self._probabilities(self._inputs(X)).argmax(axis=1)
+        """Return the likeliest label of each row.
+
+        Args:
+            X: Rows with the columns given to `fit`, or what `encode` returned.
+        """
+        likeliest = self.predict_proba(self._encoded(X)).argmax(axis=1)
         return np.asarray(self.classes_[likeliest])
 
     def predict_proba(self, X: Any) -> Floats:
-        """Return probabilities (n, classes), in the order of `classes_`."""
-        return self._probabilities(self._inputs(X))
+        """Return probabilities (n, classes), in the order of `classes_`.
 
-    def _probabilities(self, inputs: Floats) -> Floats:
-        return probabilities(self._fitted.learnt.model.layers.predict(inputs))
+        Args:
+            X: Rows with the columns given to `fit`, or what `encode` returned.
+        """
+        inputs = self._encoded(X).inputs
+        return _probabilities(self._fitted.predictor.predict(inputs))
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         for row, label in enumerate(y):
@@ -78,32 +96,43 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         )
         indicators = 1.0 * (codes[:, None] == present)
         if len(present) > 2:
-            return Target(indicators, "softmax", classes=labels[present])
-        return Target(np.diff(indicators), "logistic", classes=labels[present])
+            return Target(indicators, Softmax(), classes=labels[present])
+        return Target(np.diff(indicators), Logistic(), classes=labels[present])
 
-    def _cautions(self, sample: Sample, target: Target) -> list[str]:
+    def _sample_warnings(self, sample: Sample, target: Target) -> list[Notice]:
         assert target.classes is not None
-        cautions = super()._cautions(sample, target)
-        if small := target.classes[unlearnt_classes(sample)].tolist():
-            cautions.append(
+        found = super()._sample_warnings(sample, target)
+        if small := target.classes[_unlearnt_classes(sample, target)].tolist():
+            text = (
                 f"Too few rows to learn the class(es) {listed(small)}: each needs at least "
-                f"{MIN_CLASS_ROWS} distinct rows, in more than one fold. Their rows are not scored "
-                "as suspect. Add rows, in several groups if there are groups, or merge classes."
+                f"{_MIN_CLASS_ROWS} distinct rows, in more than one fold. Their rows are not "
+                "scored as suspect. Add rows, in several groups if there are groups, or merge "
+                "classes."
             )
-        return cautions
+            found.append(DataWarning(text))
+        return found
 
     def _adopt(self, fitted: Fitted) -> None:
         super()._adopt(fitted)
-        assert fitted.classes is not None
-        chances, rows = probabilities(fitted.outputs), fitted.sample.distinct_of_row
-        self.classes_ = fitted.classes
-        self.held_out_probabilities_ = chances[rows]
-        self.held_out_predictions_ = fitted.classes[chances.argmax(axis=1)[rows]]
-        self.suspicion_ = label_scores(chances, fitted.sample)[rows]
+        target, rows = fitted.target, fitted.sample.distinct_of_row
+        assert target.classes is not None
+        chances, given = _probabilities(fitted.outputs)[rows], target.class_numbers[rows]
+        self.classes_ = target.classes
+        self.held_out_probabilities_ = chances
+        self.held_out_predictions_ = target.classes[chances.argmax(axis=1)]
+        unlearnt = (given < 0) | _unlearnt_classes(fitted.sample, target)[given]
+        self.suspicion_ = np.where(unlearnt, 0.0, 1 - chances[np.arange(len(rows)), given])
 
 
-def probabilities(outputs: Floats) -> Floats:
+def _probabilities(outputs: Floats) -> Floats:
     """Turn one logit (n, 1), or one output for each class (n, k), into probabilities."""
     if outputs.shape[1] == 1:
         return np.asarray(special.expit(np.hstack([-outputs, outputs])))
     return np.asarray(special.softmax(outputs, axis=1))
+
+
+def _unlearnt_classes(sample: Sample, target: Target) -> Mask:
+    """Mark the classes that have too few distinct rows, or that lie wholly within one fold."""
+    codes, folds = target.class_numbers[sample.used], sample.folds[sample.used]
+    classes_by_fold = np.unique(np.column_stack([codes, folds]), axis=0)[:, 0]
+    return np.asarray((np.bincount(codes) < _MIN_CLASS_ROWS) | (np.bincount(classes_by_fold) < 2))

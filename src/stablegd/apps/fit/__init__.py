@@ -1,1 +1,1 @@
-"""What `stablegd fit` measures about a fitted estimator."""
+"""What `stablegd fit` measures and reports about a fitted estimator."""

@@ -8,27 +8,26 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
-from stablegd.tables.codes import totals
+from stablegd.estimators.encoder import totals
+from stablegd.estimators.target import Target
 from stablegd.tables.spelling import Mask
-from stablegd.training.neighbours import KFold, LeaveGroupOut, Neighbours, linked, twin_numbers
+from stablegd.training.neighbours import KFold, LeaveGroupOut, linked, twin_numbers
 
 _CHANCE_REPEATS = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The m distinct rows among the n given, sorted, without their inputs.
+    """The m distinct rows among the n given, sorted, and the fold of each.
 
     Attributes:
         distinct_of_row: (n,). Which distinct row each given row is.
-        targets: (m, k), as trained on.
         weights: (m,). The sum over each row's copies. A row with none takes no part.
         units: (m,). Rows with one number are not independent, since they share a group.
-        folds: (m,). The neighbour that did not train on the row.
+        folds: (m,). The fold that holds the row out.
     """
 
     distinct_of_row: Indices
-    targets: Floats
     weights: Floats
     units: Indices
     folds: Indices
@@ -38,23 +37,27 @@ class Sample:
         """(m,). The rows that have weight."""
         return self.weights > 0
 
+    @property
+    def fold_of_row(self) -> Indices:
+        """(n,). The fold that holds out each row, as given."""
+        return self.folds[self.distinct_of_row]
+
     @classmethod
     def split(
         cls,
         inputs: Floats,
-        targets: Floats,
+        target: Target,
         weights: Floats,
         groups: ArrayLike | None,
         neighbours: int | Literal["loo"],
-        stratified: bool,
         seed: int,
-    ) -> tuple[Self, Floats, Neighbours]:
-        """Return the sample, its inputs (m, d), and the scheme for those rows that are used."""
-        distinct = twin_numbers(inputs, targets)
+    ) -> tuple[Self, Indices]:
+        """Return the sample, and for each of its rows (m,) the first given row that equals it."""
+        distinct = twin_numbers(inputs, target.values)
         if _repeat_by_chance(inputs[weights > 0], distinct[weights > 0]):
             distinct = np.arange(len(distinct))
         first = np.unique(distinct, return_index=True)[1]
-        inputs, targets, masses = inputs[first], targets[first], totals(distinct, weights)
+        targets, masses = target.values[first], totals(distinct, weights)
         used, weighted = masses > 0, weights > 0
         labels = distinct if groups is None else _group_numbers(groups, len(distinct))
 
@@ -69,18 +72,18 @@ class Sample:
             )
         folds, positions = units.copy(), np.flatnonzero(used)
         if neighbours != "loo":
-            classes = twin_numbers(targets[used, :0], targets[used]) if stratified else None
+            classes = None if target.classes is None else target.class_numbers[first][used]
             dealer = KFold(min(neighbours, count), seed, groups=units[used], stratify=classes)
             # Positions stand in for the inputs, since it is settled above which rows are copies.
             for fold, rows in enumerate(dealer.left_out(1.0 * positions[:, None], targets[used])):
                 folds[positions[rows]] = fold
-        scheme = LeaveGroupOut(folds[used])
-        folds[used] = scheme.groups
+        # Numbered as training will number them
+        folds[used] = LeaveGroupOut(folds[used]).groups
         # No run saw a row without weight, but it must still go to the run that missed its group.
         fold_of_label = np.zeros(labels.max() + 1, np.intp)
         fold_of_label[labels[weighted]] = folds[distinct[weighted]]
         folds[~used] = fold_of_label[labels[first[~used]]]
-        return cls(distinct, targets, masses, units, folds), inputs, scheme
+        return cls(distinct, masses, units, folds), first
 
 
 def _repeat_by_chance(inputs: Floats, distinct: Indices) -> bool:

@@ -1,0 +1,85 @@
+"""The measurements behind the fit report, against independent truths."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.calibration import calibration_curve
+from small_fits import Lines, networks
+
+from stablegd.apps.fit import diagnostics
+from stablegd.apps.fit.diagnostics import coverage, reliability, shuffle_columns
+from stablegd.apps.fit.figures import beside, plus_minus
+from stablegd.estimators.target import Target
+from stablegd.models.losses import Squared
+
+
+@pytest.mark.parametrize("kind", [networks, Lines])
+def test_shuffles_average_to_the_risk_over_every_pair_of_rows(monkeypatch, kind):
+    monkeypatch.setattr(diagnostics, "_MOST_REPEATS", 2000)
+    generator = np.random.default_rng(0)
+    X, folds, predictor = generator.normal(size=(12, 4)), np.arange(12) % 3, kind(3, 4, generator)
+    outputs = np.vstack([predictor.predict(X[[row]], fold) for row, fold in enumerate(folds)])
+    y, blocks = outputs + 0.1, [slice(0, 1), slice(1, 3)]
+    rows, intact, shuffled = shuffle_columns(
+        predictor, folds, X, outputs, Target(y, Squared()), blocks, 0
+    )
+    assert (rows, intact) == (12, pytest.approx(0.005))
+    for risks, block in zip(shuffled, blocks, strict=True):
+        losses = []
+        for row, fold in enumerate(folds):
+            mixed = np.tile(X[row], (12, 1))
+            mixed[:, block] = X[:, block]
+            losses.append((predictor.predict(mixed, fold) - y[row]) ** 2 / 2)
+        assert abs(risks.mean() - np.mean(losses)) < 4 * stats.sem(risks) < 0.1 * np.mean(losses)
+
+
+def test_a_large_table_is_sampled_and_an_ignored_column_still_scores_nothing(monkeypatch):
+    monkeypatch.setattr(diagnostics, "_BUDGET", 10_000)
+    generator = np.random.default_rng(1)
+    X, y = generator.normal(size=(2000, 2)), generator.normal(size=(2000, 1))
+    predictor, folds = networks(2, 2, generator, gains=[1, 0]), np.arange(2000) % 2
+    outputs, blocks = predictor.predict_held_out(X, folds), [slice(0, 1), slice(1, 2)]
+    rows, intact, (used, ignored) = shuffle_columns(
+        predictor, folds, X, outputs, Target(y, Squared()), blocks, 0
+    )
+    assert 50 <= rows <= 10_000 / (2 * 3 * 6)
+    assert ignored == pytest.approx([intact] * 3)
+    assert np.ptp(used) > 0
+
+
+def test_reliability_agrees_with_scikit_learn_and_wilsons_equation():
+    generator = np.random.default_rng(2)
+    chances = generator.uniform(size=600)
+    given = (generator.uniform(size=600) < chances**2).astype(int)
+    bins = reliability(np.c_[1 - chances, chances], given)
+    shares, claimed = calibration_curve(given, chances, n_bins=10)
+    assert [b.share for b in bins] == pytest.approx(shares)
+    assert [b.claimed for b in bins] == pytest.approx(claimed)
+    for b in bins:
+        # At each end p, the share lies z standard deviations √(p(1 − p)/n) away.
+        p = np.array(b.share_range)
+        assert p[0] <= b.share <= p[1] > p[0]
+        assert (b.share - p) ** 2 == pytest.approx(1.959964**2 * p * (1 - p) / b.rows)
+
+
+def test_with_many_classes_the_likeliest_one_is_judged():
+    chances = np.array([[1.0, 0, 0], [0, 0.1, 0.9], [0.5, 0.3, 0.2]])
+    bins = reliability(chances, np.array([0, 1, 0]))
+    assert [(b.rows, b.claimed, b.share) for b in bins] == [(1, 0.5, 1.0), (2, 0.95, 0.5)]
+
+
+def test_coverage_shows_noise_that_grows_with_the_prediction():
+    generator = np.random.default_rng(3)
+    predictions = generator.uniform(size=1000)
+    _, bins = coverage(predictions, predictions * (1 + generator.normal(size=1000)))
+    assert sum(b.rows * b.share for b in bins) == pytest.approx(900)
+    assert bins[-1].share_range[1] < 0.9 < bins[0].share_range[0]
+    assert [b.rows for b in coverage(np.zeros(1000), predictions)[1]] == [1000]
+
+
+def test_values_are_written_to_the_precision_of_their_error():
+    assert plus_minus(53.7123, 1.678) == "53.7 ± 1.7"
+    assert plus_minus(12345.6, 789.0) == "12,350 ± 790"
+    assert plus_minus(2.5e-12, 1e-13) == "2.5e-12 ± 1e-13"
+    assert beside(200_012.345, 2.0) == "200,012.3"
+    assert beside(1.23456e-12, 2e-14) == "1.235e-12"

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+
+from stablegd.apps.scores import baseline_outputs
+from stablegd.estimators.target import Target
+from stablegd.models.losses import Logistic, Softmax, Squared
+
+
+def test_baselines_are_scikit_learns_cross_validated_predictions():
+    generator = np.random.default_rng(4)
+    X, folds = generator.normal(size=(60, 3)), np.arange(60) % 4
+    y, split = X[:, 0] + generator.normal(size=60), PredefinedSplit(folds)
+    linear, constant, _ = baseline_outputs(X, Target(y[:, None], Squared()), folds)
+    ridge = RidgeCV(alphas=np.logspace(-4, 4, 17))
+    assert linear[:, 0] == pytest.approx(cross_val_predict(ridge, X, y, cv=split))
+    assert constant[0, 0] == pytest.approx(y[folds != 0].mean())
+
+    labels = np.digitize(y, [-0.5, 0.5])
+    logs = cross_val_predict(LogisticRegression(), X, labels, cv=split, method="predict_log_proba")
+    assert baseline_outputs(X, Target(np.eye(3)[labels], Softmax()), folds)[0] == pytest.approx(
+        logs
+    )
+    logits = cross_val_predict(LogisticRegression(), X, y > 0, cv=split, method="decision_function")
+    signs = Target(np.sign(y)[:, None], Logistic())
+    assert baseline_outputs(X, signs, folds)[0][:, 0] == pytest.approx(logits)
+
+
+def test_a_class_that_a_fold_never_saw_gets_a_small_finite_probability():
+    labels = np.r_[0, np.arange(19) % 2 + 1]
+    target = Target(np.eye(3)[labels], Softmax())
+    linear = baseline_outputs(labels[:, None] * 1.0, target, np.arange(20) % 5)[0]
+    assert np.log(0.01) < linear[0, 0] < np.log(0.05)
+
+
+def test_one_row_or_one_class_to_learn_from_gives_the_constant():
+    X, folds = np.arange(4.0)[:, None], np.array([0, 1, 1, 1])
+    linear = baseline_outputs(X, Target(X + 5, Squared()), folds)[0]
+    assert linear[1:, 0].tolist() == [5, 5, 5]
+    linear = baseline_outputs(X, Target(np.sign(X - 0.5), Logistic()), folds)[0]
+    assert linear[:, 0] == pytest.approx(np.log([3.5 / 0.5, *[0.5 / 1.5] * 3]))
