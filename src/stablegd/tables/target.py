@@ -30,7 +30,7 @@ _ELSEWHERE = "Name another column with --target."
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetColumn:
     """The target of every row of a table.
 
     Attributes:
@@ -43,7 +43,7 @@ class Target:
     notices: list[str]
 
 
-def read_target(table: Table, name: str, task: Task | None, *, as_written: bool) -> Target:
+def read_target(table: Table, name: str, task: Task | None, *, as_written: bool) -> TargetColumn:
     column = Column.of(table, name)
     kind = kind_of(column)
     if kind == "date" and task != "classification":
@@ -56,7 +56,7 @@ def read_target(table: Table, name: str, task: Task | None, *, as_written: bool)
                 f"needs numbers. Leave --task out. {_ELSEWHERE}"
             )
         numbers, notices = as_numbers(column)
-        return Target(numbers, task, asked, notices)
+        return TargetColumn(numbers, task, asked, notices)
     # Once the missing words are declared, any other one among codes is a class.
     declared = set(map(fold, table.options.missing))
     has_labels = declared and task and any(fold(cell) not in declared for cell in column.absent)
@@ -69,9 +69,9 @@ def read_target(table: Table, name: str, task: Task | None, *, as_written: bool)
         else:
             inferred, reason = (task, asked) if task else _infer(name, numbers[~np.isnan(numbers)])
             if inferred == "regression":
-                return Target(numbers, inferred, reason, notices)
+                return TargetColumn(numbers, inferred, reason, notices)
             labels, more = _as_classes(name, numbers, table.text(name), bool(task), as_written)
-            return Target(labels, inferred, reason, notices + more)
+            return TargetColumn(labels, inferred, reason, notices + more)
     labels, notices = as_categories(table, name, is_target=True, as_written=as_written)
     if task is None and any(labels) and why_not_categories(name, labels):
         raise InputError(
@@ -79,7 +79,7 @@ def read_target(table: Table, name: str, task: Task | None, *, as_written: bool)
             "they are classes, give --task classification."
         )
     reason = asked if task else f"The task is classification, since {name!r} holds text."
-    return Target(labels, "classification", reason, notices)
+    return TargetColumn(labels, "classification", reason, notices)
 
 
 def check_target(name: str, y: NDArray[Any], task: Task) -> None:
