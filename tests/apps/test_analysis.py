@@ -10,7 +10,6 @@ import pytest
 from commands import command
 
 import stablegd as sg
-from stablegd.apps.analyse.analysis import analyse
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 
@@ -21,7 +20,7 @@ SMALL = {"width": 64, "steps": 8}
 
 @pytest.fixture(scope="module")
 def analysis():
-    return analyse(X, Y, **SMALL)
+    return sg.analyse(X, Y, **SMALL)
 
 
 def test_estimated_numbers_carry_their_kind_and_stay_out_of_the_run(analysis):
@@ -52,7 +51,7 @@ def test_a_longer_run_continues_the_short_one(analysis, monkeypatch):
     monkeypatch.setattr("stablegd.apps.analyse.runs._CHEAP_ROW_STEPS", 0)
     monkeypatch.setattr("stablegd.apps.analyse.runs._FIRST_STEPS", 4)
     heard = []
-    continued = analyse(X, Y, **SMALL, progress=lambda *told: heard.append(told))
+    continued = sg.analyse(X, Y, **SMALL, progress=lambda *told: heard.append(told))
     steps = [done for stage, done, _ in heard if stage == "Training"]
     assert ("Training", 4, 4) in heard
     assert steps == sorted(steps)
@@ -66,7 +65,7 @@ def test_a_frame_of_any_types_is_matched_by_position_and_left_unchanged():
     before, stages = frame.copy(), set()
     with warnings.catch_warnings():
         warnings.simplefilter("error", sg.Notice)
-        found = analyse(frame, labels, **SMALL, progress=lambda stage, *_: stages.add(stage))
+        found = sg.analyse(frame, labels, **SMALL, progress=lambda stage, *_: stages.add(stage))
     pd.testing.assert_frame_equal(frame, before)
     target, filled = found.data.target, np.array([14, *range(28), 40, 14])
     assert (target.name, target.classes) == ("up", ("False", "True"))
@@ -99,5 +98,5 @@ def test_a_frame_of_any_types_is_matched_by_position_and_left_unchanged():
 )
 def test_bad_input_is_refused_in_python_s_terms(changes, message):
     with pytest.raises(sg.InputError, match=re.escape(message)) as refusal:
-        analyse(**{"X": X, "y": Y, **SMALL, **changes})
+        sg.analyse(**{"X": X, "y": Y, **SMALL, **changes})
     assert "--" not in str(refusal.value)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+import stablegd as sg
 from stablegd.apps.report.folder import check_folder
 from stablegd.base.errors import InputError
 from stablegd.cli import long_runs, table_options as shared
@@ -70,7 +71,6 @@ def analyse(
 
     import pandas as pd
 
-    from stablegd.apps.analyse import analysis as sg
     from stablegd.tables.numbers import is_number
     from stablegd.tables.task import prepare
 

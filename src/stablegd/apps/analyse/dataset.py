@@ -11,10 +11,9 @@ import pandas as pd
 from stablegd.apps.report.words import argument
 from stablegd.base.arrays import Floats, as_floats, without_tensor
 from stablegd.base.errors import InputError
+from stablegd.estimators.encoder import Encoder, NumericScale
 from stablegd.tables.dtypes import kind_of, numbers_of, seconds_of
-from stablegd.tables.encoder import Encoder
 from stablegd.tables.numbers import read_numbers
-from stablegd.tables.scaling import NumericScale
 from stablegd.tables.target import Task
 from stablegd.tables.task import Prepared
 
@@ -77,8 +76,10 @@ def as_dataset(X: Any, y: Any, task: str | None) -> Dataset:
             notices.append(f"Filled {missing:,} missing cell(s) of {name!r} with its median.")
     encoder = Encoder.fit(frame, np.ones(len(frame)))
     inputs = encoder.transform(frame).inputs
-    columns = inputs[:, :-1] * np.sqrt(sum(code.variance for code in encoder.codes.values()))
-    return Dataset(inputs, columns, target, list(encoder.kinds), notices + encoder.notices)
+    columns = inputs[:, :-1] * encoder.norm
+    return Dataset(
+        inputs, columns, target, list(encoder.kinds), [*notices, *map(str, encoder.notices)]
+    )
 
 
 def encode(prepared: Prepared) -> Dataset:
