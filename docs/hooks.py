@@ -14,9 +14,9 @@ class ConstantDefaults(griffe.Extension):
 
     def on_function(self, *, func: griffe.Function, **_: object) -> None:
         for parameter in func.parameters:
-            default = parameter.default
-            if isinstance(default, griffe.ExprName) and default.name.isupper():
-                parameter.default = func.modules_collection[default.canonical_path].value
+            path = getattr(parameter.default, "canonical_path", "")
+            if re.fullmatch(r"stablegd\.[\w.]+\.[A-Z_]+", path):
+                parameter.default = func.modules_collection[path].value
 
 
 def describe(name: str) -> str:
