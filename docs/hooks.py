@@ -2,6 +2,7 @@
 
 import html
 import re
+from contextlib import suppress
 
 import griffe
 import typer
@@ -14,9 +15,11 @@ class ConstantDefaults(griffe.Extension):
 
     def on_function(self, *, func: griffe.Function, **_: object) -> None:
         for parameter in func.parameters:
-            path = getattr(parameter.default, "canonical_path", "")
-            if re.fullmatch(r"stablegd\.[\w.]+\.[A-Z_]+", path):
-                parameter.default = func.modules_collection[path].value
+            default = parameter.default
+            if isinstance(default, griffe.ExprName) and default.name.isupper():
+                # A constant whose value griffe cannot find keeps its name.
+                with suppress(KeyError, griffe.AliasResolutionError):
+                    parameter.default = func.modules_collection[default.canonical_path].value
 
 
 def describe(name: str) -> str:
