@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -58,6 +58,7 @@ def predict(
 
     from stablegd.estimators.model_file import read_model
     from stablegd.estimators.regressor import StableRegressor
+    from stablegd.tables.spelling import listed
     from stablegd.tables.task import new_rows
 
     estimator, precedent, usual_id = read_model(model)
@@ -78,7 +79,8 @@ def predict(
             meaning = "Each class has a column with its estimated probability."
             if confidence is not None:
                 notices.append("--confidence was not used, since classes have no intervals.")
-    notices += _extrapolated(table, rows.far_rows)
+    if len(lines := table.lines[rows.far_rows]):
+        notices.append(f"The extrapolated rows are on line(s) {listed(lines, 20)}.")
     write_files(place.parent, {place.name: sheet([("prediction", predictions), *extras], ids)})
 
     say(f"Wrote {len(frame):,} prediction(s) to {out}. {meaning}")
@@ -107,10 +109,3 @@ def _ids(table: "Table", asked: str | None, usual: str | None, notices: list[str
         notices.append(f"No column {usual!r} names the rows, so match them by order, or give --id.")
         return None
     return name, table.text(name)
-
-
-def _extrapolated(table: "Table", far_rows: Any) -> list[str]:
-    from stablegd.tables.spelling import listed
-
-    lines = table.lines[far_rows]
-    return [f"The extrapolated rows are on line(s) {listed(lines, 20)}."] if len(lines) else []

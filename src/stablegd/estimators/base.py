@@ -99,9 +99,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             checkpoint_folder: Where to save training as it goes. With a whole number for
                 `random_state`, the same call resumes from there, to the same result.
         """
-        self._fit(
-            X, y, sample_weight, groups, progress=progress, checkpoint_folder=checkpoint_folder
-        )
+        self._fit(X, y, sample_weight, groups, progress, checkpoint_folder)
         return self
 
     def fit_encode(self, X: Any, y: ArrayLike, **options: Any) -> Encoded:
@@ -129,7 +127,6 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
-        *,
         progress: StageProgress | None = None,
         checkpoint_folder: str | os.PathLike[str] | None = None,
     ) -> Encoded:
@@ -265,7 +262,8 @@ def _as_frame(estimator: object, X: Any, *, reset: bool) -> pd.DataFrame:
         X = X.to_pandas()
     try:
         if not isinstance(X, pd.DataFrame):
-            X = _as_matrix(X)
+            X = _as_array(X) if isinstance(X, list | tuple | np.ndarray) else X
+            X = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
         elif 0 in X.shape:
             raise ValueError(f"X has shape {X.shape}. Pass at least one row and one column.")
         validate_data(estimator, X, reset=reset, skip_check_array=True)
@@ -319,12 +317,6 @@ def _as_row_weights(sample_weight: Any, n_rows: int) -> Floats:
     if weights.max() > _HEAVIEST:
         raise InputError(f"sample_weight reaches {weights.max():.3g}. Scale the weights down.")
     return weights
-
-
-def _as_matrix(X: Any) -> Any:
-    if isinstance(X, list | tuple | np.ndarray):
-        X = _as_array(X)
-    return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
 
 
 def _as_array(values: Any) -> NDArray[Any]:

@@ -41,6 +41,18 @@ DOCUMENT = "model.json"
 MAX_DOCUMENT_BYTES = 256 << 20
 MAX_ARRAY_BYTES = 2 << 30
 
+# Keys of the file, each with the field that holds its value. Only the right side may change.
+_SCALE = {"centre": "centre", "spread": "spread"}
+_TEXT = {"categories": "categories", "shares": "shares", "kind": "kind"}
+_NUMBER = {"kind": "kind", "low": "low", "median": "median", "high": "high", "scale": "scale"}
+_NUMBER |= {"missing": "missing", "flagged": "flagged"}
+_NETWORK = {"activation": "activation", "scaling": "scaling", "trained": "trained"}
+_TRIAL = {"activation": "name", "weight_decay": "weight_decay"}
+_TRIAL |= {"held_out_risk": "held_out_risk", "best_step": "best_step"}
+_TABLE = {"columns": "columns", "target": "target", "categories": "categories"}
+_TABLE |= {"separator": "separator", "decimal": "decimal", "dates": "dates"}
+_TABLE |= {"missing": "missing", "units": "units"}
+
 Estimator = StableRegressor | StableClassifier
 Document = dict[str, Any]
 Arrays = dict[str, NDArray[Any]]
@@ -102,13 +114,13 @@ def model_bytes(
     parameters = estimator.get_params()
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = fitted.seed
-    fit, arrays = _store(fitted)
+    (fit, arrays), table = _store(fitted), _keyed(precedent, _TABLE)
     document = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "parameters": parameters,
         "named_columns": hasattr(estimator, "feature_names_in_"),
-        "notes": {} if precedent is None else _store_notes(precedent, id_column),
+        "notes": {} if table is None else {"id": id_column, "precedent": table},
         "fit": fit,
     }
     members = {DOCUMENT: json.dumps(document, indent=1, default=_plain).encode()}
@@ -192,16 +204,8 @@ def _store(fitted: Fitted) -> tuple[Document, Arrays]:
             "notices": [str(notice) for notice in encoder.notices],
             "cautions": [str(n) for n in encoder.notices if isinstance(n, DataWarning)],
         },
-        "target_scale": _store_scale(target.scale),
-        "trials": [
-            {
-                "activation": result.name,
-                "weight_decay": result.weight_decay,
-                "held_out_risk": result.held_out_risk,
-                "best_step": result.best_step,
-            }
-            for result in search.candidates
-        ],
+        "target_scale": _keyed(target.scale, _SCALE),
+        "trials": [_keyed(result, _TRIAL) for result in search.candidates],
         **members,
     }
     arrays: Arrays = {
@@ -261,12 +265,7 @@ def _store_predictor(predictor: Predictor) -> tuple[Document, Arrays]:
     assert isinstance(predictor, Networks), "format 1 holds nothing else"
     document, arrays = {}, {}
     for name, networks in (("model", (predictor.full,)), ("neighbours", predictor.by_fold)):
-        first = networks[0]
-        document[name] = {
-            "activation": first.activation,
-            "scaling": first.scaling,
-            "trained": first.trained,
-        }
+        document[name] = _keyed(networks[0], _NETWORK)
         arrays[f"{name}_hidden"] = np.stack([network.hidden for network in networks])
         arrays[f"{name}_output"] = np.stack([network.output for network in networks])
     return document, arrays
@@ -277,19 +276,12 @@ def _predictor(document: Document, read: ReadArray, n_inputs: int) -> tuple[Pred
 
     def networks(name: str) -> tuple[TwoLayerNet, ...]:
         pairs = zip(read(f"{name}_hidden"), read(f"{name}_output"), strict=True)
-        kind = document[name]
-        activation, scaling, trained = kind["activation"], kind["scaling"], kind["trained"]
-        return tuple(
-            TwoLayerNet(*pair, activation, scaling=scaling, trained=trained) for pair in pairs
-        )
+        return tuple(TwoLayerNet(*pair, **_fields(document[name], _NETWORK)) for pair in pairs)
 
     (full,), by_fold = networks("model"), networks("neighbours")
     shapes = {(network.n_features, network.n_outputs) for network in (full, *by_fold)}
     _require(shapes == {(n_inputs, full.n_outputs)}, "a network's shape")
-    candidates = tuple(
-        CandidateResult(t["activation"], t["weight_decay"], t["held_out_risk"], t["best_step"])
-        for t in document["trials"]
-    )
+    candidates = tuple(CandidateResult(**_fields(t, _TRIAL)) for t in document["trials"])
     search = SearchResult(candidates, full.width, read("train_risk"), read("held_out_risk"))
     return Networks(full, by_fold, search), full.n_outputs
 
@@ -309,54 +301,20 @@ def _encoder(fields: Document) -> Encoder:
 def _column(fields: Document) -> NumberEncoder | TextEncoder:
     if fields["kind"] == "text":
         return TextEncoder(tuple(fields["categories"]), tuple(fields["shares"]))
-    return NumberEncoder(
-        kind=fields["kind"],
-        low=fields["low"],
-        median=fields["median"],
-        high=fields["high"],
-        scale=_scale(fields["scale"]),
-        missing=fields["missing"],
-        flagged=fields["flagged"],
-    )
+    return NumberEncoder(**_fields(fields, _NUMBER) | {"scale": _scale(fields["scale"])})
 
 
-def _store_column(column: NumberEncoder | TextEncoder) -> Document:
+def _store_column(column: NumberEncoder | TextEncoder) -> Any:
     if isinstance(column, TextEncoder):
-        return {"categories": column.categories, "shares": column.shares, "kind": "text"}
-    return {
-        "kind": column.kind,
-        "low": column.low,
-        "median": column.median,
-        "high": column.high,
-        "scale": _store_scale(column.scale),
-        "missing": column.missing,
-        "flagged": column.flagged,
-    }
+        return _keyed(column, _TEXT)
+    return _keyed(column, _NUMBER) | {"scale": _keyed(column.scale, _SCALE)}
 
 
 def _scale(fields: Document | None) -> NumericScale | None:
     if fields is None:
         return None
     _require(all(np.isfinite(value).all() for value in fields.values()), "a scale")
-    return NumericScale(fields["centre"], fields["spread"])
-
-
-def _store_scale(scale: NumericScale | None) -> Document | None:
-    return None if scale is None else {"centre": scale.centre, "spread": scale.spread}
-
-
-def _store_notes(precedent: Precedent, id_column: str | None) -> Document:
-    fields = {
-        "columns": precedent.columns,
-        "target": precedent.target,
-        "categories": precedent.categories,
-        "separator": precedent.separator,
-        "decimal": precedent.decimal,
-        "dates": precedent.dates,
-        "missing": precedent.missing,
-        "units": precedent.units,
-    }
-    return {"id": id_column, "precedent": fields}
+    return NumericScale(**_fields(fields, _SCALE))
 
 
 def _precedent(fields: Document, encoder: Encoder) -> Precedent:
@@ -366,16 +324,16 @@ def _precedent(fields: Document, encoder: Encoder) -> Precedent:
         for name, column in encoder.columns.items()
         if isinstance(column, TextEncoder)
     }
-    return Precedent(
-        columns=fields.get("columns", list(encoder.descriptions)),
-        target=fields.get("target"),
-        categories=fields.get("categories", categories),
-        separator=fields.get("separator"),
-        decimal=fields.get("decimal"),
-        dates=fields.get("dates"),
-        missing=fields.get("missing", ()),
-        units=fields.get("units", {}),
-    )
+    known = {"columns": list(encoder.descriptions), "categories": categories} | fields
+    return Precedent(**{field: known[key] for key, field in _TABLE.items() if key in known})
+
+
+def _keyed(value: object, keys: dict[str, str]) -> Any:
+    return None if value is None else {key: getattr(value, field) for key, field in keys.items()}
+
+
+def _fields(document: Document, keys: dict[str, str]) -> Document:
+    return {field: document[key] for key, field in keys.items()}
 
 
 def _require(condition: object, part: str) -> None:

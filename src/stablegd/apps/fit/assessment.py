@@ -107,13 +107,7 @@ class Assessment:
             folder: It is made if need be. Files of those names in it are replaced.
             with_model: Whether to write or replace model.stablegd too, for `stablegd predict`.
         """
-        summary = _summary(self)
-        files: dict[str, str | bytes] = {
-            "summary.json": json.dumps(plain_values(summary), indent=2, allow_nan=False) + "\n",
-            "curves.csv": _curves_csv(self),
-            "rows.csv": _rows_csv(self),
-            "report.html": _page(self, summary),
-        }
+        files = _files(self)
         if with_model:
             read = () if self.table is None else (self.table.precedent, self.table.id_name)
             # It is moved into place last, so a folder that has a new model has its report too.
@@ -380,13 +374,6 @@ def _summary(assessment: Assessment) -> dict[str, Any]:
     }
 
 
-def _curves_csv(assessment: Assessment) -> str:
-    search = fitted_state(assessment.estimator).predictor.search
-    train, held_out = search.train_risk, search.held_out_risk
-    curves = [("train_risk", train), ("held_out_risk", held_out), ("gap", held_out - train)]
-    return sheet([("step", range(len(train))), *curves])
-
-
 def _row_names(assessment: Assessment) -> tuple[tuple[str, Any], tuple[str, Any] | None]:
     """Name the rows by their lines and IDs in a file, or else by their positions and index."""
     table, index = assessment.table, assessment.rows.index
@@ -397,25 +384,27 @@ def _row_names(assessment: Assessment) -> tuple[tuple[str, Any], tuple[str, Any]
     return ("row", positions), None if index.equals(positions) else labels
 
 
-def _rows_csv(assessment: Assessment) -> str:
-    (places, ids), rows = _row_names(assessment), assessment.rows
+def _files(assessment: Assessment) -> dict[str, str | bytes]:
+    predictor, table = fitted_state(assessment.estimator).predictor, assessment.table
+    summary, (places, ids), rows = _summary(assessment), _row_names(assessment), assessment.rows
     if assessment.half_width is None:
         rows = rows.astype({"given": str, "held_out_prediction": str})
-    return sheet([places, *((name, rows[name]) for name in rows.columns)], ids, ids_at=1)
-
-
-def _page(assessment: Assessment, summary: dict[str, Any]) -> str:
-    predictor, table = fitted_state(assessment.estimator).predictor, assessment.table
-    (places, ids), given = _row_names(assessment), assessment.rows["given"].to_numpy()
-    return render(
+    train, held_out = predictor.search.train_risk, predictor.search.held_out_risk
+    curves = [("train_risk", train), ("held_out_risk", held_out), ("gap", held_out - train)]
+    page = render(
         "fit.html",
         assessment=assessment,
         summary=summary,
         predictor=predictor,
         places=places,
         ids=ids,
-        given=given,
-        given_text=given if table is None else table.given,
+        given_text=rows["given"].to_numpy() if table is None else table.given,
         suspects=_by_suspicion(assessment)[:_SUSPECTS_SHOWN],
         figures=figures,
     )
+    return {
+        "summary.json": json.dumps(plain_values(summary), indent=2, allow_nan=False) + "\n",
+        "curves.csv": sheet([("step", range(len(train))), *curves]),
+        "rows.csv": sheet([places, *((name, rows[name]) for name in rows.columns)], ids, ids_at=1),
+        "report.html": page,
+    }
