@@ -301,7 +301,7 @@ def _encoder(fields: Document) -> Encoder:
 def _column(fields: Document) -> NumberEncoder | TextEncoder:
     if fields["kind"] == "text":
         return TextEncoder(tuple(fields["categories"]), tuple(fields["shares"]))
-    return NumberEncoder(**_fields(fields, _NUMBER) | {"scale": _scale(fields["scale"])})
+    return NumberEncoder(**_fields(fields | {"scale": _scale(fields["scale"])}, _NUMBER))
 
 
 def _store_column(column: NumberEncoder | TextEncoder) -> Any:
@@ -324,7 +324,7 @@ def _precedent(fields: Document, encoder: Encoder) -> Precedent:
         for name, column in encoder.columns.items()
         if isinstance(column, TextEncoder)
     }
-    known = {"columns": list(encoder.descriptions), "categories": categories} | fields
+    known: Document = {"columns": list(encoder.descriptions), "categories": categories} | fields
     return Precedent(**{field: known[key] for key, field in _TABLE.items() if key in known})
 
 
