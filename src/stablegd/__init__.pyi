@@ -1,6 +1,7 @@
 """The public names. `__init__.py` reads this list, and so do type checkers."""
 
 from .apps.analyse.analysis import Analysis as Analysis, analyse as analyse
+from .apps.fit.assessment import Assessment as Assessment, assess as assess
 from .apps.studies.study import StudyResult as StudyResult, study as study
 from .apps.studies.teacher import Teacher as Teacher
 from .backends.pytorch.entry import from_torch as from_torch
@@ -18,8 +19,10 @@ from .base.errors import (
     TooLargeError as TooLargeError,
 )
 from .estimators.classifier import StableClassifier as StableClassifier
+from .estimators.encoder import Encoded as Encoded
 from .estimators.model_file import load_model as load_model, save_model as save_model
 from .estimators.regressor import StableRegressor as StableRegressor
+from .estimators.target import Score as Score
 from .models.linear import LinearModel as LinearModel
 from .models.losses import LogCosh as LogCosh, PseudoHuber as PseudoHuber
 from .models.protocol import Model as Model

@@ -10,7 +10,7 @@ from commands import read_csv
 from small_fits import blobs, classifier, curve, mixed, regressor
 
 import stablegd as sg
-from stablegd.apps.fit.assessment import assess
+from stablegd import assess
 
 
 def test_an_assessment_names_the_columns_and_rows_as_the_data_frame_does(tmp_path, unrendered):
