@@ -57,7 +57,7 @@ class Sample:
         if _repeat_by_chance(inputs[weights > 0], distinct[weights > 0]):
             distinct = np.arange(len(distinct))
         first = np.unique(distinct, return_index=True)[1]
-        targets, masses = target.values[first], totals(distinct, weights)
+        masses = totals(distinct, weights)
         used, weighted = masses > 0, weights > 0
         labels = distinct if groups is None else _group_numbers(groups, len(distinct))
 
@@ -70,13 +70,10 @@ class Sample:
                 "The rows form one group, counting groups that share an identical row as one. "
                 "Give at least 2 separate groups."
             )
-        folds, positions = units.copy(), np.flatnonzero(used)
+        folds = units.copy()
         if neighbours != "loo":
             classes = None if target.classes is None else target.class_numbers[first][used]
-            dealer = KFold(min(neighbours, count), seed, groups=units[used], stratify=classes)
-            # Positions stand in for the inputs, since it is settled above which rows are copies.
-            for fold, rows in enumerate(dealer.left_out(1.0 * positions[:, None], targets[used])):
-                folds[positions[rows]] = fold
+            folds[used] = KFold(min(neighbours, count), seed, stratify=classes).assign(units[used])
         # Numbered as training will number them
         folds[used] = LeaveGroupOut(folds[used]).groups
         # No run saw a row without weight, but it must still go to the run that missed its group.

@@ -85,6 +85,14 @@ class KFold(Neighbours):
         units = twin_numbers(inputs, targets)
         if self.groups is not None:
             units = linked(units, _one_per_row(self.groups, len(inputs)))
+        return _members(self.assign(units))
+
+    def assign(self, units: Indices) -> Indices:
+        """Return each row's fold, where `units` alone says which rows stay together.
+
+        Args:
+            units: (n,). A number for each row, from 0 and with no gaps.
+        """
         sizes = np.bincount(units)
         if len(sizes) < self.folds:
             kind = "distinct rows" if self.groups is None else "separate groups"
@@ -96,13 +104,13 @@ class KFold(Neighbours):
         shuffled = np.random.default_rng(self.seed).permutation(len(sizes))
         if self.stratify is not None:
             class_of = np.empty(len(sizes), np.intp)
-            class_of[units] = _one_per_row(self.stratify, len(inputs), "stratify")
+            class_of[units] = _one_per_row(self.stratify, len(units), "stratify")
             shuffled = shuffled[np.argsort(class_of[shuffled], kind="stable")]
         fold_of, loads = np.empty(len(sizes), np.intp), [(0, fold) for fold in range(self.folds)]
         for unit in shuffled[np.argsort(-sizes[shuffled], kind="stable")]:
             load, fold_of[unit] = loads[0]
             heapq.heapreplace(loads, (load + int(sizes[unit]), int(fold_of[unit])))
-        return _members(fold_of[units])
+        return fold_of[units]
 
 
 @dataclass(frozen=True, eq=False, init=False)
