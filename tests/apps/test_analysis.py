@@ -68,8 +68,8 @@ def test_a_frame_of_any_types_is_matched_by_position_and_left_unchanged():
         found = sg.analyse(frame, labels, **SMALL, progress=lambda stage, *_: stages.add(stage))
     pd.testing.assert_frame_equal(frame, before)
     target, filled = found.data.target, np.array([14, *range(28), 40, 14])
-    assert (target.name, target.classes) == ("up", ("False", "True"))
-    np.testing.assert_array_equal(target.values > 0, labels)
+    assert (found.data.target_name, list(target.classes)) == ("up", ["False", "True"])
+    np.testing.assert_array_equal(target.values[:, 0] > 0, labels)
     np.testing.assert_allclose(found.data.columns[:, 1], (filled - filled.mean()) / filled.std())
     assert found.main.held_out.description == "measured by 10 folds"
     assert "1 row(s) repeat" in found.notices[-1]

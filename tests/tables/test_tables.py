@@ -28,9 +28,9 @@ def test_numbers_are_standardised_and_a_constant_is_appended(tmp_path):
     raw = np.array([X, Y[::-1]]).T
     np.testing.assert_allclose(data.inputs[:, :2], (raw - raw.mean(0)) / raw.std(0) / np.sqrt(2))
     np.testing.assert_array_equal(data.inputs[:, 2], 0.5)
-    np.testing.assert_allclose(data.target.values * data.target.scale + data.target.centre, Y)
+    np.testing.assert_allclose(data.target.in_units(data.target.values[:, 0]), Y)
     assert data.target.values.std() == pytest.approx(1)
-    assert (data.features, data.notices, data.target.task) == (["a", "b"], [], "regression")
+    assert (data.features, data.notices, data.task) == (["a", "b"], [], "regression")
 
 
 def test_a_constant_column_is_set_aside_and_tiny_and_huge_ones_are_scaled(tmp_path):
@@ -63,8 +63,8 @@ def test_rows_without_a_target_are_skipped_with_a_notice(tmp_path):
 @pytest.mark.parametrize("labels", [("no", "yes"), ("0", "1"), ("2", "10"), ("False", "True")])
 def test_two_values_are_classes_and_keep_their_spelling(tmp_path, labels):
     target = load(tmp_path, csv_text(Y=labels * 6, a=X), target="y").target
-    assert target.classes == labels
-    np.testing.assert_array_equal(target.values, [-1, 1] * 6)
+    assert tuple(target.classes) == labels
+    np.testing.assert_array_equal(target.values[:, 0], [-1, 1] * 6)
 
 
 def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path):
@@ -101,4 +101,4 @@ def test_a_misspelt_target_gets_a_suggestion(tmp_path):
 )
 def test_examples(name, shape, task):
     data = encode(prepare(example_table(name)))
-    assert (data.columns.shape, data.target.task) == (shape, task)
+    assert (data.columns.shape, data.task) == (shape, task)

@@ -1,15 +1,12 @@
 """The baselines that a network's held-out score is set beside: a linear model and a constant."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import ConvergenceWarning, Notice
 from stablegd.estimators.target import Target
-from stablegd.models.losses import Logistic, Loss, Softmax
+from stablegd.models.losses import Logistic, Softmax
 
 # Where scikit-learn's log_loss clips, so that one row cannot make the risk infinite
 LEAST_LOG_PROBABILITY = float(np.log(np.finfo(float).eps))
@@ -61,40 +58,3 @@ def _logistic(columns: Floats, target: Target, new: Floats) -> tuple[Floats, Flo
             np.maximum(model.predict_proba(new), np.finfo(float).eps)
         )
     return linear, prior, bool(model.n_iter_.max() < _MOST_ITERATIONS)
-
-
-# What follows goes once apps/analyse uses `Target.score` and `baseline_outputs`.
-
-
-@dataclass(frozen=True)
-class Score:
-    """Measured on held-out predictions.
-
-    Attributes:
-        risk: The mean loss, on the scaled target.
-        error: The root mean squared error in the target's units, or the share of wrong classes.
-    """
-
-    risk: float
-    error: float
-
-
-def score(predictions: Floats, target: Any, loss: Loss) -> Score:
-    """Score one held-out prediction for each row."""
-    risk = float(loss.value(predictions[:, None], target.values[:, None]).mean())
-    if target.classes:
-        return Score(risk, float(np.mean((predictions > 0) != (target.values > 0))))
-    return Score(risk, target.scale * float(np.sqrt(np.mean((predictions - target.values) ** 2))))
-
-
-def baseline_scores(data: Any, loss: Loss, folds: list[Indices]) -> tuple[Score, Score]:
-    """Score a linear model and a constant, each refitted without every fold in turn.
-
-    The linear model is ridge regression, tuned within each fit, or logistic regression.
-    """
-    X, y = data.columns, data.target.values
-    fold_of_row = np.empty(len(y), np.intp)
-    for fold, rows in enumerate(folds):
-        fold_of_row[rows] = fold
-    linear, constant, _ = baseline_outputs(X, Target(y[:, None], loss), fold_of_row)
-    return score(linear[:, 0], data.target, loss), score(constant[:, 0], data.target, loss)

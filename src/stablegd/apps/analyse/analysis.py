@@ -9,7 +9,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -24,7 +24,7 @@ from stablegd.apps.report.folder import check_folder, write_files
 from stablegd.apps.report.page import render
 from stablegd.apps.report.records import FORMAT_VERSION, plain_values
 from stablegd.apps.report.words import argument, number
-from stablegd.apps.scores import Score, baseline_scores, score
+from stablegd.apps.scores import baseline_outputs
 from stablegd.base.arrays import Floats, Indices, as_count, as_positive
 from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import (
@@ -33,6 +33,7 @@ from stablegd.base.errors import (
     InputError,
     StepSizeWarning,
 )
+from stablegd.estimators.target import Score
 from stablegd.models.losses import Logistic, as_loss
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.hessian import Curvature
@@ -176,11 +177,11 @@ def analyse(
     if not callable(progress := progress or (lambda stage, done, total: None)):
         raise InputError(f"progress is {progress!r}. Pass a function of (stage, done, total).")
     data = as_dataset(X, y, task)
-    inputs, target = data.inputs, data.target
-    chosen = as_loss(loss or ("logistic" if target.classes else "squared"))
-    if isinstance(chosen, Logistic) and not target.classes:
+    inputs, target = data.inputs, replace(data.target, loss=as_loss(loss or data.target.loss))
+    data = replace(data, target=target)
+    if isinstance(target.loss, Logistic) and target.classes is None:
         raise InputError(
-            f"The logistic loss needs two classes, but {target.name!r} has more values. "
+            f"The logistic loss needs two classes, but {data.target_name!r} has more values. "
             f"Leave {argument('loss')} out, or name another column with {argument('y')}."
         )
     start = TwoLayerNet.random(
@@ -193,7 +194,15 @@ def analyse(
         for category in (StepSizeWarning, ConvergenceWarning, DuplicateRowsWarning):
             warnings.simplefilter("ignore", category)
         experiment = Experiment(
-            start, inputs, target.values, chosen, neighbours, seed, n_jobs, progress, folder
+            start,
+            inputs,
+            target.values[:, 0],
+            target.loss,
+            neighbours,
+            seed,
+            n_jobs,
+            progress,
+            folder,
         )
         run, estimate = experiment.train_main(step_size, steps)
         no_certificate = why_not_certifiable(run)
@@ -201,7 +210,7 @@ def analyse(
         safe_run = experiment.train_safe(run.steps)
         progress("Measuring curvature", 0, None)
         curvatures = curvature_along(run, tolerance=_CURVATURE_TOLERANCE, n_jobs=n_jobs)
-        baselines = baseline_scores(data, chosen, experiment.fold_rows)
+        linear, constant, _ = baseline_outputs(data.columns, target, experiment.fold_of_row)
         progress("Evaluating the bounds", 0, None)
         main, safe = analyse_run(run, estimate), analyse_run(safe_run, estimate)
 
@@ -209,7 +218,8 @@ def analyse(
     if len(unconverged := run.checkpoints[[not found.converged for found in curvatures]]):
         at = ", ".join(map(str, unconverged))
         notices.append(f"The eigenvalues did not converge at step(s) {at}, and are approximate.")
-    scores = score(main.held_out.predictions, target, chosen), *baselines
+    score = partial(target.score, units=experiment.duplicates)
+    scores = score(main.held_out.predictions[:, None]), score(linear), score(constant)
     checks = estimate, certified, no_certificate, curvatures
     return Analysis(data, main, safe, *checks, *scores, steps, seed, notices)
 
@@ -233,18 +243,18 @@ def _where_to_stop(analysis: Analysis) -> str:
 
 
 def _error_to_expect(analysis: Analysis) -> str:
-    target = analysis.data.target
+    name, classified = analysis.data.target_name, analysis.data.task == "classification"
 
     def error(score: Score) -> str:
-        return f"{score.error:.1%}" if target.classes else number(score.error)
+        return f"{score.error:.1%}" if classified else number(score.error)
 
     expected = (
-        f"Expect about {error(analysis.network)} of new rows to get the wrong {target.name}"
-        if target.classes
-        else f"Expect an error of about {error(analysis.network)} in {target.name} on new rows"
+        f"Expect about {error(analysis.network)} of new rows to get the wrong {name}"
+        if classified
+        else f"Expect an error of about {error(analysis.network)} in {name} on new rows"
     )
-    measure = "" if target.classes else "root mean square, "
-    constant = "always choosing the commoner class" if target.classes else "a constant"
+    measure = "" if classified else "root mean square, "
+    constant = "always choosing the commoner class" if classified else "a constant"
     text = (
         f"{expected} ({measure}{analysis.main.held_out.description}). A linear model gets "
         f"{error(analysis.linear)}, and {constant} gets {error(analysis.constant)}."
@@ -320,16 +330,16 @@ def _verdict(bound: Bound) -> str:
 def _summary_json(analysis: Analysis) -> str:
     """Return the findings, the settings and every bound, as strict JSON."""
     run, held_out, target = analysis.main.run, analysis.main.held_out, analysis.data.target
-    best, error = held_out.best_step, "held_out_error_rate" if target.classes else "held_out_rmse"
+    best, error = held_out.best_step, "held_out_rmse" if target.scale else "held_out_error_rate"
     estimate, certified = analysis.estimate, analysis.certified_risk
     summary = {
         "format_version": FORMAT_VERSION,
         "source": analysis.source,
         "rows": len(run.X),
         "features": analysis.data.features,
-        "target": target.name,
-        "task": target.task,
-        **({"classes": target.classes} if target.classes else {}),
+        "target": analysis.data.target_name,
+        "task": analysis.data.task,
+        **({} if target.classes is None else {"classes": list(target.classes)}),
         "best_step": best,
         "steps": run.steps,
         "stop_reason": analysis.stop_reason,

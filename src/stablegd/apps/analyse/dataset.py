@@ -12,34 +12,12 @@ from stablegd.apps.report.words import argument
 from stablegd.base.arrays import Floats, as_floats, without_tensor
 from stablegd.base.errors import InputError
 from stablegd.estimators.encoder import Encoder, NumericScale
+from stablegd.estimators.target import Target
+from stablegd.models.losses import Logistic, Squared
 from stablegd.tables.dtypes import kind_of, numbers_of, seconds_of
 from stablegd.tables.numbers import read_numbers
 from stablegd.tables.target import Task
 from stablegd.tables.task import Prepared
-
-
-@dataclass(frozen=True)
-class Target:
-    """The target as trained on.
-
-    Attributes:
-        name: Its name in the report.
-        values: (n,). (y − centre)/scale, or −1 and 1 for the two classes.
-        centre: The mean of a numeric target.
-        scale: The standard deviation of a numeric target.
-        classes: The labels of −1 and of 1, as text. A numeric target has none.
-    """
-
-    name: str
-    values: Floats
-    centre: float = 0.0
-    scale: float = 1.0
-    classes: tuple[str, ...] = ()
-
-    @property
-    def task(self) -> Task:
-        """Whether it is "regression" or "classification"."""
-        return "classification" if self.classes else "regression"
 
 
 @dataclass(frozen=True)
@@ -49,7 +27,9 @@ class Dataset:
     Attributes:
         inputs: (n, d + 1), with a mean squared norm of 1 but for the last, which is constant.
         columns: (n, d), for the linear model. A number has variance 1, and an indicator is centred.
-        target: The target as trained on.
+        target: Its `values` (n, 1) are a number standardised by `scale`, or −1 and 1 for the two
+            `classes`, which are text.
+        target_name: Its name in the report.
         features: The names of the table's columns that were used.
         notices: What was filled in, read as categories or set aside.
     """
@@ -57,14 +37,20 @@ class Dataset:
     inputs: Floats
     columns: Floats
     target: Target
+    target_name: str
     features: list[str]
     notices: list[str]
+
+    @property
+    def task(self) -> Task:
+        """Whether it is "regression" or "classification"."""
+        return "regression" if self.target.classes is None else "classification"
 
 
 def as_dataset(X: Any, y: Any, task: str | None) -> Dataset:
     """Check and encode what `analyse` was given. Rows are matched by position."""
     frame = _frame(X, "X")
-    target, notices = _target(y, len(frame), task), []
+    (target, target_name), notices = _target(y, len(frame), task), []
     # Left to the encoder, missing numbers would get indicators too. Here a number is one input.
     for place, (name, column) in enumerate(list(frame.items())):
         if 0 < (missing := column.isna().sum()) < len(frame) and kind_of(column) != "text":
@@ -77,9 +63,8 @@ def as_dataset(X: Any, y: Any, task: str | None) -> Dataset:
     encoder = Encoder.fit(frame, np.ones(len(frame)))
     inputs = encoder.transform(frame).inputs
     columns = inputs[:, :-1] * encoder.norm
-    return Dataset(
-        inputs, columns, target, list(encoder.kinds), [*notices, *map(str, encoder.notices)]
-    )
+    notices += map(str, encoder.notices)
+    return Dataset(inputs, columns, target, target_name, list(encoder.kinds), notices)
 
 
 def encode(prepared: Prepared) -> Dataset:
@@ -102,7 +87,7 @@ def _frame(values: Any, name: str) -> pd.DataFrame:
     return frame.rename(columns=str)
 
 
-def _target(y: Any, n_rows: int, task: str | None) -> Target:
+def _target(y: Any, n_rows: int, task: str | None) -> tuple[Target, str]:
     if task not in (None, "regression", "classification"):
         raise InputError(f"task is {task!r}. Use 'regression', 'classification' or None.")
     if (table := _frame(y, "y")).shape != (n_rows, 1):
@@ -118,7 +103,7 @@ def _target(y: Any, n_rows: int, task: str | None) -> Target:
     if task == "regression" or (task is None and count > 2 and kind_of(column) == "number"):
         values = as_floats(column, "y")
         scale = NumericScale.standard(values, np.ones(n_rows))
-        return Target(name, scale.apply(values), scale.centre, scale.spread)
+        return Target(scale.apply(values)[:, None], Squared(), scale), name
 
     labels = column.astype(str)
     classes = sorted(labels.unique())
@@ -134,4 +119,5 @@ def _target(y: Any, n_rows: int, task: str | None) -> Target:
         )
     if numeric and numbers[0] > numbers[1]:
         classes.reverse()
-    return Target(name, np.where(labels == classes[1], 1.0, -1.0), classes=tuple(classes))
+    signs = np.where(labels == classes[1], 1.0, -1.0)
+    return Target(signs[:, None], Logistic(), classes=np.array(classes, object)), name

@@ -138,8 +138,8 @@ class Experiment:
         self.folds = KFold(
             _FOLDS if isinstance(self.neighbours, str) else self.neighbours, self.seed
         )
-        self.fold_rows = self.folds.left_out(self.X, self.y[:, None])
-        self._duplicates = twin_numbers(self.X, self.y[:, None])
+        self.duplicates = twin_numbers(self.X, self.y[:, None])
+        self.fold_of_row = self.folds.assign(self.duplicates)
         self._usual_step = learning_step_size(self.start, self.loss, self.X)
 
     def train_main(
@@ -168,7 +168,7 @@ class Experiment:
                 run, seed=self.seed, n_jobs=self.n_jobs, progress=told
             )
 
-        if repeats := len(self.X) - len(np.unique(self._duplicates)):
+        if repeats := len(self.X) - len(np.unique(self.duplicates)):
             notice = (
                 f"{repeats:,} row(s) repeat an earlier one, and each shares a fold with its twins."
             )
@@ -207,7 +207,7 @@ class Experiment:
         """Train at the safe step, in float64, since the neighbours differ by little there."""
         # The rows are drawn at random, from those without a duplicate as far as they last.
         shuffled = np.random.default_rng(self.seed).permutation(len(self.X))
-        repeated = np.bincount(self._duplicates)[self._duplicates[shuffled]] > 1
+        repeated = np.bincount(self.duplicates)[self.duplicates[shuffled]] > 1
         scheme = LeaveOneOut(shuffled[np.argsort(repeated, kind="stable")][:_SAFE_NEIGHBOURS])
         stage, steps = "Training at the safe step", min(_SAFE_STEPS, most_steps)
         return self._train(stage, "safe", steps=steps, neighbours=scheme, checkpoints=range(steps))
