@@ -71,7 +71,7 @@ def fit(
 
     from stablegd.tables.task import prepare
 
-    caught: list[str] = []
+    caught: list[Notice] = []
     with warnings_into(caught):
         data = prepare(
             shared.load_table(file, example, options),
@@ -103,7 +103,7 @@ def fit(
             )
             assessment = assess(estimator, rows, data.y, progress=progress, table=data)
         # Reading and training may warn of more than the estimator keeps.
-        assessment = replace(assessment, notices=[*map(Notice, caught), *assessment.notices])
+        assessment = replace(assessment, notices=[*caught, *assessment.notices])
         progress("Drawing the report", 0, None)
         # Another fit may have finished there meanwhile.
         _protect_model(out, overwrite)

@@ -8,14 +8,15 @@ from stablegd.base.errors import Notice
 
 
 @contextmanager
-def warnings_into(notices: list[str]) -> Iterator[None]:
+def warnings_into(notices: list[Notice]) -> Iterator[None]:
     """Add each different warning about the data or the numbers to `notices`, and show none."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
     for warning in caught:
-        sentence, kind = str(warning.message), warning.category
+        notice = warning.message
+        if warning.category in (UserWarning, RuntimeWarning):
+            notice = Notice(str(notice))
         # Deprecations and the like are for a programmer, and say nothing about the result.
-        about_result = issubclass(kind, Notice) or kind in (UserWarning, RuntimeWarning)
-        if about_result and sentence not in notices:
-            notices.append(sentence)
+        if isinstance(notice, Notice) and str(notice) not in map(str, notices):
+            notices.append(notice)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from stablegd.apps.report.folder import check_file, write_files
 from stablegd.apps.sheets import Column, sheet
-from stablegd.base.errors import InputError
+from stablegd.base.errors import InputError, Notice
 from stablegd.cli import table_options as shared
 from stablegd.cli.fit import MODEL_NAME
 from stablegd.cli.notices import warnings_into
@@ -62,7 +62,7 @@ def predict(
     from stablegd.tables.task import new_rows
 
     estimator, precedent, usual_id = read_model(model)
-    level, notices = confidence or _CONFIDENCE, list[str]()
+    level, notices = confidence or _CONFIDENCE, list[Notice]()
     with warnings_into(notices):
         table = shared.load_table(file, None, options, precedent)
         frame = new_rows(table, estimator.column_kinds_)
@@ -78,9 +78,11 @@ def predict(
             extras = [(f"probability_{c}", p) for c, p in zip(labels, chances.T, strict=True)]
             meaning = "Each class has a column with its estimated probability."
             if confidence is not None:
-                notices.append("--confidence was not used, since classes have no intervals.")
+                notices.append(
+                    Notice("--confidence was not used, since classes have no intervals.")
+                )
     if len(lines := table.lines[rows.far_rows]):
-        notices.append(f"The extrapolated rows are on line(s) {listed(lines, 20)}.")
+        notices.append(Notice(f"The extrapolated rows are on line(s) {listed(lines, 20)}."))
     write_files(place.parent, {place.name: sheet([("prediction", predictions), *extras], ids)})
 
     say(f"Wrote {len(frame):,} prediction(s) to {out}. {meaning}")
@@ -98,7 +100,9 @@ def _model_file(path: Path) -> Path:
     return path / MODEL_NAME
 
 
-def _ids(table: "Table", asked: str | None, usual: str | None, notices: list[str]) -> Column | None:
+def _ids(
+    table: "Table", asked: str | None, usual: str | None, notices: list[Notice]
+) -> Column | None:
     if asked is not None:
         name = table.find(asked)
     elif usual is None:
@@ -106,6 +110,7 @@ def _ids(table: "Table", asked: str | None, usual: str | None, notices: list[str
     elif len(alike := table.matches(usual)) == 1:
         name = alike[0]
     else:
-        notices.append(f"No column {usual!r} names the rows, so match them by order, or give --id.")
+        text = f"No column {usual!r} names the rows, so match them by order, or give --id."
+        notices.append(Notice(text))
         return None
     return name, table.text(name)
