@@ -13,7 +13,7 @@ import pytest
 
 from stablegd import InputError
 from stablegd.tables import limits
-from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.reading import read_table
 from stablegd.tables.task import new_rows, prepare
 
@@ -52,10 +52,10 @@ def american(value):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, precedent=None, **options):
+    def read(content, schema=None, **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, ReadOptions(**options), precedent)
+        return read_table(path, ReadOptions(**options), schema)
 
     return read
 
@@ -271,14 +271,14 @@ def test_the_header_option_settles_the_first_line(read):
     assert len(read(content, header=0).lines) == 13
 
 
-def precedent_of(table, **arguments):
-    return Precedent(**json.loads(json.dumps(asdict(prepare(table, **arguments).precedent))))
+def schema_of(table, **arguments):
+    return TrainingSchema(**json.loads(json.dumps(asdict(prepare(table, **arguments).schema))))
 
 
 def test_new_rows_are_matched_by_name(read):
     other = TRUTH[["price", "mass", "day", "site"]].rename(columns=str.upper).assign(note="x")
     other["SITE"] = other["SITE"].str.lower()
-    table = read(other.to_csv(index=False), precedent_of(read(CLEAN)))
+    table = read(other.to_csv(index=False), schema_of(read(CLEAN)))
     assert_inputs(new_rows(table, KINDS))
     assert "'oslo' as 'Oslo'" in table.notices[0]
     with pytest.raises(InputError, match="no column 'depth'"):
@@ -288,35 +288,35 @@ def test_new_rows_are_matched_by_name(read):
 @pytest.mark.parametrize("rows", [[NAMES[:4], ROWS[0][:4]], [ROWS[0][:4]], [ROWS[0]]])
 @pytest.mark.parametrize("style", [{"cell": american}, {"cell": german, "separator": ";"}])
 def test_one_ambiguous_row_is_read_as_in_training(read, rows, style):
-    precedent = precedent_of(read(written(**style)))
-    assert_inputs(new_rows(read(written(rows, **style), precedent), KINDS), slice(1))
+    schema = schema_of(read(written(**style)))
+    assert_inputs(new_rows(read(written(rows, **style), schema), KINDS), slice(1))
 
 
 def test_rows_with_no_header_skip_the_place_of_the_target(read):
-    precedent = precedent_of(read(written([row[-1], *row[:-1]] for row in ROWS)), target="1")
-    table = read(written(row[:-1] for row in ROWS), precedent)
+    schema = schema_of(read(written([row[-1], *row[:-1]] for row in ROWS)), target="1")
+    table = read(written(row[:-1] for row in ROWS), schema)
     assert_inputs(new_rows(table, {f"column {i}": k for i, k in enumerate(KINDS.values(), 2)}))
 
 
 def test_one_column_is_not_split_at_its_commas_or_spaces(read):
     training = written([["body mass", "y"], *(row[2::2] for row in ROWS)], ";", german)
-    precedent = precedent_of(read(training))
+    schema = schema_of(read(training))
     for content in ("body mass\n1,5\n2,25\n", "1,5\n2,25\n"):
-        frame = new_rows(read(content, precedent), {"body mass": "number"})
+        frame = new_rows(read(content, schema), {"body mass": "number"})
         assert frame["body mass"].tolist() == [1.5, 2.25]
 
 
 def test_new_rows_keep_missing_cells_and_unseen_categories(read):
     content = "id,site,day,mass,price\nA,Lima,?,NA,\nB,NA,,,\nC,,,,\n"
-    frame = new_rows(read(content, precedent_of(read(CLEAN))), KINDS)
+    frame = new_rows(read(content, schema_of(read(CLEAN))), KINDS)
     assert frame["site"].tolist() == ["Lima", None, None]
     assert frame.iloc[:, 1:].isna().all(axis=None)
     assert [dtype.kind for dtype in frame.dtypes] == ["O", "M", "f", "f"]
 
 
 def test_an_empty_row_to_predict_is_a_missing_cell_or_has_a_notice(read):
-    precedent = precedent_of(read(CLEAN))
-    table = read('mass\n1.5\n""\n2\n3\n', precedent)
+    schema = schema_of(read(CLEAN))
+    table = read('mass\n1.5\n""\n2\n3\n', schema)
     np.testing.assert_array_equal(new_rows(table, {"mass": "number"})["mass"], [1.5, np.nan, 2, 3])
-    table = read("mass,price\n1.5,2\n,\n2,3\n", precedent)
+    table = read("mass,price\n1.5,2\n,\n2,3\n", schema)
     assert table.notices == ["Line(s) 3 hold no data, and get no prediction."]

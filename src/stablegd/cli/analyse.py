@@ -93,7 +93,7 @@ def analyse(
         )
         table.notices.append(reason)
     y = pd.Series(table.y, name=table.target_name)
-    y.attrs["decimal"] = table.precedent.decimal
+    y.attrs["decimal"] = table.schema.decimal
 
     with long_runs.training_on(scheduler), progress_bar() as progress:
         found = sg.analyse(

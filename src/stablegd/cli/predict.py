@@ -61,10 +61,10 @@ def predict(
     from stablegd.tables.spelling import listed
     from stablegd.tables.task import new_rows
 
-    estimator, precedent, usual_id = read_model(model)
+    estimator, schema, usual_id = read_model(model)
     level, notices = confidence or _CONFIDENCE, list[Notice]()
     with warnings_into(notices):
-        table = shared.load_table(file, None, options, precedent)
+        table = shared.load_table(file, None, options, schema)
         frame = new_rows(table, estimator.column_kinds_)
         ids = _ids(table, id_column, usual_id, notices)
         rows = estimator.encode(frame)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from stablegd.base.errors import InputError
-from stablegd.tables.options import SPACES, Precedent, ReadOptions
+from stablegd.tables.options import SPACES, ReadOptions, TrainingSchema
 
 if TYPE_CHECKING:
     from stablegd.tables.table import Table
@@ -128,15 +128,15 @@ def load_table(
     file: Path | None,
     example: str | None,
     options: ReadOptions,
-    precedent: Precedent | None = None,
+    schema: TrainingSchema | None = None,
 ) -> "Table":
-    """Read the file or the example. For a file to predict, pass the training table's precedent."""
+    """Read the file or the example. For a file to predict, pass the training table's schema."""
     if (file is None) == (example is None):
         raise InputError("Give either a file or --example NAME, such as --example diabetes.")
     if file is not None:
         from stablegd.tables.reading import read_table
 
-        return read_table(file, options, precedent)
+        return read_table(file, options, schema)
     from stablegd.tables.examples import example_table
 
     return example_table(example or "")

@@ -33,7 +33,7 @@ from stablegd.estimators.regressor import StableRegressor
 from stablegd.estimators.target import Target
 from stablegd.models.losses import as_loss
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.tables.options import Precedent
+from stablegd.tables.options import TrainingSchema
 
 FORMAT = "stablegd model"
 FORMAT_VERSION = 1
@@ -104,17 +104,17 @@ def load_model(path: str | os.PathLike[str]) -> Estimator:
 
 
 def model_bytes(
-    estimator: Estimator, precedent: Precedent | None = None, id_column: str | None = None
+    estimator: Estimator, schema: TrainingSchema | None = None, id_column: str | None = None
 ) -> bytes:
     """Return a model file, which depends on nothing but its contents.
 
-    `precedent` and `id_column` say how the training table was read, if it came from a file.
+    `schema` and `id_column` say how the training table was read, if it came from a file.
     """
     fitted = fitted_state(estimator)
     parameters = estimator.get_params()
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = fitted.seed
-    (fit, arrays), table = _store(fitted), _keyed(precedent, _TABLE)
+    (fit, arrays), table = _store(fitted), _keyed(schema, _TABLE)
     document = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -139,7 +139,7 @@ def model_bytes(
     return packed.getvalue()
 
 
-def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, Precedent, str | None]:
+def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, TrainingSchema, str | None]:
     """Return the estimator in a model file, how its table was read, and its ID column."""
     try:
         stream = Path(path).open("rb")  # noqa: SIM115
@@ -158,7 +158,7 @@ def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, Precedent, str 
             ) from error
 
 
-def _parse(stream: BinaryIO, path: object) -> tuple[Estimator, Precedent, str | None]:
+def _parse(stream: BinaryIO, path: object) -> tuple[Estimator, TrainingSchema, str | None]:
     foreign = _Refusal(
         f"{path} is not a stablegd model file. Name one that save_model or `stablegd fit` wrote."
     )
@@ -187,7 +187,7 @@ def _parse(stream: BinaryIO, path: object) -> tuple[Estimator, Precedent, str | 
         estimator.feature_names_in_ = np.array(names, dtype=object)
     estimator._adopt(fitted)
     notes = document["notes"]
-    return estimator, _precedent(notes.get("precedent", {}), fitted.encoder), notes.get("id")
+    return estimator, _schema(notes.get("precedent", {}), fitted.encoder), notes.get("id")
 
 
 def _store(fitted: Fitted) -> tuple[Document, Arrays]:
@@ -317,7 +317,7 @@ def _scale(fields: Document | None) -> NumericScale | None:
     return NumericScale(**_fields(fields, _SCALE))
 
 
-def _precedent(fields: Document, encoder: Encoder) -> Precedent:
+def _schema(fields: Document, encoder: Encoder) -> TrainingSchema:
     """A model from `save_model` has no such fields, and knows only its own columns."""
     categories = {
         name: [*filter(None, column.categories)]
@@ -325,7 +325,7 @@ def _precedent(fields: Document, encoder: Encoder) -> Precedent:
         if isinstance(column, TextEncoder)
     }
     known: Document = {"columns": list(encoder.descriptions), "categories": categories} | fields
-    return Precedent(**{field: known[key] for key, field in _TABLE.items() if key in known})
+    return TrainingSchema(**{field: known[key] for key, field in _TABLE.items() if key in known})
 
 
 def _keyed(value: object, keys: dict[str, str]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from stablegd.base.errors import InputError
 from stablegd.tables.limits import MAX_COLUMNS, check_shape
 from stablegd.tables.numbers import is_number
-from stablegd.tables.options import SPACES, Precedent
+from stablegd.tables.options import SPACES, TrainingSchema
 from stablegd.tables.profile import usual_width
 from stablegd.tables.spelling import fold
 from stablegd.tables.table import Grid
@@ -24,7 +24,9 @@ _SAMPLE_LINES, _SNIFFED_CELLS = 300, 2000
 _NO_SEPARATOR = "\0"
 
 
-def split(text: str, separator: str | None, precedent: Precedent, source: str) -> tuple[Grid, str]:
+def split(
+    text: str, separator: str | None, schema: TrainingSchema, source: str
+) -> tuple[Grid, str]:
     """Return the cells, and the separator that was used."""
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if declared := _DECLARED.match(text):
@@ -32,7 +34,7 @@ def split(text: str, separator: str | None, precedent: Precedent, source: str) -
     n_lines = text.count("\n")
     check_shape(source, n_lines, 1)
     sample = [line for line in text.lstrip("\n").split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if line]
-    separator = separator or _sniff(sample, precedent, source)
+    separator = separator or _sniff(sample, schema, source)
     if separator == SPACES:
         text = _single_spaced(text)
     check_shape(source, n_lines, usual_width(_loosely(sample, separator)))
@@ -74,10 +76,10 @@ def _ends_closed(text: str) -> bool:
     return text.rstrip().rpartition("\n")[2].replace('\\"', "").count('"') % 2 == 0
 
 
-def _sniff(sample: list[str], precedent: Precedent, source: str) -> str:
+def _sniff(sample: list[str], schema: TrainingSchema, source: str) -> str:
     """Offer the sniffer the separators that cut most lines into equally many cells."""
     sample = [line for line in sample if not line.startswith("# ")] or sample
-    if sample and _is_one_column(sample, precedent):
+    if sample and _is_one_column(sample, schema):
         return _NO_SEPARATOR
     shares: dict[str, float] = {}
     for separator in _SEPARATORS:
@@ -115,14 +117,14 @@ def _sniff(sample: list[str], precedent: Precedent, source: str) -> str:
     return max(candidates, key=consistency)
 
 
-def _is_one_column(sample: list[str], precedent: Precedent) -> bool:
+def _is_one_column(sample: list[str], schema: TrainingSchema) -> bool:
     """Whether the commas or spaces of a file to predict lie inside its only column's cells."""
-    known = [*precedent.columns, *chain.from_iterable(precedent.categories.values())]
+    known = [*schema.columns, *chain.from_iterable(schema.categories.values())]
     if fold(sample[0].strip('"')) in map(fold, known):
         return True
     return (
-        precedent.decimal == ","
-        and len(precedent.columns) == 2
+        schema.decimal == ","
+        and len(schema.columns) == 2
         and all(is_number(line.strip()) for line in sample)
     )
 

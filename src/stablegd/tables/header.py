@@ -6,7 +6,7 @@ from itertools import pairwise, zip_longest
 
 from stablegd.base.errors import InputError
 from stablegd.tables.numbers import is_number, read_number
-from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.profile import COMMENT_MARKS, FIRST_ROWS, Profile, is_value
 from stablegd.tables.spelling import MISSING_WORDS, fold
 from stablegd.tables.table import Grid
@@ -21,14 +21,14 @@ _COMMON_UNIT = re.compile(
 
 
 def find_header(
-    grid: Grid, profile: Profile, options: ReadOptions, precedent: Precedent, source: str
+    grid: Grid, profile: Profile, options: ReadOptions, schema: TrainingSchema, source: str
 ) -> tuple[int | None, int]:
     """Return the places among the grid's rows of the header, if any, and of the first data."""
     rows = grid.rows[:FIRST_ROWS]
     if options.header == 0:
         return None, next((i for i, row in enumerate(rows) if not _is_title(row, profile)), 0)
     if options.header is None:
-        header, start = _familiar_header(rows, precedent), 0
+        header, start = _familiar_header(rows, schema), 0
         if header is None:
             header, start = _likely_header(grid, profile, source)
         if header is None:
@@ -48,8 +48,8 @@ def find_header(
     return header, start
 
 
-def _familiar_header(rows: list[list[str]], precedent: Precedent) -> int | None:
-    known = {fold(name) for name in precedent.columns}
+def _familiar_header(rows: list[list[str]], schema: TrainingSchema) -> int | None:
+    known = {fold(name) for name in schema.columns}
     if all(map(is_value, known)):
         return None
     for place, row in enumerate(rows):

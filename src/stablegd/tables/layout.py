@@ -11,7 +11,7 @@ from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.tables.header import find_header
 from stablegd.tables.numbers import read_numbers
-from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.profile import COMMENT_MARKS, Profile, is_value
 from stablegd.tables.spelling import fold, listed
 from stablegd.tables.table import Grid
@@ -24,14 +24,14 @@ _FOOT_ROWS = 30
 
 
 def extract(
-    grid: Grid, options: ReadOptions, precedent: Precedent, source: str
+    grid: Grid, options: ReadOptions, schema: TrainingSchema, source: str
 ) -> tuple[list[str] | None, Grid]:
     """Return the header's cells, if there is one, and the rows of data, all equally long."""
     if not grid.rows:
         raise InputError(f"{source} is empty. Give a header line and one line for each row.")
     profile = Profile.of(grid.rows, options)
     _drop_lone_comment_mark(grid.rows, profile)
-    place, start = find_header(grid, profile, options, precedent, source)
+    place, start = find_header(grid, profile, options, schema, source)
     header = None if place is None else _uncommented(grid.rows[place])
     end = _end_of_data(grid, start, profile)
     kept = [i for i in range(start, end) if not _interrupts(grid.rows[i], header, profile)]
@@ -71,12 +71,12 @@ def extract(
 
 
 def name_columns(
-    header: list[str] | None, width: int, precedent: Precedent
+    header: list[str] | None, width: int, schema: TrainingSchema
 ) -> tuple[list[str], list[str]]:
     """Return a unique name for each column, and notices of those that the file did not give."""
     if header is None:
-        inputs = [name for name in precedent.columns if name != precedent.target]
-        for known in (list(precedent.columns), inputs):
+        inputs = [name for name in schema.columns if name != schema.target]
+        for known in (list(schema.columns), inputs):
             if len(known) == width:
                 return known, [f"Found no header, so the columns were taken as {listed(known)}."]
         return [f"column {place}" for place in range(1, width + 1)], [

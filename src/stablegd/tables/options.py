@@ -43,7 +43,7 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Precedent:
+class TrainingSchema:
     """How a training file was read. It settles what a file to predict leaves open, and no more.
 
     Attributes:

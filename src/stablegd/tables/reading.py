@@ -15,13 +15,13 @@ from stablegd.tables.delimited import split
 from stablegd.tables.layout import extract, name_columns
 from stablegd.tables.limits import MAX_BYTES, check_bytes
 from stablegd.tables.numbers import decimal_marks
-from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.profile import is_value
 from stablegd.tables.spelling import MISSING_WORDS, fold, listed
 from stablegd.tables.table import Grid, Table
 from stablegd.tables.typed_files import PARQUET_START, WORKBOOK_STARTS, read_parquet, read_sheet
 
-__all__ = ["Precedent", "ReadOptions", "read_table"]
+__all__ = ["ReadOptions", "TrainingSchema", "read_table"]
 
 _MARKUP = re.compile(r'\s*(?:<[?!]|<html|<table|\{\s*"|\[\s*[{\[])', re.IGNORECASE)
 # A file's habits show in this many of a column's different cells.
@@ -29,14 +29,14 @@ _TELLING_CELLS = 2000
 
 
 def read_table(
-    path: Path, options: ReadOptions | None = None, precedent: Precedent | None = None
+    path: Path, options: ReadOptions | None = None, schema: TrainingSchema | None = None
 ) -> Table:
     """Return the file's table. The format is told by the content, whatever the file's name.
 
-    For a file to predict, pass the training table's `Prepared.precedent`.
+    For a file to predict, pass the training table's `Prepared.schema`.
     """
-    options, precedent = options or ReadOptions(), precedent or Precedent()
-    options = replace(options, missing=options.missing or precedent.missing)
+    options, schema = options or ReadOptions(), schema or TrainingSchema()
+    options = replace(options, missing=options.missing or schema.missing)
     source, content, separator = path.name, _content(path), None
     header: list[str] | None
     if options.sheet is not None and not content.startswith(WORKBOOK_STARTS):
@@ -47,28 +47,28 @@ def read_table(
             raise InputError(f"{source} has no rows. Give a file with at least one.")
     elif content.startswith(WORKBOOK_STARTS):
         sheet = read_sheet(content, options.sheet, source)
-        header, grid = extract(sheet, options, precedent, source)
+        header, grid = extract(sheet, options, schema, source)
     else:
         text, notices = decode(content, options.encoding, source)
         if _MARKUP.match(text):
             raise InputError(f"{source} holds JSON, XML or HTML. Save the table as CSV or xlsx.")
-        grid, separator = split(text, options.separator, precedent, source)
-        header, grid = extract(replace(grid, notices=notices), options, precedent, source)
+        grid, separator = split(text, options.separator, schema, source)
+        header, grid = extract(replace(grid, notices=notices), options, schema, source)
 
-    if precedent.columns:
+    if schema.columns:
         grid = _with_empty_rows_told(grid)
     cells = np.array(grid.rows, dtype=object)
     # Margins and trailing separators make columns with neither a name nor a cell.
     used = [j for j in range(cells.shape[1]) if (header and header[j]) or any(cells[:, j])]
-    if header is None and precedent.columns:
+    if header is None and schema.columns:
         used = list(range(used[-1] + 1))
-    names, notices = name_columns(header and [header[j] for j in used], len(used), precedent)
+    names, notices = name_columns(header and [header[j] for j in used], len(used), schema)
     frame = pd.DataFrame(cells[:, used], columns=names, dtype=object)
     options = replace(options, separator=separator)
     lines = np.array(grid.lines, dtype=np.intp)
     typed = frozenset(name for name, j in zip(names, used, strict=True) if j in grid.typed)
     return _settled(
-        Table(source, frame, lines, options, grid.notices + notices, precedent, typed=typed)
+        Table(source, frame, lines, options, grid.notices + notices, schema, typed=typed)
     )
 
 
@@ -117,11 +117,11 @@ def _settled(table: Table) -> Table:
             marks |= set() if name in table.typed else decimal_marks(present)
             orders |= date_orders(present)
             missing |= set(map(fold, absent))
-    options, precedent = table.options, table.precedent
+    options, schema = table.options, table.schema
     # A file with another separator came from elsewhere, and may have another decimal mark.
-    if not marks and (options.separator == precedent.separator or len(table.names) == 1):
-        marks = {precedent.decimal} if precedent.decimal else marks
-    orders = orders or ({precedent.dates} if precedent.dates else orders)
+    if not marks and (options.separator == schema.separator or len(table.names) == 1):
+        marks = {schema.decimal} if schema.decimal else marks
+    orders = orders or ({schema.dates} if schema.dates else orders)
     options = replace(
         options,
         decimal=options.decimal or (marks.pop() if len(marks) == 1 else None),

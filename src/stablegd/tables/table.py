@@ -11,7 +11,7 @@ import pandas as pd
 
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import InputError
-from stablegd.tables.options import Precedent, ReadOptions
+from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.profile import is_value
 from stablegd.tables.spelling import Mask, Texts, fold, listed
 
@@ -42,7 +42,7 @@ class Table:
         lines: Each row's line in the file, or its row in a sheet or a Parquet file.
         options: What was asked for, and what the file as a whole settled.
         notices: What was decided in reading. `new_rows` adds its own.
-        precedent: For a file to predict, how the training file was read.
+        schema: For a file to predict, how the training file was read.
         missing_words: The folded words that stand for missing cells in its numeric columns.
         typed: The columns whose numbers were written out here, and so have a decimal point.
     """
@@ -52,7 +52,7 @@ class Table:
     lines: Indices
     options: ReadOptions = field(default_factory=ReadOptions)
     notices: list[str] = field(default_factory=list)
-    precedent: Precedent = field(default_factory=Precedent)
+    schema: TrainingSchema = field(default_factory=TrainingSchema)
     missing_words: frozenset[str] = frozenset()
     typed: frozenset[str] = frozenset()
 

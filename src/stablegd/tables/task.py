@@ -15,7 +15,7 @@ from stablegd.tables.categories import as_categories, as_known_categories
 from stablegd.tables.dtypes import Kind
 from stablegd.tables.inputs import read_input
 from stablegd.tables.limits import MAX_TRAINING_ROWS
-from stablegd.tables.options import Precedent
+from stablegd.tables.options import TrainingSchema
 from stablegd.tables.spelling import Texts, listed, truth
 from stablegd.tables.table import Table
 from stablegd.tables.target import Task, check_target, read_target
@@ -38,7 +38,7 @@ class Prepared:
         groups: A number for each row, equal within a group.
         set_aside: For each column that is neither an input nor the target, the reason.
         notices: All that was decided, in reading the file too.
-        precedent: What `read_table` needs in order to read a file to predict like this one.
+        schema: What `read_table` needs in order to read a file to predict like this one.
     """
 
     source: str
@@ -54,7 +54,7 @@ class Prepared:
     groups: Indices | None
     set_aside: dict[str, str]
     notices: list[str]
-    precedent: Precedent
+    schema: TrainingSchema
 
 
 def prepare(
@@ -140,7 +140,7 @@ def prepare(
         None if group_name is None else _group_numbers(table, group_name, notices),
         set_aside,
         notices,
-        _precedent(table, name, inputs),
+        _schema(table, name, inputs),
     )
 
 
@@ -159,11 +159,11 @@ def new_rows(table: Table, kinds: Mapping[str, Kind]) -> pd.DataFrame:
     inputs: dict[str, NDArray[Any]] = {}
     for name, (column, *rivals) in found.items():
         if rivals or (
-            f"{column} (2)" in table.names and f"{column} (2)" not in table.precedent.columns
+            f"{column} (2)" in table.names and f"{column} (2)" not in table.schema.columns
         ):
             raise InputError(f"{table.source} has two columns that may be {name!r}. Rename one.")
         if kinds[name] == "text":
-            known = table.precedent.categories.get(name, ())
+            known = table.schema.categories.get(name, ())
             inputs[name], notices = as_known_categories(table, column, known)
         elif kinds[name] == "date":
             inputs[name], notices = as_dates(Column.of(table, column))
@@ -171,8 +171,8 @@ def new_rows(table: Table, kinds: Mapping[str, Kind]) -> pd.DataFrame:
             cells = _booleans_as_digits(Column.of(table, column))
             inputs[name], notices = as_numbers(cells)
             # A sheet holds a percentage as its fraction, which needs no sign.
-            if name in table.precedent.units and column not in table.typed:
-                require_unit(cells, table.precedent.units[name])
+            if name in table.schema.units and column not in table.typed:
+                require_unit(cells, table.schema.units[name])
         table.notices.extend(notices)
     return _frame(inputs)
 
@@ -229,7 +229,7 @@ def _frame(inputs: Mapping[str, NDArray[Any]]) -> pd.DataFrame:
     return pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in inputs.items()})
 
 
-def _precedent(table: Table, target: str, inputs: Mapping[str, NDArray[Any]]) -> Precedent:
+def _schema(table: Table, target: str, inputs: Mapping[str, NDArray[Any]]) -> TrainingSchema:
     categories = {
         name: sorted(set(values) - {None})
         for name, values in inputs.items()
@@ -242,4 +242,4 @@ def _precedent(table: Table, target: str, inputs: Mapping[str, NDArray[Any]]) ->
     }
     read = table.options
     conventions = read.separator, read.decimal, read.dates, [*read.missing]
-    return Precedent(table.names, target, categories, *conventions, units)
+    return TrainingSchema(table.names, target, categories, *conventions, units)

@@ -109,7 +109,7 @@ class Assessment:
         """
         files = _files(self)
         if with_model:
-            read = () if self.table is None else (self.table.precedent, self.table.id_name)
+            read = () if self.table is None else (self.table.schema, self.table.id_name)
             # It is moved into place last, so a folder that has a new model has its report too.
             files["model.stablegd"] = model_bytes(self.estimator, *read)
         write_files(Path(folder), files)
@@ -309,7 +309,7 @@ def _summary(assessment: Assessment) -> dict[str, Any]:
     if table is not None:
         aside = {name: f"Set aside: {why.rstrip('.')}." for name, why in table.set_aside.items()}
         done = columns | aside
-        columns = {name: done[name] for name in table.precedent.columns if name in done}
+        columns = {name: done[name] for name in table.schema.columns if name in done}
 
     def held_out(score: Score) -> dict[str, float]:
         return {
