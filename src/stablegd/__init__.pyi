@@ -1,6 +1,8 @@
 """The public names. `__init__.py` reads this list, and so do type checkers."""
 
 from .apps.analyse.analysis import Analysis as Analysis, analyse as analyse
+from .apps.analyse.dataset import AnalysedData as AnalysedData
+from .apps.analyse.runs import AnalysedRun as AnalysedRun, HeldOut as HeldOut
 from .apps.fit.assessment import Assessment as Assessment, assess as assess
 from .apps.studies.study import StudyResult as StudyResult, study as study
 from .apps.studies.teacher import Teacher as Teacher

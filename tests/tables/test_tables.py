@@ -1,11 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from stablegd import InputError
-from stablegd.apps.analyse.dataset import encode
+from stablegd.apps.analyse.dataset import as_dataset
 from stablegd.tables.examples import example_table
 from stablegd.tables.reading import read_table
 from stablegd.tables.task import prepare
+
+
+def encode(table):
+    data = as_dataset(table.frame, table.y, table.task)
+    return replace(data, notices=table.notices + data.notices)
 
 
 def load(tmp_path, content, target=None):

@@ -14,7 +14,6 @@ from commands import QUICK, command, refusal
 from long_jobs import JOB, Spy, X, Y, contents, spy_on_segments, stop_at, train
 
 import stablegd as sg
-from stablegd.cli import long_runs
 from stablegd.training import cluster as remote
 
 # The tests share one cluster, which is slow to start.
@@ -211,7 +210,7 @@ def test_a_job_gives_up_when_no_worker_comes(monkeypatch):
 
 @pytest.mark.parametrize("listening", [False, True])
 def test_a_port_without_a_scheduler(scheduler_refusal, monkeypatch, listening):
-    monkeypatch.setattr(long_runs, "_SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr("stablegd.cli.options._SECONDS_TO_CONNECT", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         if listening:

@@ -10,7 +10,7 @@ from typer import Option
 import stablegd as sg
 from stablegd.apps.report.folder import check_folder
 from stablegd.base.errors import InputError
-from stablegd.cli import long_runs, table_options as shared
+from stablegd.cli import options as shared
 from stablegd.cli.terminal import progress_bar, say
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
@@ -47,9 +47,9 @@ def analyse(
         Option(help="A number of folds, loo for exact leave-one-out, or auto for its estimate."),
     ] = "auto",
     seed: Annotated[int, Option(min=0, help="Draws the start and the folds.")] = 0,
-    jobs: long_runs.Jobs = None,
-    scheduler: long_runs.Scheduler = None,
-    checkpoint: long_runs.Checkpoint = None,
+    jobs: shared.Jobs = None,
+    scheduler: shared.Scheduler = None,
+    checkpoint: shared.Checkpoint = None,
     separator: shared.Separator = None,
     encoding: shared.Encoding = None,
     sheet: shared.Sheet = None,
@@ -95,7 +95,7 @@ def analyse(
     y = pd.Series(table.y, name=table.target_name)
     y.attrs["decimal"] = table.schema.decimal
 
-    with long_runs.training_on(scheduler), progress_bar() as progress:
+    with shared.training_on(scheduler), progress_bar() as progress:
         found = sg.analyse(
             table.frame,
             y,

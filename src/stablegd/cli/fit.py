@@ -9,9 +9,8 @@ from typer import Option
 
 from stablegd.apps.report.folder import check_folder
 from stablegd.base.errors import InputError, Notice
-from stablegd.cli import long_runs, table_options as shared
-from stablegd.cli.notices import warnings_into
-from stablegd.cli.terminal import progress_bar, say
+from stablegd.cli import options as shared
+from stablegd.cli.terminal import progress_bar, say, warnings_into
 
 MODEL_NAME = "model.stablegd"
 _OUTPUTS = ("summary.json", "curves.csv", "rows.csv", "report.html", MODEL_NAME)
@@ -47,9 +46,9 @@ def fit(
         str, Option(help="A number of folds, or loo to leave out one row or group at a time.")
     ] = "10",
     seed: Annotated[int, Option(min=0, help="Draws the start, the folds and the shuffles.")] = 0,
-    jobs: long_runs.Jobs = None,
-    scheduler: long_runs.Scheduler = None,
-    checkpoint: long_runs.Checkpoint = None,
+    jobs: shared.Jobs = None,
+    scheduler: shared.Scheduler = None,
+    checkpoint: shared.Checkpoint = None,
     separator: shared.Separator = None,
     encoding: shared.Encoding = None,
     sheet: shared.Sheet = None,
@@ -92,7 +91,7 @@ def fit(
     estimator = kind(activation=activation, n_jobs=jobs, random_state=seed)
     sizes = {"width": width, "max_steps": steps, "neighbours": scheme}
     estimator.set_params(**{name: size for name, size in sizes.items() if size is not None})
-    with long_runs.training_on(scheduler), progress_bar() as progress:
+    with shared.training_on(scheduler), progress_bar() as progress:
         with warnings_into(caught):
             rows = estimator.fit_encode(
                 data.frame,

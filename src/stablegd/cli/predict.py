@@ -9,10 +9,9 @@ from typer import Argument, Option
 from stablegd.apps.report.folder import check_file, write_files
 from stablegd.apps.sheets import Column, sheet
 from stablegd.base.errors import InputError, Notice
-from stablegd.cli import table_options as shared
+from stablegd.cli import options as shared
 from stablegd.cli.fit import MODEL_NAME
-from stablegd.cli.notices import warnings_into
-from stablegd.cli.terminal import say
+from stablegd.cli.terminal import say, warnings_into
 
 if TYPE_CHECKING:
     from stablegd.tables.table import Table

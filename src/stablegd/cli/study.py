@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import stablegd as sg
 from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
-from stablegd.cli import long_runs
+from stablegd.cli import options as shared
 from stablegd.cli.terminal import progress_bar, say
 
 
@@ -24,7 +24,7 @@ def study(
         ),
     ] = None,
     seed: Annotated[int, Option(min=0, help="The first seed.")] = 0,
-    jobs: long_runs.Jobs = None,
+    jobs: shared.Jobs = None,
     quick: Annotated[
         bool, Option("--quick", help="Use tiny sizes, which only show what the outputs look like.")
     ] = False,

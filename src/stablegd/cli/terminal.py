@@ -1,9 +1,12 @@
-"""What the commands show while they work, and how they print the user's own text."""
+"""What the commands show: progress, notices, and the user's own text."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
+
+from stablegd.base.errors import Notice
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -40,3 +43,18 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
             bar.update(current[stage], completed=done)
 
         yield update
+
+
+@contextmanager
+def warnings_into(notices: list[Notice]) -> Iterator[None]:
+    """Add each different warning about the data or the numbers to `notices`, and show none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    for warning in caught:
+        notice = warning.message
+        if warning.category in (UserWarning, RuntimeWarning):
+            notice = Notice(str(notice))
+        # Deprecations and the like are for a programmer, and say nothing about the result.
+        if isinstance(notice, Notice) and str(notice) not in map(str, notices):
+            notices.append(notice)

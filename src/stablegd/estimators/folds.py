@@ -11,7 +11,7 @@ from stablegd.base.errors import InputError
 from stablegd.estimators.encoder import totals
 from stablegd.estimators.target import Target
 from stablegd.tables.spelling import Mask
-from stablegd.training.neighbours import KFold, LeaveGroupOut, linked, twin_numbers
+from stablegd.training.neighbours import KFold, LeaveGroupOut, connected_groups, distinct_row_ids
 
 _CHANCE_REPEATS = 3
 
@@ -53,7 +53,7 @@ class Sample:
         seed: int,
     ) -> tuple[Self, Indices]:
         """Return the sample, and for each of its rows (m,) the first given row that equals it."""
-        distinct = twin_numbers(inputs, target.values)
+        distinct = distinct_row_ids(inputs, target.values)
         if _repeat_by_chance(inputs[weights > 0], distinct[weights > 0]):
             distinct = np.arange(len(distinct))
         first = np.unique(distinct, return_index=True)[1]
@@ -63,7 +63,9 @@ class Sample:
 
         # Copies of a row in two groups tie those groups together.
         units = np.zeros(len(first), np.intp)
-        units[distinct[weighted]] = linked(_ranks(distinct[weighted]), _ranks(labels[weighted]))
+        units[distinct[weighted]] = connected_groups(
+            _ranks(distinct[weighted]), _ranks(labels[weighted])
+        )
         count = int(units.max()) + 1
         if count < 2:
             raise InputError(
@@ -91,7 +93,7 @@ def _repeat_by_chance(inputs: Floats, distinct: Indices) -> bool:
     """
     if len(distinct) < _CHANCE_REPEATS * len(first := np.unique(distinct, return_index=True)[1]):
         return False
-    cells = twin_numbers(inputs, inputs[:, :0])
+    cells = distinct_row_ids(inputs, inputs[:, :0])
     return bool(np.mean(np.bincount(cells[first])[cells] > 1) > 0.5)
 
 

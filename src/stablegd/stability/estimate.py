@@ -21,7 +21,7 @@ from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.stability.audit import Audit, kernel_drift
 from stablegd.stability.linearised import LinearisedRuns, segment_ends
-from stablegd.training.neighbours import LeaveOneOut, distinct_rows, twin_numbers
+from stablegd.training.neighbours import LeaveOneOut, distinct_row_ids, distinct_rows
 from stablegd.training.replay import Replay
 from stablegd.training.run import Run, require_plain_descent, require_run
 from stablegd.training.workers import Workers
@@ -207,7 +207,7 @@ def _negligible_eigenvalue(run: Run[Any]) -> float:
 
 
 def _warn_of_duplicates(run: Run[Any]) -> None:
-    distinct = twin_numbers(run.X, run.y.reshape(len(run.X), -1))
+    distinct = distinct_row_ids(run.X, run.y.reshape(len(run.X), -1))
     if repeats := len(distinct) - len(np.unique(distinct)):
         warnings.warn(
             f"{repeats:,} row(s) repeat an earlier one, and a copy left in flatters leave-one-out. "

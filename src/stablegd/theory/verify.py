@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import joblib
 
 from stablegd.base.arrays import as_count
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError
+from stablegd.base.threads import single_threaded_blas
 from stablegd.theory.checking import Case, CheckResult, Counterexample, Family, draw_cases, judge
 from stablegd.theory.shallow.checks import counterexamples as shallow, descent, kernels, landscape
 from stablegd.theory.weak.checks import counterexamples as weak, general, networks

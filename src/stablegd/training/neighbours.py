@@ -82,9 +82,9 @@ class KFold(Neighbours):
         object.__setattr__(self, "stratify", classes)
 
     def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
-        units = twin_numbers(inputs, targets)
+        units = distinct_row_ids(inputs, targets)
         if self.groups is not None:
-            units = linked(units, _one_per_row(self.groups, len(inputs)))
+            units = connected_groups(units, _one_per_row(self.groups, len(inputs)))
         return _members(self.assign(units))
 
     def assign(self, units: Indices) -> Indices:
@@ -165,7 +165,7 @@ class ReplaceOne(Neighbours):
         return _one_each(self.rows, len(inputs))
 
 
-def twin_numbers(inputs: Floats, targets: Floats) -> Indices:
+def distinct_row_ids(inputs: Floats, targets: Floats) -> Indices:
     """Number the distinct rows, so that rows with equal inputs and targets share a number."""
 
     def numbered(matrix: Floats) -> Indices:
@@ -223,7 +223,7 @@ def _one_per_row(groups: Indices, n: int, name: str = "groups") -> Indices:
     return groups
 
 
-def linked(first: Indices, second: Indices) -> Indices:
+def connected_groups(first: Indices, second: Indices) -> Indices:
     """Number the sets of rows that are joined by sharing either of two labels."""
     n = len(first)
     links = sparse.coo_array((np.ones(n), (first, n + second)), shape=(2 * n, 2 * n))

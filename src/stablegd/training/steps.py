@@ -12,7 +12,6 @@ from stablegd.models.protocol import Model
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import HasDerivativeBounds, Support, smoothness, top_second_moment
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.optim.algorithm import StepSize as StepSize, schedule as schedule
 
 # Descent is stable while η·λmax < 2, and with momentum near 1 while η·λmax < 4/3. The rest is room
 # for λmax to grow between probes.

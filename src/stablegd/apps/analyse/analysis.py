@@ -18,21 +18,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stablegd.apps.analyse import figures
-from stablegd.apps.analyse.dataset import Dataset, as_dataset
+from stablegd.apps.analyse.dataset import AnalysedData, as_dataset
 from stablegd.apps.analyse.runs import AnalysedRun, Experiment, analyse_run
-from stablegd.apps.report.folder import check_folder, write_files
-from stablegd.apps.report.page import render
-from stablegd.apps.report.records import FORMAT_VERSION, plain_values
+from stablegd.apps.report.drawing import render
+from stablegd.apps.report.folder import FORMAT_VERSION, check_folder, plain_values, write_files
 from stablegd.apps.report.words import argument, number
 from stablegd.apps.scores import baseline_outputs
 from stablegd.base.arrays import Floats, Indices, as_count, as_positive
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import (
     ConvergenceWarning,
     DuplicateRowsWarning,
     InputError,
     StepSizeWarning,
 )
+from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.target import Score
 from stablegd.models.losses import Logistic, as_loss
 from stablegd.models.two_layer import TwoLayerNet
@@ -72,7 +71,7 @@ class Analysis:
         source: The table's name in the report. Change it with `dataclasses.replace`.
     """
 
-    data: Dataset
+    data: AnalysedData
     main: AnalysedRun
     safe: AnalysedRun
     estimate: LeaveOneOutEstimate

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,10 @@ from stablegd.models.losses import Logistic, Squared
 from stablegd.tables.dtypes import kind_of, numbers_of, seconds_of
 from stablegd.tables.numbers import read_numbers
 from stablegd.tables.target import Task
-from stablegd.tables.task import Prepared
 
 
 @dataclass(frozen=True)
-class Dataset:
+class AnalysedData:
     """What an analysis trains on.
 
     Attributes:
@@ -47,7 +46,7 @@ class Dataset:
         return "regression" if self.target.classes is None else "classification"
 
 
-def as_dataset(X: Any, y: Any, task: str | None) -> Dataset:
+def as_dataset(X: Any, y: Any, task: str | None) -> AnalysedData:
     """Check and encode what `analyse` was given. Rows are matched by position."""
     frame = _frame(X, "X")
     (target, target_name), notices = _target(y, len(frame), task), []
@@ -64,13 +63,7 @@ def as_dataset(X: Any, y: Any, task: str | None) -> Dataset:
     inputs = encoder.transform(frame).inputs
     columns = inputs[:, :-1] * encoder.norm
     notices += map(str, encoder.notices)
-    return Dataset(inputs, columns, target, target_name, list(encoder.kinds), notices)
-
-
-def encode(prepared: Prepared) -> Dataset:
-    """Encode a table that was read from a file."""
-    data = as_dataset(prepared.frame, pd.Series(prepared.y), prepared.task)
-    return replace(data, notices=prepared.notices + data.notices)
+    return AnalysedData(inputs, columns, target, target_name, list(encoder.kinds), notices)
 
 
 def _frame(values: Any, name: str) -> pd.DataFrame:

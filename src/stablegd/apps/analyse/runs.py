@@ -21,7 +21,7 @@ from stablegd.theory.bound import Bound
 from stablegd.theory.evaluate import bounds
 from stablegd.theory.weak.bounds import mean_of_steps
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
-from stablegd.training.neighbours import KFold, LeaveOneOut, twin_numbers
+from stablegd.training.neighbours import KFold, LeaveOneOut, distinct_row_ids
 from stablegd.training.run import Run
 from stablegd.training.steps import learning_step_size
 from stablegd.training.train import train
@@ -138,7 +138,7 @@ class Experiment:
         self.folds = KFold(
             _FOLDS if isinstance(self.neighbours, str) else self.neighbours, self.seed
         )
-        self.duplicates = twin_numbers(self.X, self.y[:, None])
+        self.duplicates = distinct_row_ids(self.X, self.y[:, None])
         self.fold_of_row = self.folds.assign(self.duplicates)
         self._usual_step = learning_step_size(self.start, self.loss, self.X)
 

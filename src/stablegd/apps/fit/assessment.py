@@ -15,15 +15,14 @@ from numpy.typing import ArrayLike
 
 from stablegd.apps.fit import figures
 from stablegd.apps.fit.diagnostics import LEVEL, coverage, reliability, shuffle_columns
-from stablegd.apps.report.folder import write_files
-from stablegd.apps.report.page import render
-from stablegd.apps.report.records import FORMAT_VERSION, plain_values
+from stablegd.apps.report.drawing import render
+from stablegd.apps.report.folder import FORMAT_VERSION, plain_values, write_files
 from stablegd.apps.report.words import number
 from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs
 from stablegd.apps.sheets import sheet
 from stablegd.base.arrays import Floats, Indices, as_floats
-from stablegd.base.blas import single_threaded_blas
 from stablegd.base.errors import InputError, Notice
+from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.base import Fitted, as_progress, as_target, fitted_state
 from stablegd.estimators.model_file import Estimator, model_bytes
 from stablegd.estimators.networks import StageProgress

@@ -13,9 +13,9 @@ from matplotlib.ticker import PercentFormatter
 
 from stablegd.apps.fit.diagnostics import LEVEL, Bin
 from stablegd.apps.report import drawing
-from stablegd.apps.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY
 from stablegd.apps.report.words import number
 from stablegd.base.arrays import Floats, Indices
+from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY
 from stablegd.estimators.predictor import SearchResult
 
 # More points than this are drawn as a picture, which keeps the page small.

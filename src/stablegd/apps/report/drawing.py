@@ -1,19 +1,16 @@
-"""The panels, axes and legends of the reports' figures."""
+"""Figures, and the page that shows them, which needs no other file, no script and no network."""
 
 import io
+from base64 import b64encode
 
+import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from stablegd.base.plotting import (
-    BLUE as BLUE,
-    BOUND_COLOURS as BOUND_COLOURS,
-    GREY as GREY,
-    SKY as SKY,
-    dress,
-)
+from stablegd.apps.report import words
+from stablegd.base.plotting import dress
 
 
 def panels(*titles: str, height: float = 4.3) -> tuple[Figure, list[Axes]]:
@@ -49,3 +46,25 @@ def as_svg(figure: Figure) -> bytes:
     with matplotlib.rc_context({"svg.hashsalt": "stablegd"}):
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
+
+
+def render(template: str, **values: object) -> str:
+    """Fill in a template. All of the user's text is escaped, and none of it enters a figure."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("stablegd.apps.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        number=words.number,
+        count="{:,}".format,
+        percent="{:.0%}".format,
+        image=_data_address,
+    )
+    return environment.get_template(template).render(**values)
+
+
+def _data_address(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + b64encode(as_svg(figure)).decode()

@@ -1,13 +1,18 @@
-"""The output folder: check it before the work, and write it whole afterwards."""
+"""The output folder: check it before the work, and write its files whole afterwards."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from stablegd.apps.report.words import argument
 from stablegd.base.errors import InputError
 from stablegd.base.files import write_atomically
+
+# Of summary.json
+FORMAT_VERSION = 1
 
 
 def check_folder(folder: Path, names: Iterable[str], source: Path | None = None) -> None:
@@ -62,3 +67,14 @@ def _explained(place: Path) -> Iterator[None]:
             f"Cannot write to {place}: {error.strerror}. Free some space, or give "
             f"{argument('folder')} another folder."
         ) from None
+
+
+def plain_values(value: Any) -> Any:
+    """Replace NumPy's scalars by Python's, and infinities by JSON's null."""
+    if isinstance(value, dict):
+        return {key: plain_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_values(item) for item in value]
+    if hasattr(value, "item"):  # the commands load this module before NumPy
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from stablegd.apps.report.drawing import BLUE, BOUND_COLOURS, SKY
 from stablegd.apps.studies import plots, summary
 from stablegd.apps.studies.summary import Row, Study, bound_columns, by_name, fit_slope
 from stablegd.apps.studies.teacher import Teacher
+from stablegd.base.plotting import BLUE, BOUND_COLOURS, SKY
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet

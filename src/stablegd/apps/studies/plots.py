@@ -8,6 +8,7 @@ from matplotlib.ticker import NullLocator
 
 from stablegd.apps.report import drawing
 from stablegd.apps.studies.summary import by_seed, standard_error
+from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY
 
 
 def figure_of(table: pd.DataFrame, *titles: str, rows: int = 1) -> tuple[Figure, list[Axes]]:
@@ -20,7 +21,7 @@ def figure_of(table: pd.DataFrame, *titles: str, rows: int = 1) -> tuple[Figure,
         f"Means over {table['seed'].nunique()} seeds; bars are ± 1 standard error. "
         "Solid: measured. Dashed, or a lone dot: a bound that applies. Dotted: formula only.",
         fontsize=9,
-        color=drawing.GREY,
+        color=GREY,
     )
     return figure, axes
 
@@ -31,7 +32,7 @@ def measured(
     x: str,
     y: str,
     label: str = "measured",
-    colour: str = drawing.BLUE,
+    colour: str = BLUE,
     sign: float = 1.0,
 ) -> None:
     """Draw sign × the mean of y as a solid line, with bars of one standard error."""
@@ -49,7 +50,7 @@ def bound(
     x: str,
     y: str,
     source: str,
-    colour: str = drawing.BOUND_COLOURS[0],
+    colour: str = BOUND_COLOURS[0],
     sign: float = 1.0,
 ) -> None:
     """Draw sign × a bound's mean: dashed where it applies with every seed, and dotted elsewhere."""

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from stablegd.apps.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY
 from stablegd.apps.studies import plots, summary
 from stablegd.apps.studies.summary import Row, Study, bound_columns, by_name, fit_slope
 from stablegd.apps.studies.teacher import Teacher
+from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from stablegd.base.arrays import Floats, Indices, as_count, as_floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
+from stablegd.optim.algorithm import StepSize, schedule
 from stablegd.theory.bound import Bound, Hypothesis, checked
 from stablegd.theory.declared import Constants
 from stablegd.theory.setting import Result, Setting, largest_steps
@@ -40,7 +41,6 @@ from stablegd.theory.weak.premises import (
     unless_refuted,
 )
 from stablegd.training.run import Run
-from stablegd.training.steps import StepSize, schedule
 
 _RECURSION = Result(
     "pointwise_gap_recursion",
