@@ -96,10 +96,12 @@ def test_every_released_name_and_attribute_is_there(released, present):
 def test_every_released_call_still_binds_in_the_same_way(released, present):
     for name, old in released["calls"].items():
         new = present["calls"][name]
-        positional = [argument for argument in old if argument[1]]
-        assert new[: len(positional)] == positional, name
+        positional = [argument[:2] for argument in old if argument[1]]
+        assert [argument[:2] for argument in new[: len(positional)]] == positional, name
         defaults = {argument: default for argument, _, default in new}
-        assert all(defaults.pop(argument, 0) == default for argument, _, default in old), name
+        for argument, _, default in old:
+            # An argument that was required may gain a default.
+            assert default in (defaults.pop(argument), None), (name, argument)
         assert None not in defaults.values(), f"{name} has a new argument with no default"
 
 

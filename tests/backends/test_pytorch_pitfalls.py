@@ -80,27 +80,39 @@ def test_a_layer_used_twice_and_tied_weights_are_counted_once():
 
 
 @pytest.mark.parametrize(
-    ("layer", "reason"),
+    ("layer", "effect"),
     [
-        (nn.BatchNorm1d(3), "BatchNorm1d '0' uses the batch's statistics"),
-        (nn.Dropout(0.5), "Dropout '0' applies dropout"),
-        (nn.RReLU(), "draws random numbers"),
-        (Wrapped(lambda at, x: nn.functional.dropout(x, 0.01, at.training)), "draws random"),
-        (Wrapped(lambda at, x: x - at.training * x.mean(0)), "depends on the other rows"),
-        (
-            seeded(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))),
-            "changes its buffer",
-        ),
+        (nn.BatchNorm1d(3), "batch statistics"),
+        (nn.Dropout(0.5), "noise"),
+        (nn.RReLU(), "noise"),
+        (Wrapped(lambda at, x: nn.functional.dropout(x, 0.01, at.training)), "noise"),
+        (Wrapped(lambda at, x: x - at.training * x.mean(0)), "batch statistics"),
+        (Wrapped(lambda at, x: x + at.training), "differs from evaluation"),
+        (seeded(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))), "buffers"),
     ],
 )
-def test_what_is_no_fixed_function_of_one_row_is_refused_until_it_is_in_eval_mode(layer, reason):
+def test_theory_takes_a_module_only_where_it_is_a_fixed_function_of_one_row(layer, effect):
     module = nn.Sequential(layer, perceptron()).double()
     random = torch.get_rng_state()
-    with pytest.raises(sg.InputError, match=rf"{reason}.*module\.eval\(\)"):
-        sg.train(sg.from_torch(module), X, Y, step_size=0.1)
+    run = sg.train(sg.from_torch(module), X, Y, step_size=0.1, steps=3)
+    with pytest.raises(sg.InputError, match=f"plain descent, and the run uses.*{effect}"):
+        sg.estimate_leave_one_out(run)
     assert module.training
     assert torch.equal(random, torch.get_rng_state())
     matches_plain_pytorch(module.eval(), X, Y)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (nn.BatchNorm1d(3, track_running_stats=False), "'0' uses the batch's statistics"),
+        (Wrapped(lambda at, x: nn.functional.dropout(x, 0.01)), "draws random numbers"),
+        (Wrapped(lambda at, x: x - x.mean(0)), "depends on the other rows"),
+    ],
+)
+def test_a_module_with_no_fixed_prediction_for_a_row_is_refused(layer, reason):
+    with pytest.raises(sg.InputError, match=reason):
+        sg.from_torch(nn.Sequential(layer, perceptron()).double()).predict(X)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -240,8 +252,10 @@ def test_an_unusable_module_or_input_is_explained(module, inputs, message):
 def test_settings_that_do_not_suit_the_module_are_refused():
     (inputs, y), model = tagged(), sg.from_torch(seeded(Tagger))
     shorter = {**inputs, "ids": inputs["ids"][:, :2], "mask": inputs["mask"][:, :2]}
+    run = sg.train(model, inputs, y, step_size=0.1, steps=3, test=(shorter, y))
+    assert_close(run.test_risk[-1], half_square(call(run.model.module, shorter), y).mean().item())
     with pytest.raises(sg.InputError, match="same form"):
-        sg.train(model, inputs, y, step_size=0.1, test=(shorter, y))
+        sg.train(model, inputs, y, "squared", 0.1, 3, sg.ReplaceOne(shorter, y))
     with pytest.raises(sg.InputError, match=r"module\.float\(\)"):
         sg.train(model, pick(inputs, slice(4)), y[:4], step_size=0.1, dtype="float32")
 

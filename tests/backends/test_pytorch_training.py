@@ -22,7 +22,7 @@ from torch_cases import (
 )
 
 import stablegd as sg
-from stablegd.backends.pytorch.stepper import FullBatchStepper
+from stablegd.backends.pytorch.stepper import TorchStepper
 from stablegd.backends.stepper import NumpyStepper, Segment, Split
 from stablegd.models.losses import as_loss
 from stablegd.optim.optimizers import GradientDescent
@@ -109,11 +109,13 @@ def test_the_fast_stepper_agrees_with_the_plain_one_and_with_nesterov(dtype):
     problem = build_problem(model, X, y, as_loss(cross_entropy), None, None, "float64", weights)
     start, tolerance = model.parameters.astype(problem.dtype), 100 * torch.finfo(dtype).eps
     split = Split(12, np.arange(2), watched=np.arange(2), watch_trained=True)
-    fast, plain = (
-        kind(problem.start, problem.rows(), GradientDescent(0.5, 0.01)).advance_run(
-            Segment(0, np.full(4, 0.3)), split, {"weights": start, "velocity": start / 10}
+    rule, segment = GradientDescent(0.5, 0.01), Segment(0, np.full(4, 0.3))
+    (fast,), (plain,) = (
+        stepper.advance(segment, [split], [{"weights": start, "velocity": start / 10}])
+        for stepper in (
+            TorchStepper(problem.start, problem.rows(), sg.Algorithm(rule), 4),
+            NumpyStepper(problem.start, problem.rows(), rule),
         )
-        for kind in (FullBatchStepper, NumpyStepper)
     )
     for name in ("risks", "largest_slopes", "predictions", "step_lengths"):
         assert_close(getattr(fast, name), getattr(plain, name), tolerance)

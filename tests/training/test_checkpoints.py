@@ -17,7 +17,8 @@ from long_jobs import HIDDEN, JOB, OUTPUT, Spy, X, Y, contents, spy_on_segments,
 
 import stablegd as sg
 from stablegd.backends.numba.stepper import KernelStepper
-from stablegd.training import checkpoint, engine, identity
+from stablegd.base.rows import digest_of
+from stablegd.training import checkpoint, engine
 from stablegd.training.engine import Engine
 
 HERE = Path(__file__).parents[1]
@@ -163,9 +164,9 @@ def test_padding_between_the_fields_of_a_row_is_no_part_of_the_data():
     rows = [np.frombuffer(bytearray([filler] * 32), layout) for filler in (0, 255)]
     for array in rows:
         array["mask"], array["x"] = True, [1.0, 2.0]
-    assert identity._digest(rows[0]) == identity._digest(rows[1])
+    assert digest_of(rows[0]) == digest_of(rows[1])
     rows[1]["x"][1] = 3.0
-    assert identity._digest(rows[0]) != identity._digest(rows[1])
+    assert digest_of(rows[0]) != digest_of(rows[1])
 
 
 def rewritten(folder, **changes):
@@ -192,8 +193,8 @@ def test_a_file_with_a_wrong_part_is_called_damaged(tmp_path, changes):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    rewritten(tmp_path, format_version=2, runs=None)
-    with pytest.raises(sg.InputError, match=r"format 2.*Upgrade"):
+    rewritten(tmp_path, format_version=3, runs=None)
+    with pytest.raises(sg.InputError, match=r"format 3.*Upgrade"):
         train(checkpoint_folder=tmp_path)
 
 

@@ -5,9 +5,9 @@ faster steppers are tested against it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,12 +30,15 @@ class Rows:
         inputs: (N, d), or whatever rows the model reads.
         targets: (N, k).
         weights: (N,), each row's weight over the full sample's total weight.
+        test_inputs: The last rows' inputs, if a module has test rows. They are then not in
+            `inputs`, since they may be padded to another length.
     """
 
     inputs: Floats
     targets: Floats
     weights: Floats
     loss: Loss
+    test_inputs: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Split:
     Attributes:
         watched: The rows whose predictions are kept.
         watch_trained: Whether to keep the trained rows' predictions too, after the watched ones.
+        scored: Whether its training risk, slopes and step lengths are wanted.
     """
 
     n: int
@@ -52,6 +56,7 @@ class Split:
     added: Indices = field(default_factory=no_rows)
     watched: Indices = field(default_factory=no_rows)
     watch_trained: bool = False
+    scored: bool = True
 
     def trained(self) -> Indices:
         """List the rows, on demand: lists for all of leave-one-out would be n × n."""
@@ -66,10 +71,20 @@ class Split:
 
 @dataclass(frozen=True)
 class Segment:
-    """The s steps that begin at step number `first`, with η for each."""
+    """The s steps that begin at step number `first`, with η for each.
+
+    Attributes:
+        evaluated: Which of the iterates 0 to s to evaluate, or None for all.
+    """
 
     first: int
     step_sizes: Floats
+    evaluated: Indices | None = None
+
+    @property
+    def offsets(self) -> Indices:
+        """The iterates to evaluate."""
+        return np.arange(len(self.step_sizes) + 1) if self.evaluated is None else self.evaluated
 
 
 @dataclass(frozen=True)
@@ -79,9 +94,10 @@ class SegmentResult:
     After a divergence the entries are not finite. That is data for the engine, and no error.
 
     Attributes:
-        risks: (s + 1,), R at each iterate.
+        risks: (s + 1,), R at each iterate. Where that is not wanted, any number that blows up
+            with the run will do.
         largest_slopes: (s + 1,), the largest |g′| over the trained rows.
-        predictions: (s + 1, predicted rows, k).
+        predictions: (evaluated iterates, predicted rows, k).
         step_lengths: (s,), the norm of each step.
     """
 
@@ -91,12 +107,29 @@ class SegmentResult:
     predictions: Floats
     step_lengths: Floats
 
+    @classmethod
+    def blank(cls, steps: int, evaluations: int, split: Split, n_outputs: int) -> Self:
+        """Make room for a run's records."""
+        predictions = np.zeros((evaluations, split.n_predicted, n_outputs))
+        return cls({}, np.zeros(steps + 1), np.zeros(steps + 1), predictions, np.zeros(steps))
+
 
 class Stepper(ABC):
     """Steps runs of one model, on one set of rows, by one algorithm. Any thread may call it.
 
     It keeps no run's state, so a result does not depend on where the steps are cut into segments.
+
+    Attributes:
+        step_sizes: The learning rate of each step, if the stepper's own scheduler sets it.
+        measures_outputs: Whether the runs' outputs are compared at each snapshot.
     """
+
+    step_sizes: Floats | None = None
+    measures_outputs = False
+
+    def identity(self) -> Mapping[str, Any]:
+        """Return what only the stepper knows of a job, to tell its checkpoint from another's."""
+        return {}
 
     def groups(self, runs: int) -> list[slice]:
         """Say which runs advance together. This must not depend on the number of workers."""
@@ -117,25 +150,6 @@ class Stepper(ABC):
         """Return ∇R (p,) in the weights' precision. It is not finite where the risk is not."""
 
 
-class ForwardResult(NamedTuple):
-    """What a model shows at one iterate.
-
-    Attributes:
-        fitted, slopes: f and g′ at the trained rows, (rows, k).
-        watched: f at the watched rows.
-        gradient: Returns ∇R. It is called only if it was asked for.
-    """
-
-    fitted: Floats
-    slopes: Floats
-    watched: Floats
-    gradient: Callable[[], Floats]
-
-
-# Takes the weights, and whether the gradient will be wanted
-Forward = Callable[[Floats, bool], ForwardResult]
-
-
 @dataclass(frozen=True, eq=False)
 class NumpyStepper(Stepper):
     """Full-batch steps through the model protocol alone, one run after another."""
@@ -150,57 +164,51 @@ class NumpyStepper(Stepper):
     def advance(
         self, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
     ) -> list[SegmentResult]:
-        return [self.advance_run(segment, *run) for run in zip(splits, states, strict=True)]
+        results = [self.advance_run(segment, *run) for run in zip(splits, states, strict=True)]
+        if segment.evaluated is None:
+            return results
+        return [replace(r, predictions=r.predictions[segment.evaluated]) for r in results]
 
     @np.errstate(over="ignore", invalid="ignore")
     def advance_run(self, segment: Segment, split: Split, state: RunState) -> SegmentResult:
-        """Take a segment's steps in one run."""
-        rows, trained, forward = self.rows, split.trained(), self.forward(split)
-        steps, watched = len(segment.step_sizes), len(split.watched)
+        """Take a segment's steps in one run, and evaluate every iterate."""
+        rows, trained, steps = self.rows, split.trained(), len(segment.step_sizes)
+        inputs, watched = rows.inputs[trained], rows.inputs[split.watched]
         targets, row_weights = rows.targets[trained], rows.weights[trained]
-        risks, largest_slopes = np.full(steps + 1, np.nan), np.full(steps + 1, np.nan)
-        predictions = np.full((steps + 1, split.n_predicted, self.model.n_outputs), np.nan)
-        step_lengths = np.full(steps, np.nan)
+        result = SegmentResult.blank(steps, steps + 1, split, self.model.n_outputs)
+        result.risks[:] = np.nan
         for step in range(steps + 1):
             if not np.isfinite(weights := state["weights"]).all():
+                result.predictions[step:] = np.nan
                 break
-            seen = forward(weights, step < steps)
-            risks[step] = row_weights @ rows.loss.value(seen.fitted, targets)
-            largest_slopes[step] = np.abs(seen.slopes).max()
-            predictions[step, :watched] = seen.watched
-            if split.watch_trained:
-                predictions[step, watched:] = seen.fitted
-            if step == steps or not np.isfinite(risks[step]):
-                break
-            direction, carried = self.optimizer.update(seen.gradient(), state, segment.first + step)
-            move = segment.step_sizes[step] * direction
-            step_lengths[step] = np.linalg.norm(move)
-            state = {"weights": (weights - move).astype(weights.dtype), **carried}
-        return SegmentResult(state, risks, largest_slopes, predictions, step_lengths)
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def gradient(self, split: Split, weights: Floats) -> Floats:
-        if np.isfinite(weights).all():
-            seen = self.forward(split)(weights, True)
-            if np.isfinite(seen.slopes).all():
-                return seen.gradient().astype(weights.dtype)
-        return np.full_like(weights, np.nan)
-
-    def forward(self, split: Split) -> Forward:
-        """Gather a run's rows, and return the function that passes them through the model."""
-        rows, trained = self.rows, split.trained()
-        inputs, watched = rows.inputs[trained], rows.inputs[split.watched]
-        targets, row_weights = rows.targets[trained], rows.weights[trained, None]
-
-        def forward(weights: Floats, with_gradient: bool) -> ForwardResult:
             model = self.model.with_parameters(weights)
             fitted = model.predict(inputs).reshape(len(inputs), -1)
             slopes = rows.loss.first(fitted, targets)
-            return ForwardResult(
-                fitted,
-                slopes,
-                model.predict(watched).reshape(len(watched), -1) if len(watched) else fitted[:0],
-                lambda: model.jacobian_transpose_product(inputs, row_weights * slopes),
-            )
+            result.risks[step] = row_weights @ rows.loss.value(fitted, targets)
+            result.largest_slopes[step] = np.abs(slopes).max()
+            if len(watched):
+                result.predictions[step, : len(watched)] = model.predict(watched).reshape(
+                    len(watched), -1
+                )
+            if split.watch_trained:
+                result.predictions[step, len(watched) :] = fitted
+            if step == steps or not np.isfinite(result.risks[step]):
+                result.predictions[step + 1 :] = np.nan
+                break
+            gradient = model.jacobian_transpose_product(inputs, row_weights[:, None] * slopes)
+            direction, carried = self.optimizer.update(gradient, state, segment.first + step)
+            move = segment.step_sizes[step] * direction
+            result.step_lengths[step] = np.linalg.norm(move)
+            state = {"weights": (weights - move).astype(weights.dtype), **carried}
+        return replace(result, state=state)
 
-        return forward
+    @np.errstate(over="ignore", invalid="ignore")
+    def gradient(self, split: Split, weights: Floats) -> Floats:
+        rows, trained = self.rows, split.trained()
+        if np.isfinite(weights).all():
+            model, inputs = self.model.with_parameters(weights), rows.inputs[trained]
+            fitted = model.predict(inputs).reshape(len(inputs), -1)
+            slopes = rows.weights[trained, None] * rows.loss.first(fitted, rows.targets[trained])
+            if np.isfinite(slopes).all():
+                return model.jacobian_transpose_product(inputs, slopes).astype(weights.dtype)
+        return np.full_like(weights, np.nan)

@@ -1,5 +1,7 @@
 """The errors that a user can cause, and the warnings. Each names the cause and the remedy."""
 
+import math
+
 
 class InputError(ValueError):
     """The data or the settings cannot be used as given."""
@@ -10,7 +12,7 @@ class DivergenceError(InputError):
 
     Attributes:
         step: The first step at which a run had diverged.
-        safe_step_size: A step size to try instead.
+        safe_step_size: A step size to try instead, or NaN where none can be derived.
     """
 
     def __init__(self, step: int, safe_step_size: float) -> None:
@@ -19,6 +21,11 @@ class DivergenceError(InputError):
         self.safe_step_size = safe_step_size
 
     def __str__(self) -> str:
+        if math.isnan(self.safe_step_size):
+            return (
+                f"Training diverged at step {self.step}. Use a smaller learning rate or clip_norm, "
+                "or scale the inputs and the target down."
+            )
         return (
             f"Descent diverged at step {self.step}: the step size is too large for this data. "
             f"Use a smaller one (a safe step size is {self.safe_step_size:.3g}), "

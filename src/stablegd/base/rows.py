@@ -2,9 +2,12 @@
 
 Several inputs for each row become the fields of a structured array, which slices, concatenates and
 pickles like any other. Whole numbers and booleans keep their kind, since they may be ids or masks.
+Rows that are too large to hold are an array of `LazyRow` objects.
 """
 
+import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,8 +19,24 @@ from stablegd.base.errors import InputError
 Packed = NDArray[Any]
 
 
+@dataclass(frozen=True, slots=True)
+class LazyRow:
+    """A row that is read when it is needed. Equal rows have an equal `digest`."""
+
+    digest: str
+    form: object
+
+
+def is_lazy(rows: object) -> bool:
+    """Say whether this is an array of `LazyRow` objects."""
+    objects = isinstance(rows, np.ndarray) and rows.dtype == object and rows.ndim == 1
+    return objects and all(isinstance(row, LazyRow) for row in np.asarray(rows)[:1])
+
+
 def as_rows(values: object, name: str) -> Packed:
     """Pack an array or a tensor, or a dict or a tuple of them, and check every number."""
+    if isinstance(values, np.ndarray) and values.size and is_lazy(values):
+        return values
     if isinstance(values, np.ndarray) and values.dtype.names:
         values = {key: values[key] for key in values.dtype.names}
     elif isinstance(values, tuple) and values and all(getattr(v, "ndim", 0) for v in values):
@@ -46,14 +65,32 @@ def position_name(index: int) -> str:
 
 
 def columns_of(rows: Packed) -> list[Packed]:
-    """Return each input of the rows as a matrix (n, entries)."""
+    """Return each input of the rows as a matrix (n, entries). Digests stand in for lazy rows."""
+    if is_lazy(rows):
+        return [np.array([[int(row.digest[:15], 16)] for row in rows], np.int64)]
     parts = [rows[key] for key in rows.dtype.names] if rows.dtype.names else [rows]
     return [part.reshape(len(rows), -1) for part in parts]
 
 
-def form_of(rows: Packed) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def form_of(rows: Packed) -> tuple[np.dtype[Any], object]:
     """Return what rows must share if they are to be concatenated without a conversion."""
-    return rows.dtype, rows.shape[1:]
+    return rows.dtype, rows[0].form if is_lazy(rows) else rows.shape[1:]
+
+
+def digest_of(*arrays: Packed) -> str:
+    """Return a hash of the arrays' types, shapes and values, which is the same on every machine."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        if is_lazy(array):
+            digest.update("".join(row.digest for row in array).encode())
+        elif array.dtype.names:
+            # Field by field, since the padding between fields holds anything.
+            digest.update(repr([(n, digest_of(array[n])) for n in array.dtype.names]).encode())
+        else:
+            plain = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+            digest.update(f"{plain.dtype.str}{plain.shape}".encode())
+            digest.update(plain.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def in_precision(rows: Packed, dtype: np.dtype[Any]) -> Packed:

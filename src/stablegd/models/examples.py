@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 import numpy as np
 
 from stablegd.base.arrays import Floats, as_inputs, without_tensor
+from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed
 from stablegd.models.losses import Loss, LossLike, as_loss
 
@@ -30,6 +31,9 @@ class ReadsOwnRows(Protocol):
 
     def read(self, X: object, name: str) -> tuple[Self, Packed]:
         """Return the model with its shapes set, and the checked rows."""
+
+    def split_labels(self, X: object, name: str) -> tuple[object, Any]:
+        """Return the inputs and the targets of data that hold both."""
 
 
 @runtime_checkable
@@ -72,6 +76,10 @@ def read_inputs(model: _ModelT, X: Any, name: str = "X") -> tuple[_ModelT, Packe
 
 def read_examples(model: Shaped, X: object, y: Any, loss: LossLike, owner: str = "") -> Examples:
     """Check inputs and targets. `owner` goes before their names in an error."""
+    if y is None:
+        if not isinstance(model, ReadsOwnRows):
+            raise InputError(f"{owner}y is missing. Pass a target for each row.")
+        X, y = model.split_labels(X, f"{owner}X")
     loss, y = as_loss(loss), without_tensor(y)
     model, inputs = read_inputs(model, X, f"{owner}X")
     if isinstance(loss, ReadsOwnTargets):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, as_floats, as_positive
+from stablegd.base.arrays import Floats, Indices, as_count, as_floats, as_positive
 from stablegd.base.errors import InputError
 from stablegd.optim.optimizers import GradientDescent, Optimizer
 
@@ -22,20 +24,71 @@ _PLAIN_DESCENT = GradientDescent()
 class Algorithm:
     """How every run's weights move. `train` keeps it as `run.algorithm`.
 
-    `train`'s own `step_size`, `momentum` and `weight_decay` build one.
+    `train`'s own `step_size`, `momentum` and `weight_decay` build one for full-batch descent. All
+    runs share the batches and the noise, and a left-out row reaches neither a gradient nor
+    BatchNorm's statistics.
 
     Attributes:
-        optimizer: The update rule. The default is plain gradient descent.
-        step_size: The learning rate, in any form that `train` takes.
+        optimizer: A function of a module that returns a `torch.optim` optimiser of its parameters.
+            It is called for each run, or each stack of runs. The default is plain descent.
+        scheduler: A function of that optimiser that returns a learning-rate scheduler. It is
+            stepped after every step, and must need no metric.
+        batch_size: The rows in each step, or None for all.
+        clip_norm: The largest norm of a step's gradient, as in `clip_grad_norm_`, or None.
+        seed: Draws the batches, and the noise of dropout and augmentation.
+        step_size: The learning rate of the default optimiser, in any form that `train` takes.
     """
 
-    optimizer: Optimizer = _PLAIN_DESCENT
+    optimizer: Optimizer | Callable[[Any], Any] = _PLAIN_DESCENT
+    scheduler: Callable[[Any], Any] | None = None
+    batch_size: int | None = None
+    clip_norm: float | None = None
+    seed: int = 0
     _: KW_ONLY
     step_size: StepSize | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.optimizer, Optimizer):
-            raise InputError(f"optimizer is {self.optimizer!r}. Pass run.algorithm.optimizer.")
+        optimizer, scheduler = self.optimizer, self.scheduler
+        if not isinstance(optimizer, Optimizer) and not _is_function(optimizer):
+            raise InputError(
+                f"optimizer is {_named(optimizer)}, but each run needs its own. Pass a function: "
+                "optimizer=lambda module: torch.optim.AdamW(module.parameters(), 1e-3)."
+            )
+        if scheduler is not None and not _is_function(scheduler):
+            raise InputError(
+                f"scheduler is {_named(scheduler)}, but each optimiser needs its own. Pass a "
+                "function: scheduler=lambda optimizer: CosineAnnealingLR(optimizer, steps)."
+            )
+        if scheduler is not None and not self.uses_torch:
+            raise InputError("A scheduler needs a PyTorch optimizer. Pass one, or use step_size.")
+        if self.step_size is not None and self.uses_torch:
+            raise InputError("A PyTorch optimiser has its own learning rate. Leave out step_size.")
+        if self.batch_size is not None:
+            object.__setattr__(self, "batch_size", as_count(self.batch_size, "batch_size"))
+        if self.clip_norm is not None:
+            object.__setattr__(self, "clip_norm", as_positive(self.clip_norm, "clip_norm"))
+        object.__setattr__(self, "seed", as_count(self.seed, "The seed", 0))
+
+    def batch(self, step: int, n: int) -> Indices:
+        """Return the row numbers of a step: shuffled epochs of all rows, with a short last batch.
+
+        They depend on the seed and the step alone. A neighbour has the same batches, and gives
+        its left-out rows a weight of 0 in them.
+
+        Args:
+            step: Counted from 0.
+            n: The number of training rows.
+        """
+        step, n = as_count(step, "The step", 0), as_count(n, "The number of rows")
+        if (size := self.batch_size) is None:
+            return np.arange(n)
+        epoch, place = divmod(step, -(-n // size))
+        return _shuffled(self.seed, epoch, n)[place * size : (place + 1) * size].copy()
+
+    @property
+    def uses_torch(self) -> bool:
+        """Whether the optimiser is one of PyTorch's."""
+        return not isinstance(self.optimizer, Optimizer)
 
     def detached(self) -> Algorithm:
         """Return a copy for a Run to keep, whose step sizes no later change can reach."""
@@ -50,11 +103,26 @@ class Algorithm:
     def beyond_plain_descent(self) -> list[str]:
         """Name every setting that differs from full-batch descent, w ← w − η·∇R(w).
 
-        Only the step size may differ, so theory declines any setting that is added later.
+        Only the step size and the seed may differ, so theory declines any setting added later.
         """
-        others = [f for f in fields(self) if f.name not in ("optimizer", "step_size")]
+        others = [f for f in fields(self) if f.name not in ("optimizer", "step_size", "seed")]
         changed = [f.name for f in others if getattr(self, f.name) != f.default]
-        return changed if self.optimizer == _PLAIN_DESCENT else [str(self.optimizer), *changed]
+        if self.optimizer == _PLAIN_DESCENT:
+            return changed
+        return ["a PyTorch optimiser" if self.uses_torch else str(self.optimizer), *changed]
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _named(value: object) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+
+
+@lru_cache(maxsize=8)
+def _shuffled(seed: int, epoch: int, n: int) -> Indices:
+    return np.random.default_rng([seed, epoch]).permutation(n)
 
 
 class _Tabulated:

@@ -15,8 +15,9 @@ from stablegd.base.arrays import Floats, Indices, as_positive
 from stablegd.base.errors import InputError
 
 Momentum = float | Literal["auto"]
-# Named arrays. A run's state is its "weights" (p,), and whatever its optimiser adds.
+# Named arrays: a run's "weights" (p,), whatever its optimiser adds, and a module's buffers
 RunState = Mapping[str, NDArray[Any]]
+BUFFER = "buffer/"
 
 _MOST_MOMENTUM = 0.99
 

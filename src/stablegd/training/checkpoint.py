@@ -1,7 +1,8 @@
 """A folder in which the engine's state outlives the process, and the format of its file.
 
-Every key is spelt out, so that no rename can change the format. Every later version must still read
-format 1.
+Every key is spelt out, so that no rename can change the format. Format 2 adds whatever else is in a
+run's state, the distances between outputs, and more parts of the job. A job with none of these is
+still written as format 1. Every later version must read both.
 """
 
 import logging
@@ -9,8 +10,10 @@ import os
 import time
 import weakref
 import zipfile
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,10 +27,10 @@ from stablegd.base.files import remove_partial_files, write_atomically
 from stablegd.optim.optimizers import RunState
 from stablegd.training.distances import Distances
 from stablegd.training.engine import Best, Engine, State
-from stablegd.training.identity import first_difference, identify
+from stablegd.training.identity import OPTIONAL_PARTS, first_difference, identify
 
 FILE_NAME = "checkpoint.npz"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The next save waits this many times as long as the last one took.
 _WORK_PER_SAVE = 10
 _STACKED = ("weights", "velocity")
@@ -45,7 +48,7 @@ class CheckpointFolder:
         self._file, self._engine, self._identity = (
             self.path / FILE_NAME,
             engine,
-            identify(engine.job),
+            identify(engine),
         )
         self._due = 0.0
 
@@ -77,8 +80,12 @@ class CheckpointFolder:
         """Replace the checkpoint in one step, so that a crash leaves the old one or the new."""
         if (state := self._engine.state) is self._saved():
             return
-        arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, **_to_arrays(self._engine)}
+        arrays: dict[str, Any] = dict(_to_arrays(self._engine))
         arrays |= {f"job/{part}": value for part, value in self._identity.items()}
+        newer = self._engine.stepper.measures_outputs or self._identity.keys() & OPTIONAL_PARTS
+        if newer:
+            arrays["members"] = len(arrays) + 2  # so that the loss of any one is noticed
+        arrays["format_version"] = 2 if newer else 1
         with self._explained("write to"):
             write_atomically({self._file: lambda stream: np.savez(stream, **arrays)})
         self._saved = weakref.ref(state)
@@ -110,6 +117,8 @@ class CheckpointFolder:
                 f"{self._file} has format {version}, and this stablegd reads up to "
                 f"{FORMAT_VERSION}. Upgrade stablegd, or choose another checkpoint folder."
             )
+        if version > 1 and (members := int(arrays["members"])) != len(arrays):
+            raise ValueError(f"it has {len(arrays)} of its {members} arrays")
         saved = {key[4:]: arrays[key] for key in arrays if key.startswith("job/")}
         if difference := first_difference(saved, self._identity):
             raise InputError(
@@ -164,7 +173,10 @@ def _to_arrays(engine: Engine) -> Arrays:
             (-1, 4),
         ),
     }
-    values |= {f"kept/{step}": weights for step, weights in state.snapshots.items()}
+    for step, model in state.snapshots.items():
+        values |= {f"kept/{step}" + ("" if k == "weights" else f"/{k}"): model[k] for k in model}
+    if engine.stepper.measures_outputs:
+        values["output_distances"] = np.array([d.outputs_to_full for d in state.distances])
     values |= {key: record[: state.step + 1] for key, record in _records(engine).items()}
     if state.sharpest is not None:
         values["sharpest"] = state.sharpest
@@ -181,8 +193,8 @@ def _to_arrays(engine: Engine) -> Arrays:
 def _pack_runs(name: str, runs: tuple[RunState, ...]) -> Arrays:
     """Return weights and any velocities as (runs, 1 or 2, p), and other state by its key."""
     arrays = {name: np.array([[run[key] for key in _STACKED if key in run] for run in runs])}
-    for key in runs[0].keys() - _STACKED:
-        arrays[f"{name}/{key}"] = np.array([run[key] for run in runs])
+    for number, run in enumerate(runs):
+        arrays |= {f"{name}/{number}/{key}": run[key] for key in run if key not in _STACKED}
     return arrays
 
 
@@ -215,10 +227,16 @@ def _restore(engine: Engine, arrays: Arrays) -> None:
     def runs(name: str, count: int) -> tuple[RunState, ...]:
         stacked = [key for key in _STACKED if key in first]
         table = array(name, (count, len(stacked), len(like)), like.dtype)
-        parts = dict(zip(stacked, table.swapaxes(0, 1), strict=True))
-        for key in first.keys() - parts.keys():
-            parts[key] = array(f"{name}/{key}", (count, *first[key].shape), first[key].dtype)
-        return tuple({key: parts[key][run] for key in first} for run in range(count))
+        return tuple(
+            dict(zip(stacked, run, strict=True)) | below(f"{name}/{number}/")
+            for number, run in enumerate(table)
+        )
+
+    keys = sorted(arrays)
+
+    def below(prefix: str) -> dict[str, NDArray[Any]]:
+        found = takewhile(lambda key: key.startswith(prefix), keys[bisect_left(keys, prefix) :])
+        return {key.removeprefix(prefix): arrays[key] for key in found}
 
     def whole(name: str, most: float = np.inf) -> int:
         if not 0 <= (number := int(array(name, (), np.int64))) <= most:
@@ -235,8 +253,13 @@ def _restore(engine: Engine, arrays: Arrays) -> None:
             whole("best/replay_step", best_step),
             runs("best/replay_runs", count if job.keep_neighbours else 1),
         )
-    kept = {int(at): array(f"kept/{at}", like.shape, like.dtype) for at in arrays["kept_steps"]}
+    kept = {
+        int(at): {"weights": array(f"kept/{at}", like.shape, like.dtype), **below(f"kept/{at}/")}
+        for at in arrays["kept_steps"]
+    }
     distances = array("distances", (len(kept) if count > 1 else 0, 4))
+    if "output_distances" in arrays:
+        distances = np.column_stack([distances, array("output_distances", distances.shape[:1])])
     for key, record in _records(engine).items():
         record[: step + 1] = array(key, record[: step + 1].shape)
     step_sizes[:probe_step] = array("step_sizes", step_sizes[:probe_step].shape)

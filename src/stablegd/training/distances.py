@@ -12,16 +12,32 @@ from stablegd.training.workers import Workers
 
 # Up to this many neighbours every pair's spectral norm is taken; above it, a ring of pairs.
 _ALL_PAIRS_UP_TO = 12
+_COMPARED_ROWS = 128
 
 
 @dataclass(frozen=True)
 class Distances:
-    """Mean squared distances, in the Frobenius and the spectral norm. NaN where undefined."""
+    """Mean squared distances, in the Frobenius and the spectral norm, and between outputs.
+
+    Each is NaN where it is not defined or not measured.
+    """
 
     to_full: float
     between: float
     spectral_to_full: float
     spectral_between: float
+    outputs_to_full: float = np.nan
+
+
+def compared_rows(n: int) -> Indices:
+    """Return the evenly spaced training rows at which runs' outputs are compared."""
+    return np.arange(0, n, -(-n // _COMPARED_ROWS))
+
+
+def squared_output_distance(outputs: Floats, others: Floats) -> float:
+    """Return the mean over rows of ‖f(x) − f′(x)‖²."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(np.square(outputs - others).sum()) / len(outputs)
 
 
 def measure_distances(model: Model, weights: Floats, workers: Workers) -> Distances:

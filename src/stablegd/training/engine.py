@@ -15,12 +15,17 @@ from functools import cached_property, partial
 import numpy as np
 
 from stablegd.backends.selection import choose_stepper
-from stablegd.backends.stepper import Segment, SegmentResult, Split, Stepper
+from stablegd.backends.stepper import Segment, SegmentResult, Split, Stepper, no_rows
 from stablegd.base.arrays import Floats, Indices
 from stablegd.models.protocol import Model
 from stablegd.optim.algorithm import Algorithm, schedule
-from stablegd.optim.optimizers import GradientDescent, RunState
-from stablegd.training.distances import Distances, measure_distances
+from stablegd.optim.optimizers import BUFFER, GradientDescent, RunState
+from stablegd.training.distances import (
+    Distances,
+    compared_rows,
+    measure_distances,
+    squared_output_distance,
+)
 from stablegd.training.problem import Problem
 from stablegd.training.run import Run, StopReason
 from stablegd.training.steps import (
@@ -53,10 +58,11 @@ class Job:
     patience: int | None = None
     stop_exponent: float | None = None
     keep_neighbours: bool = False
+    evaluate_every: int = 1
 
     @cached_property
     def step_sizes(self) -> Floats:
-        """η for each planned step, or zeros if they are automatic."""
+        """η for each planned step, or zeros if they are automatic or a PyTorch optimiser's."""
         return self._schedule[: self.steps]
 
     @cached_property
@@ -74,9 +80,14 @@ class Job:
     @cached_property
     def snapshot_steps(self) -> list[int]:
         """The steps at which to keep the model and measure distances, in order."""
-        powers = (1 << power for power in range(self.steps.bit_length()))
+        powers = (self.evaluate_every << power for power in range(self.steps.bit_length()))
         wanted = powers if self.checkpoints is None else self.checkpoints
         return sorted({0, self.steps, *(step for step in wanted if step < self.steps)})
+
+    def evaluated(self, begin: int, end: int) -> Indices:
+        """Return the steps to evaluate from `begin` to `end`, both included."""
+        steps = np.arange(begin, end + 1)
+        return begin + np.flatnonzero((steps % self.evaluate_every == 0) | (steps == self.steps))
 
     @cached_property
     def _schedule(self) -> Floats:
@@ -105,7 +116,7 @@ class State:
         start_risk: The highest risk of any run at step 0.
         probe_step: The step at which the automatic step size is next set.
         sharpest: The direction that the last probe found.
-        snapshots: The full run's weights at each snapshot step so far.
+        snapshots: The full run's weights and buffers at each snapshot step so far.
         distances: At the same steps, if there are neighbours.
     """
 
@@ -116,7 +127,7 @@ class State:
     start_risk: float = 0.0
     probe_step: int = 0
     sharpest: Floats | None = None
-    snapshots: Mapping[int, Floats] = field(default_factory=dict)
+    snapshots: Mapping[int, RunState] = field(default_factory=dict)
     distances: tuple[Distances, ...] = ()
 
 
@@ -151,12 +162,13 @@ class Engine:
     def __init__(self, job: Job, reached: tuple[State, Records] | None = None) -> None:
         """Begin at step 0, or from what the same job reached with fewer steps."""
         self.job, problem = job, job.problem
-        self.stepper = choose_stepper(problem.start, problem.rows(), job.algorithm)
+        self.stepper = choose_stepper(problem.start, problem.rows(), job.algorithm, job.steps)
         self.groups = self.stepper.groups(len(problem.splits))
         # One object for the engine's whole life, so that a cluster is sent it once.
         self._work = partial(_timed_segment, self.stepper)
         risks = (np.zeros(job.steps + 1) for _ in range(5))
-        self.records = Records(job.step_sizes.copy(), np.zeros(job.steps), *risks)
+        step_sizes = job.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
+        self.records = Records(step_sizes.copy(), np.zeros(job.steps), *risks)
         self._begin(attempt=0)
         if reached is not None and reached[0].step:
             self._take_over(*reached)
@@ -167,7 +179,8 @@ class Engine:
         job, best = self.job, self.state.best
         if job.patience is None:
             return job.steps
-        return min(job.steps, job.patience + (best.step if best else 0))
+        evaluations = math.ceil((job.patience + (best.step if best else 0)) / job.evaluate_every)
+        return min(job.steps, evaluations * job.evaluate_every)
 
     def run(self, workers: Workers, after_round: Callable[[], None]) -> None:
         """Advance from the present state to the end."""
@@ -190,7 +203,7 @@ class Engine:
         self.finish(workers)
 
     def advance(self, steps: int, workers: Workers) -> float:
-        """Take `steps` steps in every run, or fewer if a probe is due. With 0, record this one.
+        """Take `steps` steps in every run, or fewer if a probe is due. With 0, evaluate this one.
 
         Returns:
             The seconds that a group's segment took, on average.
@@ -201,9 +214,12 @@ class Engine:
             steps = min(steps, self.state.probe_step - self.state.step)
         state = self.state
         begin, end = state.step, state.step + steps
+        # The first iterate was the last of the round before.
+        evaluated = self.job.evaluated(begin + (begin > 0), end) if steps else np.array([begin])
+        segment = self._segment(begin, end, evaluated - begin)
         runs: list[RunState] = []
         held, worst, seconds = [], np.zeros(steps + 1), 0.0
-        for result, took in self._segments(self._segment(begin, end), state.runs, workers):
+        for result, took in self._segments(segment, state.runs, workers):
             worst, seconds = np.maximum(worst, result.risks), seconds + took
             worst[1:][~np.isfinite(result.step_lengths)] = np.inf
             if runs:
@@ -217,10 +233,11 @@ class Engine:
         if (failed := ~np.isfinite(worst) | (worst > ceiling)).any():
             raise Diverged(begin + int(np.argmax(failed)))
 
-        span, best = slice(begin, end + 1), None
-        self._record_full_run(span, full)
-        if held:
-            best = self._record_neighbours(span, full, np.concatenate(held, axis=1))
+        best, self.records.step_lengths[begin:end] = state.best, full.step_lengths
+        if len(evaluated):
+            self._record_full_run(evaluated, full)
+            if held:
+                best = self._record_neighbours(evaluated, full, np.concatenate(held, axis=1))
         self.state = replace(state, runs=tuple(runs), step=end, best=best, start_risk=start_risk)
         return seconds / len(self.groups)
 
@@ -231,18 +248,26 @@ class Engine:
             return
         if len(state.runs) > 1:
             weights = np.array([run["weights"] for run in state.runs])
-            distances += (measure_distances(self.job.problem.start, weights, workers),)
-        snapshots = {**state.snapshots, state.step: state.runs[0]["weights"].copy()}
+            found = measure_distances(self.job.problem.start, weights, workers)
+            if self.stepper.measures_outputs:
+                found = replace(found, outputs_to_full=self._output_distance(workers))
+            distances += (found,)
+        model = {
+            key: a.copy()
+            for key, a in state.runs[0].items()
+            if key == "weights" or key.startswith(BUFFER)
+        }
+        snapshots = {**state.snapshots, state.step: model}
         self.state = replace(state, snapshots=snapshots, distances=distances)
 
     def finish(self, workers: Workers) -> None:
         """End at the present step, and replay the part of a round that led to the best one."""
-        if self.state.step == 0:
+        if (step := self.state.step) == 0 or not len(self.job.evaluated(step, step)):
             self.advance(0, workers)
         self.snapshot(workers)
         best = self.state.best
         if best is not None and best.replay_step < best.step:
-            segment = self._segment(best.replay_step, best.step)
+            segment = self._segment(best.replay_step, best.step, no_rows())
             runs = tuple(r.state for r, _ in self._segments(segment, best.replay_runs, workers))
             self.state = replace(
                 self.state, best=Best(best.step, best.predictions, best.step, runs)
@@ -251,18 +276,22 @@ class Engine:
     def time_a_segment(self, steps: int, workers: Workers) -> float:
         """Return the seconds that a segment takes while every worker is busy. No run moves."""
         busy = self.groups[: workers.count]
-        segment, runs = Segment(self.state.step, np.zeros(steps)), self.state.runs[: busy[-1].stop]
+        segment, runs = (
+            Segment(self.state.step, np.zeros(steps), self.job.evaluated(1, steps)),
+            self.state.runs[: busy[-1].stop],
+        )
         return sum(took for _, took in self._segments(segment, runs, workers)) / len(busy)
 
     def result(self) -> Run[Model]:
         """Return the Run, once `finish` has been called."""
         job, state, records = self.job, self.state, self.records
         problem, start, best, steps = job.problem, job.problem.start, state.best, state.step
-        models = {step: start.with_parameters(w) for step, w in state.snapshots.items()}
-        at_best = (
-            tuple(start.with_parameters(r["weights"]) for r in best.replay_runs) if best else ()
+        models = {step: model_at(start, kept) for step, kept in state.snapshots.items()}
+        at_best = tuple(model_at(start, r) for r in best.replay_runs) if best else ()
+        shape, entries = (
+            start.predict(problem.inputs[:1]).shape[1:],
+            np.union1d(job.evaluated(0, steps), [steps]),
         )
-        shape, entries = start.predict(problem.inputs[:1]).shape[1:], slice(steps + 1)
         order = np.argsort(problem.held_rows, kind="stable")
         descent = job.algorithm.optimizer
         if not isinstance(descent, GradientDescent):
@@ -304,6 +333,8 @@ class Engine:
             pairwise_squared_distance=by_snapshot("between"),
             pairwise_squared_spectral_distance=by_snapshot("spectral_between"),
             algorithm=job.algorithm,
+            evaluate_every=job.evaluate_every,
+            mean_squared_output_distance=by_snapshot("outputs_to_full"),
         )
 
     def _stop_reason(self) -> StopReason:
@@ -329,14 +360,26 @@ class Engine:
         snapshots = dict(list(state.snapshots.items())[:-1])
         self.state = replace(state, snapshots=snapshots, distances=state.distances[:-1])
 
-    def _segment(self, begin: int, end: int) -> Segment:
-        return Segment(begin, self.records.step_sizes[begin:end])
+    def _segment(self, begin: int, end: int, evaluated: Indices) -> Segment:
+        return Segment(begin, self.records.step_sizes[begin:end], evaluated)
+
+    def _output_distance(self, workers: Workers) -> float:
+        """Return the mean over neighbours and rows of ‖f_i(x) − f(x)‖²."""
+        runs, step, n = self.state.runs, self.state.step, self.job.problem.n
+        splits = [Split(n, watched=compared_rows(n), scored=False)] * len(runs)
+        results = self._segments(self._segment(step, step, np.array([0])), runs, workers, splits)
+        full = next(results)[0].predictions[0]
+        return float(np.mean([squared_output_distance(r.predictions[0], full) for r, _ in results]))
 
     def _segments(
-        self, segment: Segment, runs: Sequence[RunState], workers: Workers
+        self,
+        segment: Segment,
+        runs: Sequence[RunState],
+        workers: Workers,
+        splits: Sequence[Split] = (),
     ) -> Iterator[tuple[SegmentResult, float]]:
         """Yield the result of each of the first few runs, with its part of its group's seconds."""
-        splits = self.job.problem.splits
+        splits = splits or self.job.problem.splits
         tasks = [(segment, splits[g], runs[g]) for g in self.groups if g.start < len(runs)]
         for results, seconds in workers.map(self._work, tasks):
             yield from ((result, seconds / len(results)) for result in results)
@@ -373,29 +416,36 @@ class Engine:
             weights = None if problem.weights is None else problem.weights[rows]
             return np.asarray(np.average(losses, axis=1, weights=weights))
 
-    def _record_full_run(self, span: slice, full: SegmentResult) -> None:
-        records = self.records
-        records.train_risk[span], records.largest_slope[span] = full.risks, full.largest_slopes
-        records.step_lengths[span.start : span.stop - 1] = full.step_lengths
+    def _record_full_run(self, steps: Indices, full: SegmentResult) -> None:
+        records, offsets = self.records, steps - self.state.step
+        records.train_risk[steps] = full.risks[offsets]
+        records.largest_slope[steps] = full.largest_slopes[offsets]
         if len(tested := self.job.problem.test_rows):
-            records.test_risk[span] = self._mean_loss(full.predictions[:, : len(tested)], tested)
+            records.test_risk[steps] = self._mean_loss(full.predictions[:, : len(tested)], tested)
 
-    def _record_neighbours(self, span: slice, full: SegmentResult, predictions: Floats) -> Best:
+    def _record_neighbours(self, steps: Indices, full: SegmentResult, predictions: Floats) -> Best:
         """Record the held-out risk and the gap, and return the best step so far."""
         problem, records, state = self.job.problem, self.records, self.state
         risks = self._mean_loss(predictions, problem.held_rows)
         if not np.isfinite(risks).all():
-            raise Diverged(span.start + int(np.argmin(np.isfinite(risks))))
-        trained = full.risks
+            raise Diverged(int(steps[np.argmin(np.isfinite(risks))]))
+        trained = records.train_risk[steps]
         if len(problem.compared_rows):
             compared = full.predictions[:, len(problem.test_rows) :]
             trained = self._mean_loss(compared, problem.compared_rows)
-        records.held_out_risk[span], records.gap[span] = risks, risks - trained
+        records.held_out_risk[steps], records.gap[steps] = risks, risks - trained
         lowest = int(np.argmin(risks))
         if state.best is not None and risks[lowest] >= records.held_out_risk[state.best.step]:
             return state.best
         origin = state.runs if self.job.keep_neighbours else state.runs[:1]
-        return Best(span.start + lowest, predictions[lowest].copy(), span.start, origin)
+        return Best(int(steps[lowest]), predictions[lowest].copy(), state.step, origin)
+
+
+def model_at(start: Model, state: RunState) -> Model:
+    """Return the model with a run's weights and buffers."""
+    model = start.with_parameters(state["weights"])
+    buffers = {key.removeprefix(BUFFER): state[key] for key in state if key.startswith(BUFFER)}
+    return model.with_buffers(buffers) if buffers else model  # type: ignore[attr-defined]
 
 
 def _timed_segment(

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from stablegd.base.memory import require_memory
+from stablegd.optim.optimizers import Optimizer
 from stablegd.training.engine import ROUND_PREDICTIONS, Engine, Job
 from stablegd.training.workers import Workers
 
@@ -19,7 +20,8 @@ def require_room(job: Job, workers: int) -> float:
     """Estimate the bytes that training allocates, and refuse the job if they are not free."""
     problem, steps, checkpoints = job.problem, job.steps, len(job.snapshot_steps)
     size, runs = problem.start.parameters.size, len(problem.splits)
-    carried = len(job.algorithm.optimizer.initial_state(np.zeros(1)))
+    rule = job.algorithm.optimizer
+    carried = len(rule.initial_state(np.zeros(1))) if isinstance(rule, Optimizer) else 2  # as Adam
     # A round's state stands beside the last round's until it is whole. Kept neighbours add two more
     # copies for the best step, and a float64 model.
     copies = (1 + carried) * (2 + 2 * job.keep_neighbours) + 2 * job.keep_neighbours
@@ -46,7 +48,12 @@ def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
     runs = len(problem.splits)
     # The steps that one worker takes, one after another.
     serial = steps * math.ceil(len(engine.groups) / workers.count)
-    if serial * problem.n * problem.start.parameters.size < _PLAINLY_SHORT:
+    if (
+        serial
+        * min(problem.n, engine.job.algorithm.batch_size or problem.n)
+        * problem.start.parameters.size
+        < _PLAINLY_SHORT
+    ):
         return
     # The first segment may include compiling, so it can only show that the job is short.
     if engine.time_a_segment(1, workers) * serial < _LONG_SECONDS:

@@ -1,6 +1,5 @@
 """What a checkpoint is a checkpoint of: the data, the model and the settings of a job."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats
+from stablegd.base.rows import digest_of
 from stablegd.models.losses import RobustLoss
 from stablegd.optim.optimizers import GradientDescent
-from stablegd.training.engine import Job
+from stablegd.training.engine import Engine
 from stablegd.training.problem import Problem
 
 _PROBED_ROWS = 64
@@ -28,6 +28,12 @@ _PARTS = {
     "dtype": "dtype differs",
     "steps": "the number of steps differs",
     "optimizer": "the optimiser differs",
+    "settings": "the optimiser's settings or their schedule differ",
+    "seed": "the seed differs",
+    "batches": "the batches differ",
+    "clip_norm": "clip_norm differs",
+    "evaluate_every": "evaluate_every differs",
+    "training_losses": "the module or the Dataset differs in training mode",
     "automatic": "the step sizes differ",
     "step_sizes": "the step sizes differ",
     "momenta": "momentum differs",
@@ -36,31 +42,42 @@ _PARTS = {
     "checkpoints": "the steps listed in checkpoints differ",
     "keep_neighbours": "keep_neighbours differs",
 }
+# These are stored only by the jobs that have them, which need format 2.
+OPTIONAL_PARTS = ("optimizer", "seed", "batches", "clip_norm", "evaluate_every")
 _SHOWN = ("loss", "dtype", "steps", "patience", "keep_neighbours")
 
 # Text must agree exactly. Numbers were computed, so another machine may have rounded them apart.
 Identity = Mapping[str, NDArray[Any]]
 
 
-def identify(job: Job) -> Identity:
+def identify(engine: Engine) -> Identity:
     """Describe a job without its data. How it is shared among workers is no part of that."""
-    problem, optimizer, n = job.problem, job.algorithm.optimizer, job.problem.n
+    job = engine.job
+    problem, algorithm, optimizer, n = (
+        job.problem,
+        job.algorithm,
+        job.algorithm.optimizer,
+        job.problem.n,
+    )
     loss, steps, tested = problem.loss, job.steps, problem.test_rows
     automatic = job.algorithm.automatic
     replacements = slice(n, problem.trained_rows.stop)
     splits = [
         rows.astype(np.int64) for split in problem.splits for rows in (split.left_out, split.added)
     ]
+    test_inputs = problem.inputs[tested] if problem.test_inputs is None else problem.test_inputs
     predictions, losses = _probe(problem)
     name = str(getattr(loss, "name", "custom"))
     parts: dict[str, Any] = {
-        "inputs": _digest(problem.inputs[:n]),
+        "inputs": digest_of(problem.inputs[:n]),
         "loss": f"{name}({loss.scale!r})" if isinstance(loss, RobustLoss) else name,
-        "targets": _digest(problem.targets[:n]),
+        "targets": digest_of(problem.targets[:n]),
         "row_weights": np.zeros(0) if problem.weights is None else problem.weights[:n],
-        "neighbours": _digest(*splits, problem.inputs[replacements], problem.targets[replacements]),
-        "test_rows": _digest(problem.inputs[tested], problem.targets[tested]),
-        "parameters": _digest(np.asarray(problem.start.parameters, np.float64)),
+        "neighbours": digest_of(
+            *splits, problem.inputs[replacements], problem.targets[replacements]
+        ),
+        "test_rows": digest_of(test_inputs, problem.targets[tested]),
+        "parameters": digest_of(np.asarray(problem.start.parameters, np.float64)),
         "predictions": predictions,
         "losses": losses,
         "dtype": problem.dtype.name,
@@ -68,21 +85,30 @@ def identify(job: Job) -> Identity:
         "automatic": str(automatic),
         "step_sizes": np.zeros(0) if automatic else job.step_sizes,
         "patience": str(job.patience),
-        "checkpoints": _digest(np.array(job.snapshot_steps, np.int64)),
+        "checkpoints": digest_of(np.array(job.snapshot_steps, np.int64)),
         "keep_neighbours": str(job.keep_neighbours),
     }
     if type(optimizer) is GradientDescent:
         parts["momenta"] = optimizer.momenta(np.arange(steps if optimizer.momentum else 0))
         parts["weight_decay"] = optimizer.weight_decay
-    else:
+    elif not algorithm.uses_torch:
         parts["optimizer"] = repr(optimizer)
+    if algorithm.batch_size is not None:
+        parts["batches"] = (
+            f"{algorithm.batch_size} {digest_of(algorithm.batch(0, n).astype(np.int64))}"
+        )
+    if algorithm.clip_norm is not None:
+        parts["clip_norm"] = algorithm.clip_norm
+    if job.evaluate_every > 1:
+        parts["evaluate_every"] = str(job.evaluate_every)
+    parts |= engine.stepper.identity()
     return {part: np.asarray(value) for part, value in parts.items()}
 
 
 def first_difference(saved: Identity, present: Identity) -> str | None:
     """Say how the present job differs from the saved one, if it does."""
     for part, difference in _PARTS.items():
-        if part == "optimizer" and (part in saved) != (part in present):
+        if part in OPTIONAL_PARTS and (part in saved) != (part in present):
             return difference
         if part not in present:
             continue
@@ -94,7 +120,7 @@ def first_difference(saved: Identity, present: Identity) -> str | None:
                 return difference + (f" ({there} there, {here} here)" if part in _SHOWN else "")
             continue
         relative, absolute = 1e-12, 0.0
-        if part in ("predictions", "losses"):
+        if part in ("predictions", "losses", "training_losses"):
             relative = _rounding(present["predictions"])
             absolute = relative * float(np.abs(here[np.isfinite(here)]).max(initial=0.0))
         if not np.allclose(there, here, relative, absolute, equal_nan=True):
@@ -123,16 +149,3 @@ def _rounding(predictions: Floats) -> float:
     with np.errstate(over="ignore"):
         single = np.array_equal(predictions, predictions.astype(np.float32), equal_nan=True)
     return 1e-4 if single else 1e-10
-
-
-def _digest(*arrays: NDArray[Any]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        if array.dtype.names:
-            # Field by field, since the padding between fields holds anything.
-            digest.update(repr([(n, _digest(array[n])) for n in array.dtype.names]).encode())
-        else:
-            plain = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-            digest.update(f"{plain.dtype.str}{plain.shape}".encode())
-            digest.update(plain.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()

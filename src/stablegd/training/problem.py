@@ -10,7 +10,7 @@ from stablegd.backends.stepper import Rows, Split, no_rows
 from stablegd.base.arrays import Floats, Indices, as_weights, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import columns_of, form_of, in_precision
-from stablegd.models.examples import HasOwnPrecision, read_examples
+from stablegd.models.examples import HasOwnPrecision, ReadsOwnRows, read_examples
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 from stablegd.training.neighbours import Neighbours, ReplaceOne
@@ -22,6 +22,7 @@ class Problem:
 
     Attributes:
         inputs, targets: All rows along the first axis, with any floats in float64.
+        test_inputs: A module's test rows, which may have another shape and so are not in `inputs`.
         weights: Each row's weight over the sample's total, or None if they are all 1/n.
         splits: The full run's, then each neighbour's.
         held_rows: The neighbours' left-out rows, end to end.
@@ -41,11 +42,12 @@ class Problem:
     held_rows: Indices
     test_rows: Indices
     compared_rows: Indices
+    test_inputs: Floats | None = None
 
     @property
     def trained_rows(self) -> slice:
         """The rows that some run trains on."""
-        return slice(len(self.inputs) - len(self.test_rows))
+        return slice(len(self.targets) - len(self.test_rows))
 
     def shaped_targets(self, prediction_shape: tuple[int, ...]) -> Floats:
         """Return the sample's targets, shaped like its predictions where they are as many."""
@@ -56,17 +58,23 @@ class Problem:
 
     def rows(self) -> Rows:
         """Return the rows for a stepper. Every run divides by the whole sample's weight."""
-        weights = np.full(len(self.inputs), 1 / self.n) if self.weights is None else self.weights
-        return Rows(in_precision(self.inputs, self.dtype), self.targets, weights, self.loss)
+        weights = np.full(len(self.targets), 1 / self.n) if self.weights is None else self.weights
+        return Rows(
+            in_precision(self.inputs, self.dtype),
+            self.targets,
+            weights,
+            self.loss,
+            self.test_inputs,
+        )
 
 
 def build_problem(
     model: Model,
     X: object,
-    y: ArrayLike,
+    y: ArrayLike | None,
     loss: Loss,
     neighbours: Neighbours | None,
-    test: tuple[object, ArrayLike] | None,
+    test: object,
     dtype: DTypeLike,
     sample_weight: ArrayLike | None,
 ) -> Problem:
@@ -76,13 +84,18 @@ def build_problem(
             f"neighbours is {neighbours!r}. Pass LeaveOneOut(), KFold(10), LeaveGroupOut(groups), "
             "ReplaceOne(X, y) or None."
         )
+    is_module = isinstance(model, ReadsOwnRows)
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
-        raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
+        if not is_module or isinstance(test, tuple | list) or hasattr(test, "__array__"):
+            raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
+        test = test, None  # a Dataset, or a dict with labels
 
-    def examples(inputs: object, targets: object, owner: str) -> tuple[Floats, Floats]:
+    def examples(
+        inputs: object, targets: object, owner: str, checked: str
+    ) -> tuple[Floats, Floats]:
         more = read_examples(model, inputs, targets, loss, owner)[2:]
         for name, new, old in zip("Xy", more, parts[0], strict=True):
-            if form_of(new) != form_of(old):
+            if name in checked and form_of(new) != form_of(old):
                 raise InputError(
                     f"{owner}{name} has rows of {new.dtype} shaped {new.shape[1:]}, but {name} has "
                     f"rows of {old.dtype} shaped {old.shape[1:]}. Pass both in the same form."
@@ -95,25 +108,30 @@ def build_problem(
     left_out = [] if neighbours is None else neighbours.left_out(*parts[0])
     added = [no_rows()] * len(left_out)
     if isinstance(neighbours, ReplaceOne):
-        parts.append(examples(neighbours.X, neighbours.y, "ReplaceOne's "))
+        parts.append(examples(neighbours.X, neighbours.y, "ReplaceOne's ", "Xy"))
         added = list(n + np.arange(len(left_out))[:, None])
     first_test_row = sum(len(part[0]) for part in parts)
-    if test is not None:
-        parts.append(examples(*test, "The test "))
+    test_inputs = None
+    if isinstance(test, tuple | list):
+        parts.append(examples(test[0], test[1], "The test ", "y" if is_module else "Xy"))
+        if is_module:
+            test_inputs, parts[-1] = frozen(parts[-1][0]), (inputs[:0], parts[-1][1])
     inputs, targets = (frozen(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
 
     held_rows = np.concatenate([no_rows(), *left_out])
     compared_rows = no_rows() if np.array_equal(np.sort(held_rows), np.arange(n)) else held_rows
-    test_rows = np.arange(first_test_row, len(inputs))
+    test_rows = np.arange(first_test_row, len(targets))
     splits = [Split(n, watched=np.concatenate([test_rows, compared_rows]))]
-    splits += [Split(n, rows, new, rows) for rows, new in zip(left_out, added, strict=True)]
+    splits += [
+        Split(n, rows, new, rows, scored=False) for rows, new in zip(left_out, added, strict=True)
+    ]
     precision = _precision(dtype, model, *columns_of(inputs), targets, model.parameters)
     weights = None
     if sample_weight is not None:
-        weights = np.ones(len(inputs))
+        weights = np.ones(len(targets))
         weights[:n] = _normalised(as_weights(sample_weight, n), held_rows)
         weights[n:first_test_row] = weights[held_rows[: first_test_row - n]]
-    rows = held_rows, test_rows, compared_rows
+    rows = held_rows, test_rows, compared_rows, test_inputs
     return Problem(model, loss, neighbours, precision, inputs, targets, weights, n, splits, *rows)
 
 

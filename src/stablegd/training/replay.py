@@ -29,7 +29,7 @@ class Replay:
         rows = Rows(in_precision(run.X, precision), run.y.reshape(n, -1), weights, run.loss)
         left_out = np.array([] if without is None else [without], np.intp)
         self._split = Split(n, left_out, watched=left_out, watch_trained=without is None)
-        self._stepper = choose_stepper(run.start, rows, run.algorithm)
+        self._stepper = choose_stepper(run.start, rows, run.algorithm, run.steps)
         self._state = self._stepper.initial_state(run.start.parameters.astype(precision))
         self._step_sizes, self.step = run.step_sizes, 0
 

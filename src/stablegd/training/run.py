@@ -12,6 +12,7 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, as_count
 from stablegd.base.errors import InputError
+from stablegd.base.rows import is_lazy
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 from stablegd.optim.algorithm import Algorithm
@@ -26,36 +27,36 @@ StopReason = Literal["completed", "no improvement", "horizon reached", "interrup
 class Run(Generic[ModelT]):
     """What `train` measured. Every number here comes from real runs.
 
-    Risk is mean loss. Step 0 is the start, so an array over steps has `steps + 1` entries. Whatever
-    needs neighbours is None without them.
+    Risk is mean loss, in evaluation mode. The risks have one entry for each of `evaluated_steps`,
+    which by default is every step from 0. Whatever needs neighbours is None without them.
 
     Attributes:
         start: The model at step 0.
         X: The training inputs.
         y: The targets, in the form that the loss takes.
         loss: The loss of each row.
-        step_sizes: (steps,), the learning rate of each step.
+        step_sizes: (steps,), the learning rate of each step, in the first parameter group.
         automatic_steps: Whether `step_size` was "auto".
-        momenta: (steps,), Nesterov's μ at each step, or None without momentum.
-        weight_decay: As given to `train`.
+        momenta: (steps,), Nesterov's μ at each step, if `train` was given `momentum`.
+        weight_decay: As given to `train`. A PyTorch optimiser's own is not shown here.
         sample_weight: (n,), scaled to sum to 1, or None.
         neighbours: The scheme that chose the other runs' rows.
         dtype: The working precision, "float32" or "float64".
         model: The full run's model at the last step.
         stop_reason: "completed", "no improvement" (`patience`), "horizon reached"
             (`stop_exponent`) or "interrupted".
-        best_step: The first step with the lowest held-out risk. It is chosen on the held-out rows,
-            so the risk there is slightly optimistic.
+        best_step: The first evaluated step with the lowest held-out risk. It is chosen on the
+            held-out rows, so the risk there is slightly optimistic.
         best_model: The full run's model at `best_step`.
         best_neighbours: Each neighbour's model at `best_step`, with `keep_neighbours`.
         held_out_rows: The numbers of the rows that some neighbour left out, sorted.
         held_out_predictions: At `best_step`, each of those rows' prediction by the neighbour that
             left it out.
-        train_risk: At each step, the full run's mean loss on the training rows.
-        held_out_risk: At each step, the mean loss of the held-out predictions.
-        gap: At each step, `held_out_risk` less the full run's mean loss on the same rows.
-        test_risk: At each step, the full run's mean loss on `test`, or None without it.
-        largest_slope: At each step, the largest |∂loss/∂output| over the training rows.
+        train_risk: At each evaluated step, the full run's mean loss on the training rows.
+        held_out_risk: At each evaluated step, the mean loss of the held-out predictions.
+        gap: At each evaluated step, `held_out_risk` less the full run's mean loss on the same rows.
+        test_risk: At each evaluated step, the full run's mean loss on `test`, or None without it.
+        largest_slope: At each evaluated step, the largest |∂loss/∂output| over the training rows.
         step_lengths: (steps,), the norm of each of the full run's steps.
         checkpoints: The steps at which the model was kept and the distances were measured.
         checkpoint_models: The full run's model at each of those.
@@ -68,6 +69,10 @@ class Run(Generic[ModelT]):
         pairwise_squared_spectral_distance: The same in the spectral norm. Above 12 neighbours, it
             is taken over a ring of pairs.
         algorithm: How the weights moved. Passing it to `train` repeats the run.
+        evaluate_every: The number of steps between evaluations.
+        mean_squared_output_distance: At each checkpoint, the mean over neighbours of
+            ‖f_i(x) − f(x)‖², on up to 128 evenly spaced training rows. It is measured whenever
+            PyTorch takes the steps.
     """
 
     # What is needed to replay it
@@ -110,6 +115,8 @@ class Run(Generic[ModelT]):
 
     # Unknown only in a Run that `train` did not make
     algorithm: Algorithm | None = None
+    evaluate_every: int = 1
+    mean_squared_output_distance: Floats | None = None
     _resume: Callable[..., Run[ModelT]] | None = None
 
     def resume(
@@ -140,6 +147,11 @@ class Run(Generic[ModelT]):
     def steps(self) -> int:
         """The number of steps taken."""
         return len(self.step_sizes)
+
+    @property
+    def evaluated_steps(self) -> Indices:
+        """0, `evaluate_every`, twice that and so on, and the last step."""
+        return np.append(np.arange(0, self.steps, self.evaluate_every), self.steps)
 
     @property
     def path_length(self) -> Floats:
@@ -178,7 +190,7 @@ class Run(Generic[ModelT]):
         text += f"last train_risk={self.train_risk[-1]:.4g}"
         if self.held_out_risk is not None and self.best_step is not None:
             text += f", best_step={self.best_step}"
-            text += f", best held_out_risk={self.held_out_risk[self.best_step]:.4g}"
+            text += f", best held_out_risk={self.held_out_risk.min():.4g}"
         return text + ")"
 
 
@@ -208,6 +220,11 @@ def beyond_plain_descent(run: Run[ModelT]) -> str | None:
     if run.algorithm is None:
         return "an unknown algorithm"
     used = run.algorithm.beyond_plain_descent()
+    used += getattr(run.start, "training_effects", ())
+    if is_lazy(run.X):
+        used.append("a Dataset, whose rows may be augmented")
+    if run.evaluate_every > 1:
+        used.append("evaluate_every")
     if run.sample_weight is not None and np.ptp(run.sample_weight) > 0:
         used.append("row weights")
     return " and ".join(used) or None

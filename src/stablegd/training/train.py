@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from stablegd.base.arrays import as_count
 from stablegd.base.errors import DivergenceError, InputError, StepSizeWarning
+from stablegd.base.rows import is_lazy
 from stablegd.base.threads import single_threaded_blas
 from stablegd.models.losses import LossLike, as_loss
 from stablegd.models.protocol import require_model
@@ -37,7 +39,7 @@ _RESUMABLE_BYTES = 64 << 20
 def train(
     model: ModelT,
     X: object,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     loss: LossLike = "squared",
     step_size: StepSize | None = None,
     steps: int = 100,
@@ -49,7 +51,8 @@ def train(
     sample_weight: ArrayLike | None = None,
     patience: int | None = None,
     stop_exponent: float | None = None,
-    test: tuple[object, ArrayLike] | None = None,
+    test: object = None,
+    evaluate_every: int = 1,
     checkpoints: Iterable[int] | None = None,
     keep_neighbours: bool = False,
     dtype: DTypeLike = "float64",
@@ -57,15 +60,18 @@ def train(
     progress: Progress | None = None,
     checkpoint_folder: str | os.PathLike[str] | None = None,
 ) -> Run[ModelT]:
-    """Run full-batch gradient descent, w ← w − η·∇R(w), on the data and on its neighbours.
+    """Train a model on the data and on its neighbours, which leave out or replace some rows.
 
-    R is the summed loss over a run's rows, divided by the full sample's n. All runs share the
-    start and the step sizes. The data are used as given, without rescaling.
+    The default is full-batch gradient descent, w ← w − η·∇R(w), where R is the summed loss over a
+    run's rows, divided by the full sample's n. All runs share the start, the step sizes, and any
+    batches and noise. The data are used as given, without rescaling.
 
     Args:
         model: The start. It is not changed.
-        X: Inputs (n, d), or for a PyTorch module whatever it takes.
-        y: Targets (n,) or (n, k).
+        X: Inputs (n, d), or for a PyTorch module whatever it takes: a tensor, a dict or a tuple
+            of them, or a map-style Dataset.
+        y: Targets (n,) or (n, k). Leave it out if X holds them: a Dataset of (inputs, target), or a
+            dict with "labels".
         loss: "squared", "logistic", "pseudo_huber", "log_cosh" or "softmax", a loss object, or a
             PyTorch function of (outputs, targets) that gives each row's loss.
         step_size: A constant, one value per step, or a function of the step number. The default
@@ -73,16 +79,18 @@ def train(
             "auto" is 0.8/λmax of the full run, measured as it goes, and it never grows.
         steps: The number of steps, or with a stopping rule the most.
         neighbours: The other runs to train, which give the held-out risk and the stability.
-        algorithm: How the weights move, in place of `step_size`, `momentum` and `weight_decay`.
+        algorithm: Any optimiser, schedule and batch size, in place of `step_size`, `momentum` and
+            `weight_decay`.
         momentum: Nesterov's μ, or "auto" for min(0.99, t/(t + 3)) at step t.
         weight_decay: Adds weight_decay·w to the gradient. The risks do not include its penalty.
         sample_weight: (n,). The training and held-out risks become weighted means.
         patience: Stop once the held-out risk has not improved for this many steps.
         stop_exponent: α. Stop at the last step with ηT ≤ n^α, a rule that is fixed in advance and
             so is covered by the theorems.
-        test: (X_test, y_test), scored by the full run at every step.
+        test: (X_test, y_test), or a Dataset or a dict that holds both, to score the full run.
+        evaluate_every: Measure the risks every this many steps, and at the last.
         checkpoints: The steps at which to keep the model and measure stability, besides the first
-            and the last. The default is 1, 2, 4, 8 and so on.
+            and the last. The default is 1, 2, 4, 8 and so on times `evaluate_every`.
         keep_neighbours: Keep each neighbour's model at the best step, as `best_neighbours`.
         dtype: The working precision, "float32" or "float64". A PyTorch module uses its own.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
@@ -122,9 +130,11 @@ def train(
             "The algorithm already says how the weights move. Leave out step_size, momentum and "
             "weight_decay."
         )
-    if algorithm.automatic and stop_exponent is not None:
+    if (algorithm.automatic or algorithm.uses_torch) and stop_exponent is not None:
         raise InputError("stop_exponent needs step sizes that are fixed in advance. Give a number.")
-    if algorithm.step_size is None:
+    if algorithm.step_size is None and not algorithm.uses_torch:
+        if algorithm.batch_size is not None:
+            raise InputError("Batches have no default step size. Give Algorithm a step_size.")
         algorithm = replace(algorithm, step_size=_default_step(problem, steps))
     job = Job(
         problem,
@@ -134,7 +144,13 @@ def train(
         patience,
         stop_exponent,
         bool(keep_neighbours),
+        as_count(evaluate_every, "evaluate_every"),
     )
+    if algorithm.automatic and not _follows_the_risk(job):
+        raise InputError(
+            'step_size="auto" follows the curvature of one fixed loss, which batches, clipping, '
+            "noise and batch statistics do not have. Give a number, or call module.eval()."
+        )
     return _Continuation(job)(steps, n_jobs, progress, checkpoint_folder)
 
 
@@ -201,7 +217,9 @@ class _Continuation:
 def _result(engine: Engine) -> Run[Any]:
     state = engine.state
     neighbours_bytes = (len(state.runs) - 1) * sum(part.nbytes for part in state.runs[0].values())
-    reached = (state, engine.records) if neighbours_bytes <= _RESUMABLE_BYTES else None
+    # A longer run would not have evaluated a last step that falls between the others.
+    lasting = state.best is None or state.best.step % engine.job.evaluate_every == 0
+    reached = (state, engine.records) if lasting and neighbours_bytes <= _RESUMABLE_BYTES else None
     return replace(engine.result(), _resume=_Continuation(engine.job, reached))
 
 
@@ -225,10 +243,19 @@ def _step_size_faults(job: Job, run: Run[Any]) -> Iterator[str]:
     # Weight decay may raise the risk by as much as it lowers the penalty.
     penalty = run.weight_decay * float(np.square(run.start.parameters).sum()) / 2
     if run.train_risk[-1] > 1.001 * (run.train_risk[0] + penalty) + np.finfo(run.dtype).eps ** 2:
-        yield (
-            f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}, so "
-            f"the step size is too large. A safe one is {_step_to_suggest(job):.3g}."
-        )
+        rose = f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}"
+        if _follows_the_risk(job):
+            safe = _step_to_suggest(job)
+            yield f"{rose}, so the step size is too large. A safe one is {safe:.3g}."
+        else:
+            yield f"{rose}. Use a smaller learning rate, or more steps."
+
+
+def _follows_the_risk(job: Job) -> bool:
+    """Say whether every step follows the gradient of the risk that is reported."""
+    algorithm, problem = job.algorithm, job.problem
+    noisy = getattr(problem.start, "training_effects", ()) or is_lazy(problem.inputs)
+    return not (noisy or algorithm.uses_torch or algorithm.batch_size or algorithm.clip_norm)
 
 
 def _safe_step(problem: Problem, steps: int) -> float | None:
@@ -249,6 +276,8 @@ def _default_step(problem: Problem, steps: int) -> float:
 
 def _step_to_suggest(job: Job) -> float:
     problem = job.problem
+    if not _follows_the_risk(job):
+        return math.nan
     if (step_size := _safe_step(problem, job.most_steps)) is not None:
         return step_size
     inputs, targets = problem.inputs[: problem.n], problem.targets[: problem.n]

@@ -16,7 +16,8 @@ def from_torch(module: nn.Module, *, chunk_rows: int | None = None) -> TorchMode
     """Make a model of a private copy of a PyTorch module. The module itself is never changed.
 
     The trained parameters are those with `requires_grad`. The work is done on the module's device
-    and in its dtype.
+    and in its dtype. Each layer trains in the mode that it is in now, and predicts in
+    evaluation mode.
 
     Args:
         module: Its forward pass takes a batch of rows, and returns one tensor or an object with
@@ -25,8 +26,7 @@ def from_torch(module: nn.Module, *, chunk_rows: int | None = None) -> TorchMode
             to about 8 MB on a CPU, or more for a large module.
 
     Raises:
-        InputError: The module is not a fixed function of one row, as with dropout or BatchNorm in
-            training mode.
+        InputError: The module cannot be copied, or has nothing to train.
     """
     require_torch()
     from stablegd.backends.pytorch.model import TorchModel

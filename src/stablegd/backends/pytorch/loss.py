@@ -15,13 +15,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from stablegd.backends.pytorch.model import TorchModel
-from stablegd.backends.pytorch.network import as_array, pull_back
+from stablegd.backends.pytorch.network import Network, as_array, pull_back
 from stablegd.backends.pytorch.probe import agree, kinks_behind
 from stablegd.backends.pytorch.settings import recording
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
-from stablegd.models.losses import Loss
+from stablegd.models.losses import LogCosh, Logistic, Loss, PseudoHuber, Softmax, Squared
 
 _IGNORED_CLASS = -100
 _PER_ROW = "Make it return one loss for each row, as reduction='none' does."
@@ -206,6 +206,53 @@ class TorchLoss(Loss):
                 f"broadcasts outputs against targets. {_PER_ROW}"
             )
         return kinks_behind(losses)
+
+
+class DeviceLoss:
+    """Any loss as a function of tensors, so that a training step stays on the device.
+
+    Attributes:
+        targets: Of all rows.
+    """
+
+    def __init__(self, loss: Loss, targets: Floats, network: Network, n_outputs: int) -> None:
+        self._loss, self._network, self._n_outputs = loss, network, n_outputs
+        self.targets = self._tensor(targets)
+
+    def read(self, y: Packed) -> Tensor:
+        """Check one batch's targets, as a Dataset gave them."""
+        flat = y.reshape(len(y), -1) if y.ndim > 2 and not isinstance(self._loss, TorchLoss) else y
+        return self._tensor(self._loss.targets(flat, len(y), self._n_outputs))
+
+    def by_row(self, f: Tensor, y: Tensor) -> Tensor:
+        """Return each row's loss, for outputs (rows, k). Types are matched exactly."""
+        loss = self._loss
+        if isinstance(loss, TorchLoss):
+            return loss._row_losses(f, y)
+        if type(loss) is Squared:
+            entries = (f - y) ** 2 / 2
+        elif type(loss) is Logistic:
+            entries = -nn.functional.logsigmoid(y * f)
+        elif type(loss) is Softmax:
+            entries = -y * f.log_softmax(dim=1)
+        elif type(loss) is PseudoHuber:
+            entries = loss.scale**2 * ((1 + ((f - y) / loss.scale) ** 2).sqrt() - 1)
+        elif type(loss) is LogCosh:
+            error = (f - y) / loss.scale
+            entries = loss.scale**2 * (torch.logaddexp(error, -error) - math.log(2))
+        else:
+            # A subclass has only NumPy methods. This has its value and its first derivative.
+            fitted, targets = as_array(f), as_array(y)
+            slopes = f.new_tensor(loss.first(fitted, targets))
+            return f.new_tensor(loss.value(fitted, targets)) + (slopes * (f - f.detach())).sum(
+                dim=1
+            )
+        return entries.sum(dim=1)
+
+    def _tensor(self, y: Floats) -> Tensor:
+        return (
+            self._loss._targets(y) if isinstance(self._loss, TorchLoss) else self._network.tensor(y)
+        )
 
 
 def _one_per_row(y: object, n_rows: int, name: str) -> Packed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import nn
 
-from stablegd.backends.pytorch import passes
+from stablegd.backends.pytorch import datasets, passes
 from stablegd.backends.pytorch.network import Network
 from stablegd.backends.pytorch.passes import Passes
 from stablegd.backends.pytorch.probe import Layout, laid_out
 from stablegd.backends.pytorch.settings import recording
 from stablegd.base.arrays import Floats, as_columns, as_vector, frozen
+from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
 from stablegd.models.examples import read_examples
 from stablegd.models.losses import LossLike
@@ -63,6 +65,18 @@ class TorchModel(Model):
         return self.layout.kinks
 
     @property
+    def training_effects(self) -> tuple[str, ...]:
+        """What makes the module in training another function than in evaluation. Not public."""
+        mode = self.layout.training
+        named = {
+            "noise such as dropout": mode.random,
+            "batch statistics": mode.mixes_rows,
+            "buffers that change": mode.changes_buffers and not mode.mixes_rows,
+        }
+        effects = tuple(name for name, present in named.items() if present)
+        return effects or ("a training mode that differs from evaluation",) * mode.differs
+
+    @property
     def n_features(self) -> int:
         return self.layout.n_features
 
@@ -78,7 +92,22 @@ class TorchModel(Model):
         vector = as_vector(parameters, self.parameters.size, "parameters")
         return replace(self, _parameters=frozen(vector))
 
+    def with_buffers(self, buffers: Mapping[str, Packed]) -> Self:
+        """Return the same model with other values in some buffers. Not public."""
+        return replace(self, network=self.network.with_buffers(buffers))
+
+    def split_labels(self, X: object, name: str = "X") -> tuple[object, Any]:
+        """Return the inputs and the targets of data that hold both. Not public."""
+        if datasets.is_dataset(X):
+            return datasets.read_dataset(X, labelled=True)
+        if isinstance(X, Mapping) and (keys := [key for key in datasets.LABEL_KEYS if key in X]):
+            return {key: X[key] for key in X if key != keys[0]}, X[keys[0]]
+        raise InputError(f"{name} holds no targets. Pass y, or a dict with 'labels', or a Dataset.")
+
     def read(self, X: object, name: str = "X") -> tuple[Self, Packed]:
+        """Return the model with its shapes set, and the checked rows. Not public."""
+        if datasets.is_dataset(X):
+            X = datasets.read_dataset(X, labelled=False)[0]
         layout, rows = laid_out(self.network, self.parameters, as_rows(X, name))
         return replace(self, layout=layout), rows
 

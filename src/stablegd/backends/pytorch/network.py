@@ -3,18 +3,19 @@
 import copy
 import inspect
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.settings import plain_recurrence, recording
 from stablegd.base.arrays import Floats, as_floats, frozen
 from stablegd.base.errors import InputError
-from stablegd.base.rows import Packed, position_name
+from stablegd.base.rows import Packed, is_lazy, position_name
 
 # One tensor, or one for each field of the packed rows
 Batch = Tensor | dict[str, Tensor]
@@ -25,6 +26,7 @@ class Network:
 
     Attributes:
         names: Of the trained parameters, in the order of the parameter vector.
+        buffers: Those whose values differ from the original module's, by name.
         layouts: What probing has found for each form of rows.
     """
 
@@ -54,6 +56,7 @@ class Network:
         self._uses_cudnn_recurrence = self.device.type == "cuda" and any(
             isinstance(layer, nn.RNNBase) for layer in self._module.modules()
         )
+        self.buffers: Mapping[str, Packed] = {}
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,9 +80,25 @@ class Network:
         parts = [as_floats(weight, f"The parameter {name}") for name, weight in trained.items()]
         return frozen(np.concatenate([part.ravel() for part in parts]))
 
-    def module_at(self, parameters: Floats) -> nn.Module:
+    def with_buffers(self, buffers: Mapping[str, Packed]) -> Self:
+        """Return the same network with other values in some buffers."""
+        changed = copy.copy(self)
+        changed.buffers, changed.layouts = {**self.buffers, **buffers}, self.layouts
+        return changed
+
+    def copy(self, *, share_frozen: bool = True) -> nn.Module:
+        """Return a new module, in the original's modes, with this network's buffers."""
+        frozen = {
+            id(w): w for w in self._module.parameters() if share_frozen and not w.requires_grad
+        }
+        module = copy.deepcopy(self._module, frozen)
+        for name, values in self.buffers.items():
+            module.get_buffer(name).copy_(torch.tensor(values))
+        return module
+
+    def module_at(self, parameters: Floats, *, share_frozen: bool = False) -> nn.Module:
         """Return a new module with these parameters."""
-        module = copy.deepcopy(self._module)
+        module = self.copy(share_frozen=share_frozen)
         with torch.no_grad():
             trained = self._trained(module).values()
             for weight, values in zip(trained, self.split(parameters), strict=True):
@@ -95,6 +114,8 @@ class Network:
 
     def batch(self, rows: Packed) -> Batch:
         """Copy packed rows to the device."""
+        if is_lazy(rows):
+            rows = datasets.load(rows)[0]
         if rows.dtype.names:
             return {key: self.tensor(rows[key].copy()) for key in rows.dtype.names}
         return self.tensor(rows)
@@ -110,21 +131,37 @@ class Network:
 
     @property
     def working_copy(self) -> nn.Module:
-        """This thread's copy, since functional_call alters a module while it runs."""
+        """This thread's copy in evaluation mode, since functional_call alters it while it runs."""
         if not hasattr(self._local, "module"):
-            shared = {id(weight): weight for weight in self._module.parameters()}
-            self._local.module = copy.deepcopy(self._module, shared)
+            self._local.module = self.copy()
+            for layer in self._local.module.modules():
+                layer.training = False
+                if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                    layer.sparse = False  # the same gradient, in a form that has a derivative
         module: nn.Module = self._local.module
         return module
 
     def outputs(self, weights: Sequence[Tensor], batch: Batch) -> Tensor:
-        """Run the forward pass, and return the outputs in the module's own shape."""
-        module = self.working_copy
+        """Run the forward pass in evaluation mode, with these trained parameters."""
         values = {name: weights[number] for name, number in self._places.items()}
+        with self.plain_recurrence():
+            return self.call(self.working_copy, batch, values)
+
+    def plain_recurrence(self) -> AbstractContextManager[None]:
+        """Do without cuDNN, if the module has a recurrent layer that would use it."""
+        return plain_recurrence if self._uses_cudnn_recurrence else nullcontext()
+
+    def call(
+        self, module: nn.Module, batch: Batch, tensors: dict[str, Tensor] | None = None
+    ) -> Tensor:
+        """Return a copy's outputs in its own shape. `tensors` stand in for its own, by name."""
+        ordered, named = _arguments(module, batch)
         try:
-            with plain_recurrence if self._uses_cudnn_recurrence else nullcontext():
+            if tensors is None:
+                result = module(*ordered, **named)
+            else:
                 result = torch.func.functional_call(
-                    module, values, *_arguments(module, batch), tie_weights=False
+                    module, tensors, ordered, named, tie_weights=False
                 )
         except torch.OutOfMemoryError:
             raise
@@ -142,7 +179,20 @@ class Network:
         return result
 
 
-def rows_of(batch: Batch, rows: slice) -> Batch:
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Clear every `training` flag for a while. `eval` may do more, such as merging weights."""
+    training = [layer for layer in module.modules() if layer.training]
+    for layer in training:
+        vars(layer)["training"] = False
+    try:
+        yield
+    finally:
+        for layer in training:
+            vars(layer)["training"] = True
+
+
+def rows_of(batch: Batch, rows: slice | Tensor) -> Batch:
     """Slice every tensor of a batch by row."""
     if isinstance(batch, dict):
         return {key: value[rows] for key, value in batch.items()}

@@ -4,23 +4,22 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.network import Network, as_array
-from stablegd.backends.pytorch.settings import plain_attention, recording
+from stablegd.backends.pytorch.settings import generator_states, plain_attention, recording, seeded
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.base.rows import Packed, columns_of, form_of
+from stablegd.base.rows import Packed, columns_of, form_of, is_lazy
 
-RANDOM = (
-    "so two runs would differ by their noise as well as by their rows, and the loss would have no "
-    "one Hessian. Call module.eval() first, or remove the noise."
-)
+RANDOM = "so a row has no one prediction. Draw noise only in training mode, as nn.Dropout does."
 COUPLED = (
     "so a row's output depends on the other rows of its batch. A row then has no loss of its own, "
     "and the result would depend on the chunks."
@@ -39,8 +38,32 @@ _KINKED = re.compile(
 
 
 @dataclass(frozen=True)
+class TrainingMode:
+    """What the module does in the modes that it came in, beyond what it does in evaluation mode.
+
+    Attributes:
+        random: It draws from a global generator, as dropout does.
+        mixes_rows: A row's output depends on the other rows, as with BatchNorm.
+        changes_buffers: A forward pass changes a buffer.
+        differs: Its outputs differ from those of evaluation mode, for whatever reason.
+        recomputes: Its backward pass repeats part of the forward pass, and with it any noise.
+    """
+
+    random: bool = False
+    mixes_rows: bool = False
+    changes_buffers: bool = False
+    differs: bool = False
+    recomputes: bool = False
+
+    @property
+    def uses_batch(self) -> bool:
+        """Whether a batch must pass through whole, and not in chunks."""
+        return self.mixes_rows or self.changes_buffers
+
+
+@dataclass(frozen=True)
 class Layout:
-    """What a module does with rows of one form.
+    """What a module does with rows of one form. All but `training` is of evaluation mode.
 
     Attributes:
         as_floats: Whether whole numbers are converted, because the module refused them.
@@ -58,6 +81,7 @@ class Layout:
     row_bytes: int
     chunk_rows: int
     kinks: tuple[str, ...]
+    training: TrainingMode = TrainingMode()
 
     @property
     def n_outputs(self) -> int:
@@ -84,27 +108,18 @@ def require_suitable(module: object) -> None:
         )
     for name, layer in module.named_modules():
         where = f"{type(layer).__name__} {name!r}" if name else type(layer).__name__
-        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
-            remedy = "Use" if layer.running_mean is None else "Call module.eval() first, or use"
+        if isinstance(layer, _BatchNorm) and layer.running_mean is None:
             raise InputError(
-                f"The module's {where} uses the batch's statistics, {COUPLED} "
-                f"{remedy} GroupNorm or LayerNorm."
+                f"The module's {where} uses the batch's statistics even in evaluation mode, "
+                f"{COUPLED} Let it track running statistics, or use GroupNorm or LayerNorm."
             )
-        if layer.training and _dropout_rate(layer):
-            raise InputError(f"The module's {where} applies dropout in training mode, {RANDOM}")
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
-            layer.sparse or layer.max_norm is not None or layer.scale_grad_by_freq
+            layer.max_norm is not None or layer.scale_grad_by_freq
         ):
             raise InputError(
                 f"The module's {where} alters its weights or their gradient. Build it without "
-                "sparse, max_norm and scale_grad_by_freq."
+                "max_norm and scale_grad_by_freq."
             )
-
-
-def _dropout_rate(layer: nn.Module) -> float:
-    if isinstance(layer, _DropoutNd):
-        return layer.p
-    return layer.dropout if isinstance(layer, nn.MultiheadAttention) else 0.0
 
 
 def laid_out(network: Network, parameters: Floats, rows: Packed) -> tuple[Layout, Packed]:
@@ -142,7 +157,9 @@ def _converted(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
 
 def _readings(rows: Packed) -> Iterator[tuple[bool, bool]]:
     for as_floats in (False, True) if rows.dtype.kind in "ib" else (False,):
-        for as_column in (False, True) if rows.ndim == 1 and not rows.dtype.names else (False,):
+        for as_column in (
+            (False, True) if rows.ndim == 1 and rows.dtype.kind not in "OV" else (False,)
+        ):
             yield as_floats, as_column
 
 
@@ -150,7 +167,7 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
     few = rows[np.linspace(0, len(rows) - 1, _PROBED_ROWS).astype(np.intp)]
     weights, failures = network.leaves(parameters), []
     for reading in _readings(rows):
-        sample = _converted(few, *reading)
+        sample = _converted(datasets.load(few)[0] if is_lazy(few) else few, *reading)
         try:
             outputs, kept = _watched_pass(network, weights, sample)
             break
@@ -164,7 +181,7 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
     if not agree(as_array(outputs[::2]).ravel(), apart, network.dtype):
         raise InputError(
             f"The module gives other outputs for rows alone than for the same rows together, "
-            f"{COUPLED} Call module.eval() first, and give sequence layers batch_first=True."
+            f"{COUPLED} Mix rows only in training mode, and give sequence layers batch_first=True."
         )
     n_features = sum(part.shape[1] for part in columns_of(sample))
     least = 8 * (n_features + outputs[0].numel())
@@ -173,7 +190,46 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
     # Each chunk makes a whole gradient, which should be a small part of its work.
     chunk_rows = network.chunk_rows or max(1, max(budget, 4 * network.parameter_bytes) // row_bytes)
     output_shape = tuple(outputs.shape[1:])
-    return Layout(*reading, n_features, output_shape, row_bytes, chunk_rows, kinks_behind(outputs))
+    kinks, training = kinks_behind(outputs), _training_mode(network, parameters, sample, outputs)
+    return Layout(*reading, n_features, output_shape, row_bytes, chunk_rows, kinks, training)
+
+
+def _training_mode(
+    network: Network, parameters: Floats, rows: Packed, evaluated: Tensor
+) -> TrainingMode:
+    module, device = network.module_at(parameters, share_frozen=True), network.device
+    if not any(layer.training for layer in module.modules()):
+        return TrainingMode()
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    other = network.module_at(parameters, share_frozen=True)
+    watcher = _RecomputationWatcher()  # type: ignore[no-untyped-call]
+    with seeded(0, device):
+        before = generator_states(device)
+        outputs = network.call(module, network.batch(rows))
+        random = generator_states(device) != before
+        if random and outputs.requires_grad:
+            with watcher:
+                outputs.sum().backward()  # type: ignore[no-untyped-call]
+    with seeded(0, device):
+        beside_others = network.call(other, network.batch(rows[[0, 0, 2, 2, 4]]))
+    norms = any(isinstance(layer, _BatchNorm) and layer.training for layer in module.modules())
+    return TrainingMode(
+        random,
+        norms or not agree(as_array(outputs[::2]), as_array(beside_others[::2]), network.dtype),
+        any(n in buffers and not _unchanged(buffers[n], b) for n, b in module.named_buffers()),
+        not agree(as_array(outputs), as_array(evaluated), network.dtype),
+        watcher.recomputes or device.type != "cpu",  # a device's backward pass has its own thread
+    )
+
+
+class _RecomputationWatcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A backward pass records no graph, unless it runs a forward pass again."""
+
+    recomputes = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.recomputes |= torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
+        return func(*args, **(kwargs or {}))
 
 
 def _watched_pass(
@@ -189,21 +245,17 @@ def _watched_pass(
         return tensor.detach()
 
     buffers = {name: buffer.clone() for name, buffer in network.working_copy.named_buffers()}
-    on_cuda = [network.device] if network.device.type == "cuda" else []
-
-    def random_state() -> Tensor:
-        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, on_cuda)])
-
-    before = random_state()
-    with torch.random.fork_rng(on_cuda), torch.autograd.graph.saved_tensors_hooks(note, _same):
-        outputs = network.outputs(weights, network.batch(rows))
-        if not torch.equal(before, random_state()):
-            raise InputError(f"The module draws random numbers, as dropout does, {RANDOM}")
+    batch = network.batch(rows)
+    with seeded(0, network.device), torch.autograd.graph.saved_tensors_hooks(note, _same):
+        before = generator_states(network.device)
+        outputs = network.outputs(weights, batch)
+        if generator_states(network.device) != before:
+            raise InputError(f"The module draws random numbers even in evaluation mode, {RANDOM}")
     for name, buffer in network.working_copy.named_buffers():
         if name in buffers and not _unchanged(buffers[name], buffer):
             raise InputError(
                 f"The module changes its buffer {name!r} in a forward pass, so it is not a fixed "
-                "function of its parameters. Call module.eval() first."
+                "function of its parameters. Change buffers only in training mode."
             )
     if check_shape and (outputs.shape[:1] != (len(rows),) or not outputs.numel()):
         raise InputError(

@@ -1,9 +1,12 @@
 """PyTorch's own settings, changed for a while and put back, from any number of threads at once."""
 
+import hashlib
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -59,3 +62,51 @@ def recording() -> Iterator[None]:
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+_CPU = torch.device("cpu")
+_generators_lock = threading.RLock()
+
+
+def derive_seed(seed: int, number: int) -> int:
+    """Return a 32-bit seed that is unrelated to that of any other pair."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {number}".encode(), digest_size=4).digest())
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """Lend out the global generators of PyTorch, NumPy and `random`, to one thread at a time."""
+    with _generators_lock:
+        others, generators = (np.random.get_state(), random.getstate()), _generators(device)  # noqa: NPY002
+        states = [generator.get_state() for generator in generators]
+        try:
+            seed_generators(seed, device)
+            yield
+        finally:
+            np.random.set_state(others[0])  # noqa: NPY002
+            random.setstate(others[1])
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+
+def seed_generators(seed: int, device: torch.device = _CPU) -> None:
+    """Seed them again, inside `seeded`."""
+    np.random.seed(seed)  # noqa: NPY002
+    random.seed(seed)
+    for generator in _generators(device):
+        generator.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> tuple[object, ...]:
+    """Return a value that changes whenever one of those generators is drawn from."""
+    _, keys, *position = np.random.get_state()  # noqa: NPY002
+    states = (generator.get_state().numpy().tobytes() for generator in _generators(device))
+    return np.asarray(keys).tobytes(), *position, random.getstate(), *states
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+    if device.type == "mps":
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
+    return [torch.default_generator]

@@ -1,62 +1,323 @@
-"""Steppers for a PyTorch module."""
+"""The stepper for a PyTorch module: any optimiser, mini-batches, noise and batch statistics.
 
-from dataclasses import dataclass
-from typing import TypeGuard
+The runs are coupled. A step's rows and noise depend on the seed and the step alone, a left-out row
+keeps its slot with a weight of 0, and the loss is divided by the whole batch's size. A run's state
+goes to the device at the start of a segment and comes back at its end.
+"""
+
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from stablegd.backends.pytorch.frozen import FrozenPart
+from stablegd.backends.pytorch.groups import Group, OneRun, Shared, Slots, Stack, Table
+from stablegd.backends.pytorch.loss import DeviceLoss
 from stablegd.backends.pytorch.model import TorchModel
 from stablegd.backends.pytorch.network import as_array
-from stablegd.backends.pytorch.passes import Passes
-from stablegd.backends.pytorch.settings import one_thread, recording
-from stablegd.backends.stepper import (
-    Forward,
-    ForwardResult,
-    NumpyStepper,
-    Segment,
-    SegmentResult,
-    Split,
-)
-from stablegd.base.arrays import Floats
+from stablegd.backends.pytorch.optimizers import Recipe, flattened
+from stablegd.backends.pytorch.probe import agree
+from stablegd.backends.pytorch.settings import derive_seed, one_thread, recording
+from stablegd.backends.stepper import Rows, Segment, SegmentResult, Split, Stepper
+from stablegd.base.arrays import Floats, Indices
+from stablegd.base.errors import InputError
+from stablegd.base.memory import available_bytes
+from stablegd.base.rows import is_lazy
+from stablegd.optim.algorithm import Algorithm
 from stablegd.optim.optimizers import RunState
 
+_PROBED_ROWS = 6
+_MOST_STACKED = 32
+# Stacking saves the fixed cost of each call. It pays while one run's weights and activations are so
+# small that this cost matters, and while the stack's stay in the cache.
+_STACKED_RUN_BYTES = {"cpu": 1 << 20, "device": 64 << 20}
+_STACK_BYTES = {"cpu": 16 << 20, "device": 1 << 30}
 
-@dataclass(frozen=True, eq=False)
-class FullBatchStepper(NumpyStepper):
-    """The reference's steps, with one forward and one backward pass over the rows for each."""
 
-    model: TorchModel
+class TorchStepper(Stepper):
+    """The full run steps alone, as a plain loop would. Neighbours are stacked if that is sound."""
 
-    @staticmethod
-    def supports(model: object) -> TypeGuard[TorchModel]:
-        """Say whether the model is a module."""
-        return isinstance(model, TorchModel)
+    measures_outputs = True
 
-    def advance_run(self, segment: Segment, split: Split, state: RunState) -> SegmentResult:
-        with recording(), one_thread():
-            return super().advance_run(segment, split, state)
+    def __init__(self, model: TorchModel, rows: Rows, algorithm: Algorithm, steps: int) -> None:
+        self._model, self._rows, self._algorithm = model, rows, algorithm
+        self._steps = steps
+        self.__setstate__({})
+        with self._working():
+            self._recipe = Recipe(algorithm, model.network.copy(), steps)
+            self.step_sizes = self._recipe.step_sizes
+            self._frozen = self._find_frozen_part()
+            self._require_no_hidden_state()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_lock", "_local", "_tables")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._lock, self._local = threading.RLock(), threading.local()
+        self._tables: dict[bool, Shared] = {}
+
+    def groups(self, runs: int) -> list[slice]:
+        with self._working():
+            if runs > 1:
+                self._require_separate_slots()
+            size = self._stack_size() if runs > 2 else 1
+        stacks = -(-(runs - 1) // size)
+        ends = [0, *(1 + (runs - 1) * stack // max(stacks, 1) for stack in range(stacks + 1))]
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    def initial_state(self, weights: Floats) -> RunState:
+        state = {"weights": weights}
+        if getattr(self._algorithm.optimizer, "momentum", 0):
+            state["velocity"] = np.zeros_like(weights)
+        return state
+
+    def identity(self) -> Mapping[str, Any]:
+        algorithm, parts = self._algorithm, dict[str, Any]()
+        if algorithm.uses_torch:
+            parts |= {"optimizer": self._recipe.description, "settings": self._recipe.settings}
+        if self._model.training_effects or algorithm.uses_torch or is_lazy(self._rows.inputs):
+            with self._working():
+                parts["training_losses"] = self._trial(self._split([]), 1, [1])[0].risks[:1]
+            parts["seed"] = str(algorithm.seed)
+        return parts
+
+    def advance(
+        self, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
+    ) -> list[SegmentResult]:
+        with self._working():
+            return self._advance(self._group(len(splits)), segment, splits, states)
 
     def gradient(self, split: Split, weights: Floats) -> Floats:
+        with self._working():
+            group = self._group(1)
+            group.load([{"weights": weights}])
+            self._backward(group, self._slots([split])(0))
+            parts = [
+                torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in group.weights
+            ]
+            return flattened(parts, 1)[0].numpy(force=True).astype(weights.dtype)
+
+    def _advance(
+        self, group: Group, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
+    ) -> list[SegmentResult]:
+        steps, evaluated, slots = len(segment.step_sizes), segment.offsets, self._slots(splits)
+        results = [
+            SegmentResult.blank(steps, len(evaluated), s, self._model.n_outputs) for s in splits
+        ]
+        group.load(states)
+        update = self._recipe.build(group.module, group.optimised, states) if steps else None
+        losses, lengths, place = [], [], 0
+        before = flattened(group.weights, group.runs) if splits[0].scored else None
+        for offset in range(steps + 1):
+            if place < len(evaluated) and evaluated[place] == offset:
+                self._evaluate(group, splits, results, place, offset)
+                place += 1
+            if update is None or offset == steps:
+                break
+            step = segment.first + offset
+            losses.append(self._backward(group, slots(step)))
+            update.step(step, float(segment.step_sizes[offset]))
+            if before is not None:
+                before, move = (after := flattened(group.weights, group.runs)), after - before
+                lengths.append(move.double().norm(dim=1))
+        if update is None:
+            return [replace(r, state=state) for r, state in zip(results, states, strict=True)]
+        batch_losses = np.abs(as_array(torch.stack(losses, dim=1)))
+        for run, (weights, carried) in enumerate(zip(group.states(), update.states(), strict=True)):
+            result = results[run] = replace(results[run], state={**weights, **carried})
+            # Where the risk was not measured, the batch's loss still shows a divergence.
+            unscored = np.setdiff1d(np.arange(steps), evaluated if splits[run].scored else [])
+            result.risks[unscored] = batch_losses[run, unscored]
+            if lengths:
+                result.step_lengths[:] = as_array(torch.stack(lengths)[:, run])
+            if not np.isfinite(weights["weights"]).all():
+                result.step_lengths[-1] = np.inf
+        return results
+
+    def _backward(self, group: Group, slots: Slots) -> Tensor:
+        for weight in group.weights:
+            weight.grad = None
+        losses = group.backward(slots)
+        if self._algorithm.clip_norm is not None:
+            group.clip(self._algorithm.clip_norm)
+        return losses
+
+    def _slots(self, splits: Sequence[Split]) -> Any:
+        """Return the function from a step to its batch. A replacement takes its row's slot."""
+        n, algorithm = splits[0].n, self._algorithm
+        rows, kept = np.tile(np.arange(n), (len(splits), 1)), np.ones((len(splits), n), bool)
+        for run, split in enumerate(splits):
+            rows[run, split.left_out[: len(split.added)]] = split.added
+            kept[run, split.left_out[len(split.added) :]] = False
+        weights = kept * self._rows.weights[rows] * n
+
+        def slots(step: int) -> Slots:
+            batch, seed = algorithm.batch(step, n), derive_seed(algorithm.seed, step)
+            return Slots(rows[:, batch], kept[:, batch], weights[:, batch] / len(batch), seed)
+
+        return slots
+
+    def _evaluate(
+        self,
+        group: Group,
+        splits: Sequence[Split],
+        results: Sequence[SegmentResult],
+        place: int,
+        offset: int,
+    ) -> None:
+        rows = self._rows
+        scored = [s.trained() if s.scored else s.watched[:0] for s in splits]
+        wanted = [np.concatenate([s.watched, t]) for s, t in zip(splits, scored, strict=True)]
+        for split, trained, result, outputs in zip(
+            splits, scored, results, self._predict(group, wanted), strict=True
+        ):
+            result.predictions[place] = outputs[: split.n_predicted]
+            if split.scored:
+                fitted, targets = outputs[len(split.watched) :], rows.targets[trained]
+                with np.errstate(over="ignore", invalid="ignore"):
+                    result.risks[offset] = rows.weights[trained] @ rows.loss.value(fitted, targets)
+                    result.largest_slopes[offset] = np.abs(rows.loss.first(fitted, targets)).max()
+
+    def _predict(self, group: Group, wanted: Sequence[Indices]) -> list[Floats]:
+        """Return each run's outputs at its own rows. Short lists are padded to make one array."""
+        n, k = len(self._rows.inputs), self._model.n_outputs
+        outputs: list[Floats] = [np.empty((len(rows), k)) for rows in wanted]
+        for tested in (False, True):
+            places = [np.flatnonzero((rows >= n) == tested) for rows in wanted]
+            if longest := max(map(len, places)):
+                chosen = [rows[at] - n * tested for rows, at in zip(wanted, places, strict=True)]
+                padded = np.array([np.resize(rows, longest) for rows in chosen])
+                found = as_array(group.predict(self._shared(tested).table, padded))
+                for run, at in enumerate(places):
+                    outputs[run][at] = found[run, : len(at)]
+        return outputs
+
+    def _shared(self, tested: bool = False) -> Shared:
+        """Move the rows to the device, once in each process."""
+        with self._lock:
+            if tested not in self._tables:
+                model, rows = self._model, self._rows
+                network, inputs = model.network, rows.test_inputs if tested else rows.inputs
+                assert inputs is not None
+                table = Table(network, model.read(inputs)[0].layout, inputs, self._frozen)
+                loss = DeviceLoss(rows.loss, rows.targets, network, model.n_outputs)
+                optimised = self._recipe.optimised
+                self._tables[tested] = Shared(
+                    network, model.layout, table, loss, optimised, self._frozen
+                )
+            return self._tables[tested]
+
+    def _group(self, runs: int) -> Group:
+        """Return this thread's group of that size, since copying a module is slow."""
+        groups: dict[int, Group] = vars(self._local).setdefault("groups", {})
+        if runs not in groups:
+            groups[runs] = self._new_group(runs)
+        return groups[runs]
+
+    def _new_group(self, runs: int) -> Group:
+        return OneRun(self._shared()) if runs == 1 else Stack(self._shared(), runs)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
         with recording(), one_thread():
-            return super().gradient(split, weights)
+            yield
 
-    def forward(self, split: Split) -> Forward:
-        rows, chosen = self.rows, split.trained()
-        network, layout = self.model.network, self.model.layout
-        targets, row_weights = rows.targets[chosen], rows.weights[chosen, None]
-        trained = Passes(network, layout, rows.inputs[chosen])
-        watched = Passes(network, layout, rows.inputs[split.watched])
+    def _find_frozen_part(self) -> FrozenPart | None:
+        """A Dataset's rows may be augmented, and are too many to keep, so they have no features."""
+        network, rows = self._model.network, self._rows
+        tables = [rows.inputs] if rows.test_inputs is None else [rows.inputs, rows.test_inputs]
+        if any(map(is_lazy, tables)) or len(rows.inputs) < 3:
+            return None
+        module, sample = network.copy(), rows.inputs[:: -(-len(rows.inputs) // _PROBED_ROWS)]
+        for name in network.names:
+            module.get_parameter(name).requires_grad_(name in self._recipe.optimised)
+        frozen = FrozenPart(network, module, network.batch(sample), len(sample))
+        on_gpu = network.device.type == "cuda"
+        free = torch.cuda.mem_get_info(network.device)[0] if on_gpu else available_bytes()
+        # Joining the chunks takes twice the features' size.
+        return frozen if frozen.names and 4 * frozen.row_bytes * len(rows.targets) < free else None
 
-        def forward(parameters: Floats, with_gradient: bool) -> ForwardResult:
-            weights, gradient = network.leaves(parameters), np.zeros(len(parameters))
-            fitted, slopes = np.empty((2, len(targets), layout.n_outputs))
-            for chunk in trained.chunks:
-                outputs = trained.outputs(weights, chunk)
-                fitted[chunk] = as_array(outputs)
-                slopes[chunk] = rows.loss.first(fitted[chunk], targets[chunk])
-                if with_gradient:
-                    gradient += trained.vjp(outputs, weights, row_weights[chunk] * slopes[chunk])
-                del outputs  # or two chunks' graphs would be held at once
-            return ForwardResult(fitted, slopes, watched.predictions(weights), lambda: gradient)
+    def _split(self, left_out: Sequence[int]) -> Split:
+        """Return a run on the first few rows, for a trial."""
+        n = min(_PROBED_ROWS, len(self._rows.inputs))
+        return Split(n, np.array(left_out, np.intp) % n, watched=np.arange(n), scored=False)
 
-        return forward
+    def _trial(self, split: Split, runs: int, lengths: Sequence[int]) -> list[SegmentResult]:
+        """Take a few steps in segments of these lengths, each in a new group."""
+        first, states = (
+            0,
+            [self.initial_state(self._model.parameters.astype(self._model.precision))] * runs,
+        )
+        results: list[SegmentResult] = []
+        for length in lengths:
+            segment = Segment(first, np.full(length, 1e-4), np.array([length]))
+            results = self._advance(self._new_group(runs), segment, [split] * runs, states)
+            first, states = first + length, [result.state for result in results]
+        return results
+
+    def _agree(self, first: SegmentResult, second: SegmentResult) -> bool:
+        """Outputs are compared, as Adam turns a gradient of pure rounding into a whole step."""
+        return agree(first.predictions, second.predictions, self._model.network.dtype)
+
+    def _require_no_hidden_state(self) -> None:
+        """Show by experiment that a run can be cut into segments."""
+        if self._steps > 1 and (self._model.training_effects or not self._recipe.trusted):
+            whole, cut = (self._trial(self._split([]), 1, parts)[0] for parts in ([2], [1, 1]))
+            if not self._agree(whole, cut):
+                raise InputError(
+                    "Two steps differ from one step, a save and another step, so the module or the "
+                    "optimiser keeps state that cannot be shared or restored. Keep it in a buffer "
+                    "or in optimizer.state, and draw noise from the global generators."
+                )
+
+    def _require_separate_slots(self) -> None:
+        """Show by experiment that what stands in a left-out row's slot affects nothing."""
+        training, dtype = self._model.layout.training, self._model.network.dtype
+        if training.random and (n := self._split([]).n) > 2:
+            kept, seen = np.arange(n)[None] != 1, []
+            for stand_in in (0, -1):
+                group = OneRun(self._shared())
+                group.backward(Slots(np.arange(n)[None], kept, kept / n, 0), stand_in)
+                gradients = [w.grad.to_dense() for w in group.weights if w.grad is not None]
+                parts = [flattened(gradients or group.weights, 1), *group.buffers().values()]
+                seen.append([as_array(part) for part in parts])
+            if not all(agree(one, other, dtype) for one, other in zip(*seen, strict=True)):
+                raise InputError(
+                    "The module's noise needs every slot of a batch filled, but it mixes the rows "
+                    "other than in a BatchNorm layer, or its draws depend on them, as RReLU's do. "
+                    "A left-out row's slot would affect the rest. Replace that layer."
+                )
+
+    def _stack_size(self) -> int:
+        """Choose by size and never by a clock, since the choice changes the rounding."""
+        network, layout, n = self._model.network, self._model.layout, len(self._rows.inputs)
+        place = "cpu" if network.device.type == "cpu" else "device"
+        rows = min(n, self._algorithm.batch_size or n)
+        each = 4 * network.parameter_bytes + rows * layout.row_bytes
+        size = min(_MOST_STACKED, _STACK_BYTES[place] // each)
+        if (
+            each > _STACKED_RUN_BYTES[place]
+            or rows > layout.chunk_rows
+            or not self._recipe.stackable
+        ):
+            return 1
+        split, steps = self._split([1]), [min(2, max(1, self._steps))]
+        with warnings.catch_warnings(record=True) as slow:
+            warnings.simplefilter("always")
+            try:
+                stacked = self._trial(split, 2, steps)[1]
+            except (InputError, RuntimeError, TypeError, ValueError, AssertionError):
+                return 1  # vmap cannot follow every module
+            if slow:  # it fell back to a loop of its own
+                return 1
+            (alone,) = self._trial(split, 1, steps)
+        same = self._agree(alone, stacked) and agree(alone.risks, stacked.risks, network.dtype)
+        return size if same else 1

@@ -1,0 +1,93 @@
+"""Keep left-out rows out of a layer's batch and running statistics, while they keep their slots."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+_PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+# Returns which slots of the present batch count, shaped (rows,), or None for all
+Mask = Callable[[], Tensor | None]
+
+
+def skip_rows(module: nn.Module, kept: Mask) -> None:
+    """Hand each normalisation layer only the kept rows, and give the others an output of 0."""
+
+    def wrap(layer: _NormBase) -> None:
+        forward = layer.forward
+
+        def masked(inputs: Tensor, *arguments: Any, **options: Any) -> Tensor:
+            mask = kept() if layer.training else None
+            if mask is not None and len(inputs) % len(mask):
+                mask = None  # the first axis is not the rows, and the stepper's check will say so
+            index = None if mask is None else mask.repeat_interleave(len(inputs) // len(mask))
+            chosen, training = inputs if index is None else inputs[index], layer.training
+            # One value has no variance, so the running statistics stand in.
+            layer.training = training and chosen.numel() > layer.num_features
+            try:
+                outputs: Tensor = forward(chosen, *arguments, **options)
+            finally:
+                layer.training = training
+            if index is None:
+                return outputs
+            return outputs.new_zeros(len(inputs), *outputs.shape[1:]).index_put((index,), outputs)
+
+        vars(layer)["forward"] = masked
+
+    for layer in module.modules():
+        if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
+            wrap(layer)
+
+
+def weight_rows(module: nn.Module, weights: Mask) -> None:
+    """The same for BatchNorm by weighted sums, which `vmap` and autograd can follow."""
+
+    def wrap(layer: _BatchNorm) -> None:
+        forward = layer.forward
+
+        def weighted(inputs: Tensor) -> Tensor:
+            row_weights = weights() if layer.training else None
+            if row_weights is None:
+                return forward(inputs)
+            each = row_weights.repeat_interleave(len(inputs) // len(row_weights))
+            return weighted_batch_norm(layer, inputs, each.to(inputs.dtype))
+
+        vars(layer)["forward"] = weighted
+
+    for layer in module.modules():
+        if type(layer) in _PLAIN and isinstance(layer, _BatchNorm) and layer.training:
+            wrap(layer)
+
+
+def weighted_batch_norm(layer: _BatchNorm, inputs: Tensor, weights: Tensor) -> Tensor:
+    """Normalise (rows, channels, ...) by μ = Σ a_i·x_i/m and σ² = Σ a_i·(x_i − μ)²/m, m = Σ a_i.
+
+    The sums run over rows and positions. The running variance takes σ²·m/(m − 1), as in PyTorch.
+    """
+    values = inputs.reshape(*inputs.shape[:2], -1)
+    old_mean, old_variance, batches = (
+        layer.running_mean,
+        layer.running_var,
+        layer.num_batches_tracked,
+    )
+    assert old_mean is not None
+    assert old_variance is not None
+    assert batches is not None
+    count = weights.sum() * values.shape[2]
+    enough = count > 1
+    shares = weights / torch.where(enough, count, 2)
+    mean = torch.where(enough, shares @ values.sum(2), old_mean.clone())
+    centred = values - mean[:, None]
+    variance = torch.where(enough, shares @ (centred * centred).sum(2), old_variance.clone())
+    with torch.no_grad():
+        batches.add_(enough.long())
+        rate = 1 / batches.clamp(min=1).to(mean.dtype) if layer.momentum is None else layer.momentum
+        unbiased = variance * torch.where(enough, count / (count - 1), 1)
+        old_mean.add_(rate * (mean - old_mean))
+        old_variance.add_(rate * (unbiased - old_variance))
+    scale = (variance + layer.eps).rsqrt()
+    outputs = centred * (scale if layer.weight is None else scale * layer.weight)[:, None]
+    return (outputs if layer.bias is None else outputs + layer.bias[:, None]).view(inputs.shape)

@@ -1,0 +1,161 @@
+"""Compute the frozen part of a module once, and look its outputs up by row from then on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from stablegd.backends.pytorch.network import Batch, Network, as_array, evaluating, rows_of
+from stablegd.backends.pytorch.probe import agree
+from stablegd.backends.pytorch.settings import generator_states, seeded
+
+# For each submodule, its outputs for all rows
+Features = dict[str, Any]
+
+
+class FrozenPart:
+    """The largest submodules whose outputs are a fixed function of the row alone.
+
+    That is found by experiment: no trained weight, noise, mode or other row may change them.
+
+    Attributes:
+        row_bytes: The memory that one row's features take.
+    """
+
+    def __init__(self, network: Network, module: nn.Module, sample: Batch, rows: int) -> None:
+        """`module` is a copy to experiment on, and `sample` has `rows` rows, at least 3."""
+        self._network, self.names, self.row_bytes = network, list[str](), 0
+        self._unread: set[tuple[str, int]] = set()
+        if all(weight.requires_grad for weight in module.parameters()):
+            return
+        frozen = [
+            name
+            for name, layer in module.named_modules()
+            if not any(weight.requires_grad for weight in layer.parameters())
+        ]
+        whole = self._capture(module, sample, frozen)
+        with torch.no_grad():
+            for weight in (w for w in module.parameters() if w.requires_grad):
+                wave = torch.arange(1, weight.numel() + 1).sin().view(weight.shape)
+                weight.add_(wave.to(weight), alpha=0.01)
+        part = torch.arange(rows - 1, 0, -1)
+        fewer = self._capture(module, rows_of(sample, part), frozen)
+        with evaluating(module):
+            evaluated = self._capture(module, sample, frozen)
+        for name in frozen:
+            if any(name.startswith(f"{outer}.") for outer in self.names):
+                continue
+            if (
+                all(name in found for found in (whole, fewer, evaluated))
+                and _by_row(whole[name], rows)
+                and self._same(_take(whole[name], part), fewer[name])
+                and self._same(whole[name], evaluated[name])
+            ):
+                self.names.append(name)
+        if self.names:
+            self._find_unread(module, sample, {name: whole[name] for name in self.names}, rows)
+
+    def compute(self, module: nn.Module, chunks: Iterator[Batch]) -> Features:
+        """Return the features of all rows, which come a chunk at a time."""
+        with evaluating(module):
+            parts = [self._blanked(self._capture(module, chunk, self.names)) for chunk in chunks]
+
+        def joined(*values: Any) -> Any:
+            if not isinstance(first := values[0], Tensor):
+                return first
+            if not first.stride(0):
+                return first[:1].expand(sum(map(len, values)), *first.shape[1:])
+            return torch.cat(values)
+
+        return {name: tree_map(joined, *(part[name] for part in parts)) for name in self.names}
+
+    def attach(self, module: nn.Module, current: Callable[[], tuple[Features, Tensor]]) -> None:
+        """Make a module's frozen part look up the features and rows that `current` returns."""
+        for name in self.names:
+
+            def look_up(*arguments: Any, _name: str = name, **options: Any) -> Any:
+                features, rows = current()
+                return _take(features[_name], rows)
+
+            vars(module.get_submodule(name))["forward"] = look_up
+
+    def _capture(self, module: nn.Module, batch: Batch, names: Sequence[str]) -> Features:
+        """Return the outputs of the submodules that are called once, before any noise."""
+        calls: dict[str, list[Any]] = {name: [] for name in names}
+        device = self._network.device
+        with ExitStack() as stack, seeded(0, device):
+            start = generator_states(device)
+
+            def note(name: str, outputs: Any) -> None:
+                constant = generator_states(device) == start and all(
+                    leaf is None or (isinstance(leaf, Tensor) and not leaf.requires_grad)
+                    for leaf in tree_leaves(outputs)
+                )
+                calls[name].append(_each(torch.clone, outputs) if constant else None)
+
+            for name in names:
+                layer = module.get_submodule(name)
+                if not layer._forward_hooks:  # they would be applied twice
+                    hook = layer.register_forward_hook(
+                        lambda _, __, out, name=name: note(name, out)
+                    )
+                    stack.enter_context(hook)
+            self._network.call(module, batch)
+        return {
+            name: seen[0] for name, seen in calls.items() if len(seen) == 1 and seen[0] is not None
+        }
+
+    def _find_unread(self, module: nn.Module, sample: Batch, features: Features, rows: int) -> None:
+        """Keep no feature that only feeds another. NaN stands in, so a mistake would show."""
+        used = features
+
+        def outputs() -> Tensor:
+            with seeded(0, self._network.device), evaluating(module):
+                return self._network.call(module, sample)
+
+        expected = outputs()
+        self.attach(module, lambda: (used, torch.arange(rows)))
+        if not self._same(expected, outputs()):
+            self.names = []
+        for name in self.names:
+            for index, leaf in enumerate(tree_leaves(features[name])):
+                if leaf is not None and leaf.is_floating_point():
+                    self._unread.add((name, index))
+                    used = self._blanked(features)
+                    if self._same(expected, outputs()):
+                        continue
+                    self._unread.remove((name, index))
+                self.row_bytes += 0 if leaf is None else leaf[0].nbytes
+
+    def _blanked(self, features: Features) -> Features:
+        def blanked(name: str) -> Any:
+            leaves, structure = tree_flatten(features[name])
+            for index, leaf in enumerate(leaves):
+                if (name, index) in self._unread:
+                    leaves[index] = leaf.new_full((), np.nan).expand(leaf.shape)
+            return tree_unflatten(leaves, structure)
+
+        return {name: blanked(name) for name in features}
+
+    def _same(self, first: Any, second: Any) -> bool:
+        ones, others = ([x for x in tree_leaves(tree) if x is not None] for tree in (first, second))
+        return len(ones) == len(others) and all(
+            agree(as_array(one.double()), as_array(other.double()), self._network.dtype)
+            for one, other in zip(ones, others, strict=True)
+        )
+
+
+def _each(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return tree_map(lambda leaf: None if leaf is None else function(leaf), tree)
+
+
+def _take(tree: Any, rows: Tensor) -> Any:
+    return _each(lambda leaf: leaf[rows], tree)
+
+
+def _by_row(tree: Any, rows: int) -> bool:
+    return all(leaf is None or leaf.shape[:1] == (rows,) for leaf in tree_leaves(tree))

@@ -1,0 +1,352 @@
+"""The runs that one thread steps together: one run in a real module, or a stack under `vmap`.
+
+Both take a batch whose slots are the same in every run, and in which a left-out row has no weight.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stablegd.backends.pytorch import batch_norm, datasets
+from stablegd.backends.pytorch.frozen import Features, FrozenPart
+from stablegd.backends.pytorch.loss import DeviceLoss
+from stablegd.backends.pytorch.network import Batch, Network, evaluating, rows_of
+from stablegd.backends.pytorch.optimizers import flattened
+from stablegd.backends.pytorch.probe import Layout
+from stablegd.backends.pytorch.settings import derive_seed, seeded
+from stablegd.base.arrays import Floats, Indices
+from stablegd.base.rows import Packed, is_lazy
+from stablegd.optim.optimizers import BUFFER, RunState
+
+
+class Table:
+    """Rows of one form on the device, or in a Dataset. Any thread may read it."""
+
+    def __init__(
+        self, network: Network, layout: Layout, inputs: Packed, frozen: FrozenPart | None
+    ) -> None:
+        self._network, self.chunk_rows, self._rows = network, layout.chunk_rows, inputs
+        self.lazy = is_lazy(inputs)
+        self._batch = None if self.lazy else network.batch(inputs)
+        self.features: Features = {}
+        if frozen is not None:
+            size, n = self.chunk_rows, len(inputs)
+            chunks = (self.inputs(np.arange(at, min(at + size, n))) for at in range(0, n, size))
+            self.features = frozen.compute(network.copy(), chunks)
+
+    def inputs(self, rows: Indices) -> Batch:
+        """Return the inputs to evaluate, for row numbers of any shape."""
+        if self._batch is not None:
+            return rows_of(self._batch, self.index(rows))
+        distinct, places = np.unique(rows, return_inverse=True)
+        return rows_of(
+            self._network.batch(self._rows[distinct]), self.index(places.reshape(rows.shape))
+        )
+
+    def examples(self, rows: Indices, seed: int) -> tuple[Batch, Packed | None]:
+        """Return the inputs to train on, and the targets if a Dataset gives them with those."""
+        if self._batch is not None:
+            return self.inputs(rows), None
+        slots = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
+        pairs, places = np.unique(
+            np.stack([rows.ravel(), slots.ravel()]), axis=1, return_inverse=True
+        )
+        seeds = [derive_seed(seed, -1 - slot) for slot in pairs[1].tolist()]
+        inputs, targets = datasets.load(self._rows[pairs[0]], seeds)
+        batch = rows_of(self._network.batch(inputs), self.index(places.reshape(rows.shape)))
+        return batch, None if targets is None else targets[places.ravel()]
+
+    def index(self, rows: NDArray[Any]) -> Tensor:
+        """Copy row numbers or a mask to the device."""
+        return torch.from_numpy(np.array(rows)).to(self._network.device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Slots:
+    """One step's batch, for each run of a group.
+
+    Attributes:
+        rows: (runs, slots), the row in each slot.
+        kept: (runs, slots), False where that row is left out.
+        weights: (runs, slots), each slot's factor in the loss.
+        seed: Of the step's noise.
+    """
+
+    rows: Indices
+    kept: NDArray[np.bool_]
+    weights: Floats
+    seed: int
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all groups of a job work with, in one process."""
+
+    network: Network
+    layout: Layout
+    table: Table
+    loss: DeviceLoss
+    optimised: set[str]
+    frozen: FrozenPart | None
+
+
+class Group(ABC):
+    """Some runs' weights and buffers on the device, with a module of their own.
+
+    Attributes:
+        module: Has a single run's shapes, for the optimiser to choose its groups from.
+        weights: Each trained parameter. In a stack it has a first axis for the runs.
+    """
+
+    weights: Sequence[Tensor]
+
+    def __init__(self, shared: Shared, runs: int) -> None:
+        self.shared, self.runs, self.module = shared, runs, shared.network.copy()
+        self._trained = [self.module.get_parameter(name) for name in shared.network.names]
+        for name, weight in zip(shared.network.names, self._trained, strict=True):
+            weight.requires_grad_(name in shared.optimised)
+        self._start_buffers = {name: b.clone() for name, b in self._live_buffers().items()}
+        # What the layers that were altered need to know of the pass that is under way
+        self._mask: Tensor | None = None
+        self._lookup: tuple[Features, Tensor] = {}, torch.zeros(0)
+        if shared.frozen is not None:
+            shared.frozen.attach(self.module, lambda: self._lookup)
+
+    @property
+    def optimised(self) -> list[Tensor]:
+        """The weights that the optimiser moves."""
+        return [weight for weight in self.weights if weight.requires_grad]
+
+    @abstractmethod
+    def buffers(self) -> dict[str, Tensor]:
+        """Return the buffers that training may change. A stack's have a first axis for the runs."""
+
+    @abstractmethod
+    def backward(self, slots: Slots) -> Tensor:
+        """Leave the gradient of the batch's loss in `weights`, and return that loss (runs,)."""
+
+    @abstractmethod
+    def predict(self, table: Table, rows: Indices) -> Tensor:
+        """Return outputs (runs, m, k) in evaluation mode, for row numbers (runs, m)."""
+
+    @torch.no_grad()
+    def load(self, states: Sequence[RunState]) -> None:
+        """Take on the runs' weights and buffers."""
+        flat = self.shared.network.tensor(np.array([state["weights"] for state in states]))
+        parts = torch.split(flat, [weight.numel() for weight in self._trained], dim=1)
+        for weight, part in zip(self.weights, parts, strict=True):
+            weight.copy_(part.reshape(weight.shape))
+        for name, buffer in self.buffers().items():
+            if BUFFER + name in states[0]:
+                stored = torch.tensor(np.array([state[BUFFER + name] for state in states]))
+                buffer.copy_(stored.reshape(buffer.shape))
+            else:
+                buffer.copy_(self._start_buffers[name])
+
+    def states(self) -> list[RunState]:
+        """Bring the runs' weights and buffers back from the device."""
+        arrays = {"weights": flattened(self.weights, self.runs).numpy(force=True)}
+        for name, buffer in self.buffers().items():
+            shape = self.runs, *self._start_buffers[name].shape
+            arrays[BUFFER + name] = buffer.reshape(shape).numpy(force=True)
+        return [{key: a[run].copy() for key, a in arrays.items()} for run in range(self.runs)]
+
+    def clip(self, most: float) -> None:
+        """Scale each run's gradient to a norm of at most `most`, as `clip_grad_norm_` does."""
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if gradients:
+            norms = flattened([gradient.to_dense() for gradient in gradients], self.runs).norm(
+                dim=1
+            )
+            factors = (most / (norms + 1e-6)).clamp(max=1)
+            for gradient in gradients:
+                gradient.mul_(
+                    factors.view(-1, *[1] * (gradient.ndim - 1)) if self.runs > 1 else factors[0]
+                )
+
+    def _live_buffers(self) -> dict[str, Tensor]:
+        """A layer in evaluation mode was shown to leave its buffers alone."""
+        return {
+            name: buffer
+            for prefix, layer in self.module.named_modules()
+            for name, buffer in layer.named_buffers(prefix, recurse=False)
+            if self.shared.layout.training.changes_buffers and layer.training
+        }
+
+    def _noise(self, seed: int) -> AbstractContextManager[None]:
+        shared = self.shared
+        return (
+            seeded(seed, shared.network.device) if shared.layout.training.random else nullcontext()
+        )
+
+    def _descend(self, seed: int, losses: Callable[[], Tensor]) -> Tensor:
+        """Run the forward pass under a step's noise, and the backward pass beside other threads."""
+        with self._noise(seed):
+            totals = losses()
+            if self.shared.layout.training.recomputes and totals.requires_grad:
+                totals.sum().backward()  # type: ignore[no-untyped-call]
+                return totals.detach()
+        if totals.requires_grad:
+            totals.sum().backward()  # type: ignore[no-untyped-call]
+        return totals.detach()
+
+    def _losses(
+        self, outputs: Tensor, rows: Indices, given: Packed | None, weights: Floats
+    ) -> Tensor:
+        """Return Σ weight·loss for each run, from outputs (runs, slots, ...)."""
+        loss = self.shared.loss
+        targets = (
+            loss.targets[self.shared.table.index(rows.ravel())]
+            if given is None
+            else loss.read(given)
+        )
+        if len(targets) < weights.size:
+            targets = targets.repeat(self.runs, *[1] * (targets.ndim - 1))
+        each = loss.by_row(outputs.reshape(weights.size, -1), targets).view(weights.shape)
+        return (each * self.shared.network.tensor(weights)).sum(dim=1)
+
+
+class OneRun(Group):
+    """The module as the user would train it, so that whatever works in a plain loop works here."""
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared, 1)
+        self.weights = self._trained
+        batch_norm.skip_rows(self.module, lambda: self._mask)
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self._live_buffers()
+
+    def backward(self, slots: Slots, stand_in: int = 0) -> Tensor:
+        """A left-out row is dropped, or if noise is drawn by slot, a kept row stands in for it."""
+        shared, (rows,), (kept,), (weights,) = self.shared, slots.rows, slots.kept, slots.weights
+        training, mask = shared.layout.training, None
+        if not kept.any():
+            # An empty batch still takes its step, with a gradient of 0 and the same buffers.
+            return self._backward_without_rows(slots)
+        if not kept.all() and (training.random or shared.table.lazy):
+            rows, mask = np.where(kept, rows, rows[kept][stand_in]), kept
+        elif not kept.all():
+            rows, weights = rows[kept], weights[kept]
+        inputs, given = shared.table.examples(rows, slots.seed)
+        if mask is not None and not training.random:
+            inputs, given = (
+                rows_of(inputs, shared.table.index(kept)),
+                None if given is None else given[kept],
+            )
+            rows, weights, mask = rows[kept], weights[kept], None
+        total = None
+        for chunk in _chunks(
+            len(rows), len(rows) if training.uses_batch else shared.table.chunk_rows
+        ):
+
+            def losses(chunk: slice = chunk) -> Tensor:
+                outputs = self._outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
+                targets = None if given is None else given[chunk]
+                return self._losses(outputs, rows[chunk], targets, weights[None, chunk])
+
+            self._mask = (
+                shared.table.index(mask) if mask is not None and training.uses_batch else None
+            )
+            part = self._descend(derive_seed(slots.seed, chunk.start), losses)
+            total = part if total is None else total + part
+        self._mask = None
+        assert total is not None
+        return total
+
+    def predict(self, table: Table, rows: Indices) -> Tensor:
+        (chosen,) = rows
+        with evaluating(self.module):
+            parts = [
+                self._outputs(table, chosen[c], table.inputs(chosen[c]))
+                .detach()
+                .reshape(len(chosen[c]), -1)
+                for c in _chunks(len(chosen), table.chunk_rows)
+            ]
+        return torch.cat(parts)[None]
+
+    def _outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
+        if table.features:
+            self._lookup = table.features, table.index(rows)
+        return self.shared.network.call(self.module, inputs)
+
+    def _backward_without_rows(self, slots: Slots) -> Tensor:
+        """Autograd says which parameters have a gradient, and it is then set to exactly 0."""
+        table, rows = self.shared.table, slots.rows[0, :1]
+        # cuDNN's recurrent layers have no backward pass in evaluation mode.
+        with evaluating(self.module), self.shared.network.plain_recurrence():
+            self._descend(slots.seed, lambda: self._outputs(table, rows, table.inputs(rows)))
+        for weight in self.weights:
+            if weight.grad is not None:
+                weight.grad.zero_()
+        return self.weights[0].new_zeros(1)
+
+
+class Stack(Group):
+    """Several runs as one batched computation, which pays the cost of each call once."""
+
+    def __init__(self, shared: Shared, runs: int) -> None:
+        super().__init__(shared, runs)
+
+        def stacked(tensor: Tensor) -> Tensor:
+            copies = tensor.detach().expand(runs, *tensor.shape).clone()
+            return copies.requires_grad_(tensor.requires_grad)
+
+        self.weights = [stacked(weight) for weight in self._trained]
+        self._buffers = {name: stacked(buffer) for name, buffer in self._live_buffers().items()}
+        # Each place is named once, as functional_call fails to restore one that has two names.
+        stacks = {id(one): many for one, many in zip(self._trained, self.weights, strict=True)}
+        self._tensors = self._buffers | {
+            name: stacks[id(weight)]
+            for prefix, layer in self.module.named_modules()
+            for name, weight in layer.named_parameters(prefix, False, remove_duplicate=False)
+            if id(weight) in stacks
+        }
+        batch_norm.weight_rows(self.module, lambda: self._mask)
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self._buffers
+
+    def backward(self, slots: Slots) -> Tensor:
+        """A left-out row passes through with a weight of 0, in the loss and in BatchNorm."""
+        table = self.shared.table
+        rows = slots.rows[0] if (slots.rows == slots.rows[0]).all() else slots.rows
+        inputs, given = table.examples(rows, slots.seed)
+
+        def losses() -> Tensor:
+            outputs = self._outputs(table, rows, inputs, table.index(slots.kept))
+            return self._losses(outputs, rows, given, slots.weights)
+
+        return self._descend(derive_seed(slots.seed, 0), losses)
+
+    def predict(self, table: Table, rows: Indices) -> Tensor:
+        parts = []
+        with evaluating(self.module):
+            for chunk in _chunks(rows.shape[1], max(1, table.chunk_rows // self.runs)):
+                part = rows[:, chunk]
+                chosen = part[0] if (part == part[0]).all() else part
+                outputs = self._outputs(table, chosen, table.inputs(chosen), None)
+                parts.append(outputs.detach().reshape(*part.shape, -1))
+        return torch.cat(parts, dim=1)
+
+    def _outputs(self, table: Table, rows: Indices, inputs: Batch, kept: Tensor | None) -> Tensor:
+        def of_one_run(tensors: Any, index: Tensor, batch: Batch, mask: Tensor | None) -> Tensor:
+            self._lookup, self._mask = (table.features, index), mask
+            return self.shared.network.call(self.module, batch, tensors)
+
+        axis = 0 if rows.ndim == 2 else None
+        axes = 0, axis, axis, None if kept is None else 0
+        mapped = torch.vmap(of_one_run, axes, randomness="same")
+        outputs: Tensor = mapped(self._tensors, table.index(rows), inputs, kept)
+        return outputs
+
+
+def _chunks(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
