@@ -241,3 +241,20 @@ def test_a_loss_without_curvature_gives_a_hessian_of_zeros():
     assert (found.smallest, found.largest) == (0, 0)
     run = sg.train(model, X, X[:, :1], torch.nn.L1Loss(), 0.05, 3)
     assert np.isfinite(sg.estimate_leave_one_out(run).risk).all()
+
+
+def test_the_hessian_and_the_gradient_use_batch_statistics_and_no_dropout():
+    def build():
+        fixed = nn.BatchNorm1d(4).eval()
+        layers = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Dropout(0.5), fixed
+        return nn.Sequential(*layers, nn.Linear(4, 1))
+
+    module, (X, y) = seeded(build), table()
+    model, predictions = sg.from_torch(module, chunk_rows=5), sg.from_torch(module).predict(X)
+    product, gradient = model.hessian_operator(X, y), model.gradient(X, y)
+    columns = [product(unit) for unit in np.eye(gradient.size)]
+    assert_close(model.predict(X), predictions)
+    assert module[1].num_batches_tracked == model.module[1].num_batches_tracked == 0
+    module[3].eval()
+    assert_close(columns, dense_hessian(module, X, y, half_square))
+    assert_close(gradient, derivatives(half_square(module(X), y).mean(), module)[0].numpy())

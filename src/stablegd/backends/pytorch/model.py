@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from stablegd.backends.pytorch import datasets, passes
-from stablegd.backends.pytorch.network import Network
+from stablegd.backends.pytorch.network import Network, as_array
 from stablegd.backends.pytorch.passes import Passes
 from stablegd.backends.pytorch.probe import Layout, laid_out
 from stablegd.backends.pytorch.settings import recording
@@ -19,7 +19,7 @@ from stablegd.base.arrays import Floats, as_columns, as_vector, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
 from stablegd.models.examples import read_examples
-from stablegd.models.losses import LossLike
+from stablegd.models.losses import Loss, LossLike
 from stablegd.models.protocol import Model, Operator
 
 _UNSEEN = Layout(False, False, 0, (0,), 1, 1, ())
@@ -138,12 +138,33 @@ class TorchModel(Model):
         loss: LossLike = "squared",
         weights: ArrayLike | None = None,
     ) -> Operator:
+        with recording():
+            rows, *risk = self._risk(X, y, loss, weights)
+            return passes.hessian_operator(rows, self.parameters, *risk)
+
+    def gradient(
+        self,
+        X: object,
+        y: ArrayLike,
+        loss: LossLike = "squared",
+        weights: ArrayLike | None = None,
+    ) -> Floats:
+        with recording():
+            rows, loss, targets, shares = self._risk(X, y, loss, weights)
+            leaves, total = self.network.leaves(self.parameters), np.zeros(self.parameters.size)
+            for chunk in rows.chunks:
+                outputs = rows.outputs(leaves, chunk)
+                slopes = shares[chunk, None] * loss.first(as_array(outputs), targets[chunk])
+                total += rows.vjp(outputs, leaves, slopes)
+            return total
+
+    def _risk(
+        self, X: object, y: ArrayLike, loss: LossLike, weights: ArrayLike | None
+    ) -> tuple[Passes, Loss, Floats, Floats]:
         model, loss, inputs, targets = read_examples(self, X, y, loss)
         n = len(inputs)
         shares = np.full(n, 1 / n) if weights is None else as_vector(weights, n, "weights")
-        with recording():
-            rows = Passes(self.network, model.layout, inputs)
-            return passes.hessian_operator(rows, self.parameters, loss, targets, shares)
+        return Passes(self.network, model.layout, inputs, as_trained=True), loss, targets, shares
 
     def tangent_block(self, inputs: Packed, others: Packed) -> Floats:
         layout = self.read(inputs)[0].layout

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.settings import plain_recurrence, recording
@@ -132,20 +133,28 @@ class Network:
     @property
     def working_copy(self) -> nn.Module:
         """This thread's copy in evaluation mode, since functional_call alters it while it runs."""
-        if not hasattr(self._local, "module"):
-            self._local.module = self.copy()
-            for layer in self._local.module.modules():
-                layer.training = False
+        return self._working_copy(False)
+
+    def _working_copy(self, batch_statistics: bool) -> nn.Module:
+        copies: dict[bool, nn.Module] = vars(self._local).setdefault("copies", {})
+        if batch_statistics not in copies:
+            copies[batch_statistics] = self.copy()
+            for layer in copies[batch_statistics].modules():
+                if batch_statistics and isinstance(layer, _NormBase) and layer.training:
+                    layer.track_running_stats = False
+                else:
+                    layer.training = False
                 if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                     layer.sparse = False  # the same gradient, in a form that has a derivative
-        module: nn.Module = self._local.module
-        return module
+        return copies[batch_statistics]
 
-    def outputs(self, weights: Sequence[Tensor], batch: Batch) -> Tensor:
+    def outputs(
+        self, weights: Sequence[Tensor], batch: Batch, batch_statistics: bool = False
+    ) -> Tensor:
         """Run the forward pass in evaluation mode, with these trained parameters."""
         values = {name: weights[number] for name, number in self._places.items()}
         with self.plain_recurrence():
-            return self.call(self.working_copy, batch, values)
+            return self.call(self._working_copy(batch_statistics), batch, values)
 
     def plain_recurrence(self) -> AbstractContextManager[None]:
         """Do without cuDNN, if the module has a recurrent layer that would use it."""

@@ -30,14 +30,17 @@ class Passes:
     Every pass records a graph, since some layers compute something else when they do not.
     """
 
-    def __init__(self, network: Network, layout: Layout, rows: Packed) -> None:
+    def __init__(
+        self, network: Network, layout: Layout, rows: Packed, as_trained: bool = False
+    ) -> None:
+        self._whole = as_trained and layout.training.mixes_rows
         self.network, self.layout, self._batch = network, layout, network.batch(rows)
-        size, n = layout.chunk_rows, len(rows)
+        size, n = len(rows) if self._whole else layout.chunk_rows, len(rows)
         self.chunks = [slice(start, min(start + size, n)) for start in range(0, n, size)]
 
     def outputs(self, weights: Sequence[Tensor], chunk: slice) -> Tensor:
         """Return one chunk's outputs (rows, k)."""
-        outputs = self.network.outputs(weights, rows_of(self._batch, chunk))
+        outputs = self.network.outputs(weights, rows_of(self._batch, chunk), self._whole)
         return outputs.reshape(chunk.stop - chunk.start, self.layout.n_outputs)
 
     def predictions(self, weights: Sequence[Tensor]) -> Floats:
