@@ -23,8 +23,11 @@ def skip_rows(module: nn.Module, kept: Mask) -> None:
             mask = kept() if layer.training else None
             if mask is not None and len(inputs) % len(mask):
                 mask = None  # the first axis is not the rows, and the stepper's check will say so
-            index = None if mask is None else mask.repeat_interleave(len(inputs) // len(mask))
-            chosen, training = inputs if index is None else inputs[index], layer.training
+            index = None
+            if mask is not None:
+                index = mask.repeat_interleave(len(inputs) // len(mask)).nonzero()[:, 0]
+            chosen = inputs if index is None else inputs.index_select(0, index)
+            training = layer.training
             # One value has no variance, so the running statistics stand in.
             layer.training = training and chosen.numel() > layer.num_features
             try:
@@ -33,7 +36,7 @@ def skip_rows(module: nn.Module, kept: Mask) -> None:
                 layer.training = training
             if index is None:
                 return outputs
-            return outputs.new_zeros(len(inputs), *outputs.shape[1:]).index_put((index,), outputs)
+            return outputs.new_zeros(len(inputs), *outputs.shape[1:]).index_copy_(0, index, outputs)
 
         vars(layer)["forward"] = masked
 
@@ -80,14 +83,15 @@ def weighted_batch_norm(layer: _BatchNorm, inputs: Tensor, weights: Tensor) -> T
     enough = count > 1
     shares = weights / torch.where(enough, count, 2)
     mean = torch.where(enough, shares @ values.sum(2), old_mean.clone())
-    centred = values - mean[:, None]
-    variance = torch.where(enough, shares @ (centred * centred).sum(2), old_variance.clone())
+    # σ² is stationary in μ, and this form makes the fewest arrays of the inputs' size.
+    squares = torch.linalg.vector_norm(values - mean.detach()[:, None], dim=2) ** 2
+    variance = torch.where(enough, shares @ squares, old_variance.clone())
     with torch.no_grad():
         batches.add_(enough.long())
         rate = 1 / batches.clamp(min=1).to(mean.dtype) if layer.momentum is None else layer.momentum
         unbiased = variance * torch.where(enough, count / (count - 1), 1)
         old_mean.add_(rate * (mean - old_mean))
         old_variance.add_(rate * (unbiased - old_variance))
-    scale = (variance + layer.eps).rsqrt()
-    outputs = centred * (scale if layer.weight is None else scale * layer.weight)[:, None]
-    return (outputs if layer.bias is None else outputs + layer.bias[:, None]).view(inputs.shape)
+    scale = (variance + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)
+    shift = (0 if layer.bias is None else layer.bias) - mean * scale
+    return (values * scale[:, None]).add_(shift[:, None]).view(inputs.shape)

@@ -58,12 +58,13 @@ class Recipe:
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         self.stackable = kind in _ELEMENTWISE and not hooked and "step" not in vars(optimizer)
         self.trusted = kind.__module__.startswith("torch.optim")
+        unscheduled = _settings(optimizer)
         self._schedule = _tabulate(algorithm, optimizer, max(steps, 1))
-        table = self._schedule or [_settings(optimizer)]
+        table = self._schedule or [unscheduled]
         self.step_sizes = np.resize([row[0].get("lr") for row in table], steps).astype(float)
         plain = [{k: v for k, v in g.items() if isinstance(v, str | bool)} for g in groups]
         self.description = f"{kind.__name__}{names}{[sorted(k for k in g if g[k]) for g in plain]}"
-        self.settings = np.array([number for row in table for number in _numbers(row)])
+        self.settings = np.array([number for row in [unscheduled, *self._schedule] for number in _numbers(row)])
 
     def build(
         self, module: nn.Module, weights: Sequence[Tensor], states: Sequence[RunState]
@@ -83,6 +84,9 @@ class Recipe:
             ]
             accepted = inspect.signature(type(optimizer)).parameters
             defaults = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+            if "fused" in accepted and not any(g["foreach"] or g["fused"] is False for g in groups):
+                # One pass over the stack in place of a dozen
+                groups, defaults["fused"] = [group | {"fused": True} for group in groups], True
             optimizer = type(optimizer)(groups, **defaults)
         return TorchUpdate(optimizer, self._schedule, states)
 
@@ -241,7 +245,6 @@ def _tabulate(algorithm: Algorithm, optimizer: optim.Optimizer, steps: int) -> l
         ]
         for row in table:
             row[number] = {key: value for key, value in row[number].items() if key not in fixed}
-    table[0] = [original | set_ for original, set_ in zip(before, table[0], strict=True)]
     return table
 
 

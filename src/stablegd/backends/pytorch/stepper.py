@@ -37,7 +37,7 @@ _PROBED_ROWS = 6
 _MOST_STACKED = 32
 # Stacking saves the fixed cost of each call. It pays while one run's weights and activations are so
 # small that this cost matters, and while the stack's stay in the cache.
-_STACKED_RUN_BYTES = {"cpu": 1 << 20, "device": 64 << 20}
+_STACKED_RUN_BYTES = {"cpu": 2 << 20, "device": 64 << 20}
 _STACK_BYTES = {"cpu": 16 << 20, "device": 1 << 30}
 
 
