@@ -107,6 +107,24 @@ def test_the_run_and_every_fold_match_a_plain_loop(norm, algorithm, options):
     assert_matches_plain_loops(convolutional(norm), algorithm, **options)
 
 
+class Centring(nn.Module):
+    """Replaces its buffer, where BatchNorm writes into its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, inputs):
+        if self.training:
+            self.shift = self.shift + 0.01
+        return inputs - self.shift
+
+
+@pytest.mark.usefixtures("grouping")
+def test_a_buffer_that_is_replaced_belongs_to_its_run():
+    assert_matches_plain_loops(nn.Sequential(Centring(), convolutional()), SGD)
+
+
 @pytest.mark.parametrize(
     "name",
     [name for name, kind in vars(optim).items() if isinstance(kind, type) and name != "Optimizer"],

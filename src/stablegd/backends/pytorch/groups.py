@@ -339,7 +339,12 @@ class Stack(Group):
     def _outputs(self, table: Table, rows: Indices, inputs: Batch, kept: Tensor | None) -> Tensor:
         def of_one_run(tensors: Any, index: Tensor, batch: Batch, mask: Tensor | None) -> Tensor:
             self._lookup, self._mask = (table.features, index), mask
-            return self.shared.network.call(self.module, batch, tensors)
+            given = dict(tensors)
+            outputs = self.shared.network.call(self.module, batch, tensors)
+            for name in self._buffers:
+                if tensors[name] is not given[name]:  # the module assigned a new one
+                    given[name].copy_(tensors[name].detach())
+            return outputs
 
         axis = 0 if rows.ndim == 2 else None
         axes = 0, axis, axis, None if kept is None else 0

@@ -35,7 +35,6 @@ class Recipe:
     Attributes:
         optimised: The names of the parameters that move.
         stackable: Whether one optimiser can step a stack of runs.
-        trusted: Whether its state is known to be all in `optimizer.state`.
         step_sizes: The first parameter group's learning rate at each step, for a PyTorch optimiser.
         description: Identifies the optimiser, its groups and their settings, but for numbers.
         settings: Those numbers, at each step.
@@ -44,7 +43,7 @@ class Recipe:
     def __init__(self, algorithm: Algorithm, module: nn.Module, steps: int) -> None:
         self._rule = algorithm.optimizer
         trained = {id(w): name for name, w in module.named_parameters() if w.requires_grad}
-        self.optimised, self.stackable, self.trusted = set(trained.values()), True, True
+        self.optimised, self.stackable = set(trained.values()), True
         self.step_sizes: Floats | None = None
         if isinstance(self._rule, GradientDescent):
             return
@@ -57,7 +56,6 @@ class Recipe:
         kind = type(optimizer)
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         self.stackable = kind in _ELEMENTWISE and not hooked and "step" not in vars(optimizer)
-        self.trusted = kind.__module__.startswith("torch.optim")
         unscheduled = _settings(optimizer)
         self._schedule = _tabulate(algorithm, optimizer, max(steps, 1))
         table = self._schedule or [unscheduled]

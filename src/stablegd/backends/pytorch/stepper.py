@@ -269,7 +269,7 @@ class TorchStepper(Stepper):
 
     def _require_no_hidden_state(self) -> None:
         """Show by experiment that a run can be cut into segments."""
-        if self._steps > 1 and (self._model.training_effects or not self._recipe.trusted):
+        if self._steps > 1:
             whole, cut = (self._trial(self._split([]), 1, parts)[0] for parts in ([2], [1, 1]))
             if not self._agree(whole, cut):
                 raise InputError(
