@@ -142,7 +142,7 @@ def test_a_second_process_loads_the_kernel_from_disk():
         "import stablegd as sg\n"
         "from stablegd.backends.numba.loop import run_segment\n"
         "sg.train(sg.TwoLayerNet.random(1, 6, activation='erf'), [1, 2], [0, 1], 'logistic')\n"
-        "print(len(run_segment.stats.cache_hits), len(run_leg.stats.cache_misses))"
+        "print(len(run_segment.stats.cache_hits), len(run_segment.stats.cache_misses))"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert output.stdout.split() == [b"1", b"0"]
