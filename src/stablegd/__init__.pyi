@@ -36,8 +36,8 @@ from .spectrum.hessian import Curvature as Curvature, curvature as curvature
 from .spectrum.limit import LimitKernel as LimitKernel, limit_kernel as limit_kernel
 from .spectrum.tangent import tangent_kernel as tangent_kernel
 from .stability.along_run import curvature_along as curvature_along
-from .stability.audit import Audit as Audit
 from .stability.estimate import (
+    Audit as Audit,
     LeaveOneOutEstimate as LeaveOneOutEstimate,
     estimate_leave_one_out as estimate_leave_one_out,
 )

@@ -58,7 +58,7 @@ def test_labels_of_any_type_are_reported_with_typed_notices(tmp_path, unrendered
     )
     assert summary["classes"] == ["False", "True"]
     assert summary["notices"] == [str(notice) for notice in found.notices]
-    assert "(max_steps)" in summary["findings"][-1]
+    assert "(`max_steps`)" in summary["findings"][-1]
     assert list(rows) == ["row", "given", "held_out_prediction", "suspicion"]
     assert rows["given"] == [str(label) for label in y]
     assert assess(sg.load_model(tmp_path / "model.stablegd"), X, y).score == found.score

@@ -12,7 +12,7 @@ from scipy import optimize
 import stablegd as sg
 from stablegd.apps.studies import plots, summary
 from stablegd.apps.studies.teacher import Teacher
-from stablegd.cli.study import study
+from stablegd.cli.papers import study
 from stablegd.models.three_layer import ThreeLayerNet
 
 NAMES = ["width", "scaling", "stability", "consistency", "oracle"]

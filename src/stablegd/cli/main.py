@@ -15,10 +15,9 @@ from stablegd.apps.report.words import arguments_as_flags
 from stablegd.base.errors import InputError
 from stablegd.cli.analyse import analyse
 from stablegd.cli.fit import fit
+from stablegd.cli.papers import study, verify
 from stablegd.cli.predict import predict
-from stablegd.cli.study import study
 from stablegd.cli.terminal import say
-from stablegd.cli.verify import verify
 
 INTERRUPTED = 130
 # What messages call a Python name on the command line, where that is not --name.

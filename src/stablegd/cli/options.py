@@ -16,7 +16,7 @@ from stablegd.tables.options import SPACES, ReadOptions, TrainingSchema
 if TYPE_CHECKING:
     from stablegd.tables.table import Table
 
-# Every one of these defaults to None.
+# Every one of these defaults to None. A flag is named after its parameter, unless given here.
 File = Annotated[
     Path | None,
     Argument(metavar="[FILE]", help="A CSV, TSV, xlsx or Parquet file.", show_default=False),
@@ -27,35 +27,25 @@ Example = Annotated[
 
 Target = Annotated[
     str | None,
-    Option(
-        "--target", metavar="COLUMN", help="What to predict.", show_default="the last free column"
-    ),
+    Option(metavar="COLUMN", help="What to predict.", show_default="the last free column"),
 ]
-Task = Annotated[
-    str | None,
-    Option("--task", help="regression or classification.", show_default="inferred"),
-]
+Task = Annotated[str | None, Option(help="regression or classification.", show_default="inferred")]
 Drop = Annotated[
-    list[str] | None,
-    Option("--drop", metavar="COLUMN", help="A column not to use. Can be repeated."),
+    list[str] | None, Option(metavar="COLUMN", help="A column not to use. Can be repeated.")
 ]
 IdColumn = Annotated[
     str | None, Option("--id", metavar="COLUMN", help="The column that names the rows.")
 ]
 Groups = Annotated[
-    str | None,
-    Option("--groups", metavar="COLUMN", help="Rows that agree in it are held out together."),
+    str | None, Option(metavar="COLUMN", help="Rows that agree in it are held out together.")
 ]
 Categorical = Annotated[
     list[str] | None,
-    Option(
-        "--categorical", metavar="COLUMN", help="Read its numbers as categories. Can be repeated."
-    ),
+    Option(metavar="COLUMN", help="Read its numbers as categories. Can be repeated."),
 ]
 Keep = Annotated[
     list[str] | None,
     Option(
-        "--keep",
         metavar="COLUMN",
         help="Use it as written, even if it looks like an ID or free text. Can be repeated.",
     ),
@@ -63,39 +53,24 @@ Keep = Annotated[
 
 Separator = Annotated[
     str | None,
-    Option(
-        "--separator",
-        help="comma, semicolon, tab, space or one character.",
-        show_default="detected",
-    ),
+    Option(help="comma, semicolon, tab, space or one character.", show_default="detected"),
 ]
-Encoding = Annotated[
-    str | None, Option("--encoding", help="Such as utf-8 or cp1250.", show_default="detected")
-]
+Encoding = Annotated[str | None, Option(help="Such as utf-8 or cp1250.", show_default="detected")]
 Sheet = Annotated[
     str | None,
     Option("--sheet", metavar="NAME", help="A workbook's sheet.", show_default="the first table"),
 ]
 Header = Annotated[
     str | None,
-    Option(
-        "--header",
-        metavar="LINE",
-        help="The line of the column names, or none.",
-        show_default="detected",
-    ),
+    Option(metavar="LINE", help="The line of the column names, or none.", show_default="detected"),
 ]
 Decimal = Annotated[
-    str | None,
-    Option("--decimal", help="The decimal mark: point or comma.", show_default="detected"),
+    str | None, Option(help="The decimal mark: point or comma.", show_default="detected")
 ]
-Dates = Annotated[
-    str | None, Option("--dates", help="day-first or month-first.", show_default="detected")
-]
+Dates = Annotated[str | None, Option(help="day-first or month-first.", show_default="detected")]
 Missing = Annotated[
     list[str] | None,
     Option(
-        "--missing",
         metavar="WORD",
         help="Marks a missing cell; other words in text columns are then labels. Can be repeated.",
     ),
@@ -105,18 +80,13 @@ Jobs = Annotated[int | None, Option(min=1, help="The number of threads.", show_d
 Scheduler = Annotated[
     str | None,
     Option(
-        "--scheduler",
         metavar="ADDRESS",
         help="Train the neighbours on this Dask cluster, such as tcp://host:8786.",
     ),
 ]
 Checkpoint = Annotated[
     Path | None,
-    Option(
-        "--checkpoint",
-        metavar="DIR",
-        help="Save training there as it goes. The same command then resumes it.",
-    ),
+    Option(metavar="DIR", help="Save training there as it goes. The same command then resumes it."),
 ]
 
 _SECONDS_TO_CONNECT = 5.0

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from stablegd.apps.report.folder import check_file, write_files
-from stablegd.apps.sheets import Column, sheet
+from stablegd.apps.report.folder import Column, check_file, sheet, write_files
 from stablegd.base.errors import InputError, Notice
 from stablegd.cli import options as shared
 from stablegd.cli.fit import MODEL_NAME

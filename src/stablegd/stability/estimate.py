@@ -19,7 +19,6 @@ from stablegd.base.threads import single_threaded_blas
 from stablegd.models.examples import read_inputs
 from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel
-from stablegd.stability.audit import Audit, kernel_drift
 from stablegd.stability.linearised import LinearisedRuns, segment_ends
 from stablegd.training.neighbours import LeaveOneOut, distinct_row_ids, distinct_rows
 from stablegd.training.replay import Replay
@@ -29,6 +28,44 @@ from stablegd.training.workers import Workers
 _INFLUENTIAL_ROWS, _RANDOM_ROWS = 2, 6
 # A direction of the kernel that decays by less than this in the whole run is taken as not decaying.
 _NEGLIGIBLE_DECAY = 0.05
+_AUDIT_TOLERANCE = 0.1
+_DRIFT_ROWS = 128
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """The estimate beside real runs, on a few rows.
+
+    Attributes:
+        rows: The rows whose left-out runs were trained.
+        measured_risk: (steps + 1,), the mean left-out loss of those rows in the real runs.
+        estimated_risk: The same by the estimate.
+        kernel_drift: At each of the run's checkpoints, ‖K − K₀‖/‖K₀‖ in the Frobenius norm,
+            measured on up to 128 evenly spaced rows. The estimate takes it to be 0.
+    """
+
+    rows: Indices
+    measured_risk: Floats
+    estimated_risk: Floats
+    kernel_drift: Floats
+
+    @property
+    def error(self) -> Floats:
+        """At each step, |estimated − measured|/measured. It is infinite if either has blown up."""
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            difference = np.abs(self.estimated_risk - self.measured_risk)
+            return np.fmin(np.where(difference == 0, 0.0, difference / self.measured_risk), np.inf)
+
+    @property
+    def passes_through(self) -> int:
+        """The last step before the error first exceeds 10%."""
+        return int(np.argmax(np.append(self.error[1:] > _AUDIT_TOLERANCE, True)))
+
+    def __repr__(self) -> str:
+        return (
+            f"Audit({len(self.rows)} rows, largest error={self.error.max():.2%}, "
+            f"last kernel_drift={self.kernel_drift[-1]:.2%})"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -173,7 +210,7 @@ def estimate_leave_one_out(
             chosen,
             _mean_loss(run, exact, chosen),
             _mean_loss(run, predictions[:, chosen].astype(np.float64), chosen),
-            kernel_drift(run),
+            _kernel_drift(run),
         )
     distance, stability = np.fmin(np.array(spreads).T, np.inf)
     return LeaveOneOutEstimate(risk, predictions, distance, stability, audit, run, factor)
@@ -191,6 +228,15 @@ def _without(run: Run[Any], rows: Indices) -> list[Replay]:
 def _mean_loss(run: Run[Any], predictions: Floats, rows: Indices) -> Floats:
     losses = run.loss.value(predictions[..., None], run.y.reshape(len(run.X), -1)[rows])
     return np.asarray(np.fmin(losses.mean(axis=1), np.inf))
+
+
+def _kernel_drift(run: Run[Any]) -> Floats:
+    """Measure how far the tangent kernel has moved at each checkpoint, relative to its size."""
+    inputs = run.X[:: -(-len(run.X) // _DRIFT_ROWS)]
+    start, *later = (tangent_kernel(model, inputs) for model in run.checkpoint_models)
+    moves = np.array([0.0, *(np.linalg.norm(kernel - start) for kernel in later)])
+    size = np.linalg.norm(start)
+    return np.asarray(moves / size if size else np.where(moves > 0, np.inf, 0.0))
 
 
 def _negligible_eigenvalue(run: Run[Any]) -> float:

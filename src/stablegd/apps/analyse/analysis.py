@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
-import json
 import math
 import os
 import warnings
@@ -21,7 +18,7 @@ from stablegd.apps.analyse import figures
 from stablegd.apps.analyse.dataset import AnalysedData, as_dataset
 from stablegd.apps.analyse.runs import AnalysedRun, Experiment, analyse_run
 from stablegd.apps.report.drawing import render
-from stablegd.apps.report.folder import FORMAT_VERSION, check_folder, plain_values, write_files
+from stablegd.apps.report.folder import check_folder, sheet, summary_json, write_files
 from stablegd.apps.report.words import argument, number
 from stablegd.apps.scores import baseline_outputs
 from stablegd.base.arrays import Floats, Indices, as_count, as_positive
@@ -32,6 +29,7 @@ from stablegd.base.errors import (
     StepSizeWarning,
 )
 from stablegd.base.threads import single_threaded_blas
+from stablegd.estimators.base import as_progress
 from stablegd.estimators.target import Score
 from stablegd.models.losses import Logistic, as_loss
 from stablegd.models.two_layer import TwoLayerNet
@@ -113,7 +111,7 @@ class Analysis:
         """
         audit = _audit_sentence(self.estimate)
         page = render("report.html", analysis=self, audit=audit, figures=figures, verdict=_verdict)
-        files = {"summary.json": _summary_json(self), "curves.csv": _curves_csv(self)}
+        files = {"summary.json": summary_json(_summary(self)), "curves.csv": _curves_csv(self)}
         files["report.html"] = page
         check_folder(Path(folder), files)
         write_files(Path(folder), files)
@@ -173,8 +171,7 @@ def analyse(
     step_size = None if step_size is None else as_positive(step_size, "The step size")
     if isinstance(neighbours, str) and neighbours not in ("auto", "loo"):
         raise InputError(f"neighbours is {neighbours!r}. Use a number of folds, 'loo' or 'auto'.")
-    if not callable(progress := progress or (lambda stage, done, total: None)):
-        raise InputError(f"progress is {progress!r}. Pass a function of (stage, done, total).")
+    progress = as_progress(progress or None)
     data = as_dataset(X, y, task)
     inputs, target = data.inputs, replace(data.target, loss=as_loss(loss or data.target.loss))
     data = replace(data, target=target)
@@ -326,13 +323,12 @@ def _verdict(bound: Bound) -> str:
     return "does not apply"
 
 
-def _summary_json(analysis: Analysis) -> str:
-    """Return the findings, the settings and every bound, as strict JSON."""
+def _summary(analysis: Analysis) -> dict[str, Any]:
+    """Return the findings, the settings and every bound."""
     run, held_out, target = analysis.main.run, analysis.main.held_out, analysis.data.target
     best, error = held_out.best_step, "held_out_rmse" if target.scale else "held_out_error_rate"
     estimate, certified = analysis.estimate, analysis.certified_risk
-    summary = {
-        "format_version": FORMAT_VERSION,
+    return {
         "source": analysis.source,
         "rows": len(run.X),
         "features": analysis.data.features,
@@ -387,7 +383,6 @@ def _summary_json(analysis: Analysis) -> str:
             "bounds": _bounds(analysis.safe),
         },
     }
-    return json.dumps(plain_values(summary), indent=2, allow_nan=False) + "\n"
 
 
 def _bounds(one: AnalysedRun) -> list[dict[str, Any]]:
@@ -435,7 +430,4 @@ def _curves_csv(analysis: Analysis) -> str:
     add("largest_eigenvalue", [c.largest for c in analysis.curvatures], main.checkpoints)
     add("bound_residual_blocks", [c.lower_bound for c in analysis.curvatures], main.checkpoints)
     add_run("safe_", analysis.safe)
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
-    return text.getvalue()
+    return sheet(list(columns.items()))

@@ -205,16 +205,8 @@ def _against_bounds(
     shown = (steps > 0) & (values > 0)
     marker = "o" if len(steps) < 20 else None
     name = kind if shown[1:].all() else f"{kind} (where above 0)"
-    panel.plot(
-        steps[1:],
-        np.where(shown, values, np.nan)[1:],
-        color=BLUE,
-        linestyle=STYLES[kind],
-        marker=marker,
-        ms=4,
-        lw=2,
-        label=name,
-    )
+    points = steps[1:], np.where(shown, values, np.nan)[1:]
+    panel.plot(*points, color=BLUE, linestyle=STYLES[kind], marker=marker, ms=4, lw=2, label=name)
     levels = values[shown] if shown.any() else np.ones(1)
     low, high = float(levels.min()), float(levels.max())
     ceiling = high * _MOST_LOOSENESS
@@ -228,16 +220,8 @@ def _against_bounds(
         heights = np.minimum(curve, ceiling * 1e3)
         valid, rest = at[at <= bound.applies_through], at[at >= bound.applies_through]
         if len(valid):
-            dot = "o" if len(valid) == 1 else None
-            panel.plot(
-                valid,
-                heights[valid],
-                "--",
-                color=colour,
-                marker=dot,
-                ms=4,
-                label=f"bound: {_cite(bound)}",
-            )
+            dot, name = "o" if len(valid) == 1 else None, f"bound: {_cite(bound)}"
+            panel.plot(valid, heights[valid], "--", color=colour, marker=dot, ms=4, label=name)
         if len(valid) < len(at):
             name = "" if len(valid) else f"formula only: {_cite(bound)}"
             panel.plot(rest, heights[rest], ":", color=colour, label=name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from stablegd.apps.report.words import argument
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
+from stablegd.estimators.networks import StageProgress
 from stablegd.models.losses import Loss
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.stability.estimate import LeaveOneOutEstimate, estimate_leave_one_out
@@ -124,7 +124,7 @@ class Experiment:
     neighbours: int | Literal["auto", "loo"]
     seed: int
     n_jobs: int | None
-    progress: Callable[[str, int, int | None], None]
+    progress: StageProgress
     checkpoint_folder: Path | None
 
     def __post_init__(self) -> None:
@@ -135,9 +135,8 @@ class Experiment:
             f"Use a smaller {argument('width')} or fewer rows.",
         )
         self.notices: list[str] = []
-        self.folds = KFold(
-            _FOLDS if isinstance(self.neighbours, str) else self.neighbours, self.seed
-        )
+        count = _FOLDS if isinstance(self.neighbours, str) else self.neighbours
+        self.folds = KFold(count, self.seed)
         self.duplicates = distinct_row_ids(self.X, self.y[:, None])
         self.fold_of_row = self.folds.assign(self.duplicates)
         self._usual_step = learning_step_size(self.start, self.loss, self.X)
@@ -183,10 +182,8 @@ class Experiment:
         if wanted:
             for attempts_left in (2, 1, 0):
                 # The audit must reach as far past the best step as measured folds would have gone.
-                needed, trusted = (
-                    min(steps, estimate.best_step + _PATIENCE),
-                    estimate.trusted_through,
-                )
+                needed = min(steps, estimate.best_step + _PATIENCE)
+                trusted = estimate.trusted_through
                 if trusted == run.steps >= needed:
                     self._note_unsteadiness(run)
                     return run, estimate

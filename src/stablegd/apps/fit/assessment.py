@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +15,9 @@ from numpy.typing import ArrayLike
 from stablegd.apps.fit import figures
 from stablegd.apps.fit.diagnostics import LEVEL, coverage, reliability, shuffle_columns
 from stablegd.apps.report.drawing import render
-from stablegd.apps.report.folder import FORMAT_VERSION, plain_values, write_files
-from stablegd.apps.report.words import number
+from stablegd.apps.report.folder import sheet, summary_json, write_files
+from stablegd.apps.report.words import argument, number
 from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs
-from stablegd.apps.sheets import sheet
 from stablegd.base.arrays import Floats, Indices, as_floats
 from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
@@ -146,12 +144,8 @@ def assess(
     given = as_floats(given, "y") if fitted.target.classes is None else given
     _require_training_data(fitted, inputs, given)
     distinct, folds = sample.distinct_of_row, sample.fold_of_row
-    target, outputs, units = (
-        fitted.target[distinct],
-        fitted.outputs[distinct],
-        sample.units[distinct],
-    )
-    blocks = fitted.encoder.blocks
+    target, outputs = fitted.target[distinct], fitted.outputs[distinct]
+    units, blocks = sample.units[distinct], fitted.encoder.blocks
 
     with single_threaded_blas():
         progress("Fitting a linear model", 0, None)
@@ -166,10 +160,8 @@ def assess(
     if target.scale is None:
         linear = np.clip(linear, LEAST_LOG_PROBABILITY, -LEAST_LOG_PROBABILITY)
         unit, rises = 1.0, shuffled - intact
-        half_width, bins = (
-            None,
-            reliability(estimator.held_out_probabilities_, target.class_numbers),
-        )
+        half_width = None
+        bins = reliability(estimator.held_out_probabilities_, target.class_numbers)
     else:
         unit, rises = target.scale.spread, np.sqrt(2 * shuffled) - np.sqrt(2 * intact)
         half_width, bins = coverage(estimator.held_out_predictions_, given)
@@ -281,7 +273,7 @@ def _error_to_expect(assessment: Assessment) -> str:
 def _where_it_stopped(assessment: Assessment) -> str:
     best, steps = assessment.estimator.best_step_, assessment.estimator.n_iter_
     if assessment.still_falling:
-        limit = "max_steps" if assessment.table is None else "--steps"
+        limit = argument("max_steps")
         return (
             f"The error on held-out rows was still falling at the limit of {steps:,} steps. The "
             f"model is that of step {best:,}, and more steps ({limit}) may give a better one."
@@ -319,7 +311,6 @@ def _summary(assessment: Assessment) -> dict[str, Any]:
         }
 
     return {
-        "format_version": FORMAT_VERSION,
         "source": "X" if table is None else table.source,
         "rows": len(assessment.rows),
         "features": list(estimator.column_kinds_),
@@ -402,7 +393,7 @@ def _files(assessment: Assessment) -> dict[str, str | bytes]:
         figures=figures,
     )
     return {
-        "summary.json": json.dumps(plain_values(summary), indent=2, allow_nan=False) + "\n",
+        "summary.json": summary_json(summary),
         "curves.csv": sheet([("step", range(len(train))), *curves]),
         "rows.csv": sheet([places, *((name, rows[name]) for name in rows.columns)], ids, ids_at=1),
         "report.html": page,

@@ -1,8 +1,10 @@
-"""The output folder: check it before the work, and write its files whole afterwards."""
+"""The output folder: check it before the work, format its CSV and JSON, and write them whole."""
 
+import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,15 @@ from stablegd.apps.report.words import argument
 from stablegd.base.errors import InputError
 from stablegd.base.files import write_atomically
 
-# Of summary.json
-FORMAT_VERSION = 1
+_SUMMARY_VERSION = 1
+
+Column = tuple[str, Iterable[Any]]
+
+_OPENS_A_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+# Numbers in any notation, and labels such as "+" or "+/-", name no function and no cell.
+_HARMLESS = re.compile(r" *([+-][\d.,]+([eE][+-]?\d+)?%?|[+-][+\-/]*) *")
+# The csv module would leave semicolons and tabs bare, and a spreadsheet may split at those too.
+_ENDS_A_CELL = re.compile(r'[,;"\t\r\n]')
 
 
 def check_folder(folder: Path, names: Iterable[str], source: Path | None = None) -> None:
@@ -69,6 +78,12 @@ def _explained(place: Path) -> Iterator[None]:
         ) from None
 
 
+def summary_json(summary: Mapping[str, Any]) -> str:
+    """Return the text of summary.json, which is strict JSON and states its format's version."""
+    document = plain_values({"format_version": _SUMMARY_VERSION, **summary})
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
 def plain_values(value: Any) -> Any:
     """Replace NumPy's scalars by Python's, and infinities by JSON's null."""
     if isinstance(value, dict):
@@ -78,3 +93,24 @@ def plain_values(value: Any) -> Any:
     if hasattr(value, "item"):  # the commands load this module before NumPy
         value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def sheet(columns: Sequence[Column], ids: Column | None = None, ids_at: int = 0) -> str:
+    """Return named columns of text or numbers as CSV, with the user's ID column among them.
+
+    A spreadsheet can open it without running the user's text as a formula.
+    """
+    columns = list(columns)
+    if ids is not None:
+        taken = ids[0].casefold() in {name.casefold() for name, _ in columns}
+        columns.insert(ids_at, (f"id_{ids[0]}" if taken else ids[0], ids[1]))
+    lines = zip(*(map(_cell, [name, *values]) for name, values in columns), strict=True)
+    return "".join(",".join(line) + "\n" for line in lines)
+
+
+def _cell(value: str | float | None) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else repr(float(value)).removesuffix(".0")
+    if _OPENS_A_FORMULA.match(value) and not _HARMLESS.fullmatch(value):
+        value = f"'{value}"
+    return '"' + value.replace('"', '""') + '"' if _ENDS_A_CELL.search(value) else value
