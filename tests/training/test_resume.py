@@ -23,8 +23,9 @@ def test_a_continued_run_is_the_longer_one(first, changes):
     short, reported = train(steps=first, **changes), []
     before = contents(short)
     longer = short.resume(40, progress=lambda done, _: reported.append(done))
-    np.testing.assert_equal(contents(longer), contents(train(steps=40, **changes)))
-    assert min(reported, default=41) > short.steps
+    lifted = {} if short.stop_reason == "completed" else {"patience": None, "stop_exponent": None}
+    np.testing.assert_equal(contents(longer), contents(train(steps=40, **changes | lifted)))
+    assert min(reported) > short.steps
     np.testing.assert_equal(contents(short), before)
 
 

@@ -122,8 +122,9 @@ class Run(Generic[ModelT]):
     ) -> Run[ModelT]:
         """Train on, and return what `train` would have given for `steps` steps, bit for bit.
 
-        The stopping rules still apply, and a default step size stays what it was. A Run keeps its
-        neighbours' last state only up to 64 MB; above that, the steps so far are taken again.
+        If `patience` or `stop_exponent` ended this run, both are lifted; otherwise they still
+        apply. A default step size stays what it was. A Run keeps its neighbours' last state only up
+        to 64 MB; above that, the steps so far are taken again.
 
         Args:
             steps: The number of steps in all, counting those already taken.

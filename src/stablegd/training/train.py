@@ -202,7 +202,10 @@ def _result(engine: Engine) -> Run[Any]:
     state = engine.state
     neighbours_bytes = (len(state.runs) - 1) * sum(part.nbytes for part in state.runs[0].values())
     reached = (state, engine.records) if neighbours_bytes <= _RESUMABLE_BYTES else None
-    return replace(engine.result(), _resume=_Continuation(engine.job, reached))
+    run, job = engine.result(), engine.job
+    if run.stop_reason in ("no improvement", "horizon reached"):
+        job = replace(job, patience=None, stop_exponent=None)  # or resuming would do nothing
+    return replace(run, _resume=_Continuation(job, reached))
 
 
 def _run_so_far(engine: Engine, n_jobs: int | None) -> Run[Any]:
