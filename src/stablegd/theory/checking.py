@@ -72,6 +72,9 @@ class Case:
         return float(np.max(excess[right > 0] / right[right > 0], initial=0.0))
 
 
+Draw = Callable[[np.random.Generator, bool], Mapping[str, Case]]
+
+
 @dataclass(frozen=True)
 class Family:
     """Statements that share their random inputs.
@@ -82,7 +85,30 @@ class Family:
     """
 
     statements: Sequence[Statement]
-    draw: Callable[[np.random.Generator, bool], Mapping[str, Case]]
+    draw: Draw
+
+
+class Families(list[Family]):
+    """One module's checks of a paper, in the order in which they are written."""
+
+    def __init__(self, paper: str) -> None:
+        super().__init__()
+        self._paper = paper
+
+    def add(
+        self, *rows: tuple[str, str, str], failure_probability: float = 0.0
+    ) -> Callable[[Draw], Draw]:
+        """Decorate a draw with its statements, each as (name, the paper's result, inequality)."""
+        statements = tuple(
+            Statement(name, f"{self._paper}, {result}", inequality, failure_probability)
+            for name, result, inequality in rows
+        )
+
+        def register(draw: Draw) -> Draw:
+            self.append(Family(statements, draw))
+            return draw
+
+        return register
 
 
 @dataclass(frozen=True)

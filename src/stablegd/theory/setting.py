@@ -33,6 +33,12 @@ def largest_steps(step_sizes: Floats) -> Floats:
     return np.maximum.accumulate(np.concatenate([[0.0], step_sizes]))
 
 
+def constant_step(step_sizes: Floats, remedy: str = "Use one step size throughout.") -> Hypothesis:
+    """Judge whether every step has the size of the first, with or without a run."""
+    same = np.concatenate([[True], step_sizes == step_sizes[:1]])
+    return checked("The step size is constant", same, "", remedy)
+
+
 class Setting:
     """A run, with the bounds on its sample and on the population that the sample came from."""
 
@@ -40,6 +46,7 @@ class Setting:
         self.run, self.declared, self.n = run, declared, len(run.X)
         max_input_norm, max_target = declared.max_input_norm, declared.max_target
         self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
+        self.first_step = float(run.step_sizes[0]) if run.steps else 0.0
         self.refusals: list[Hypothesis] = []
         if extra := beyond_plain_descent(run) or (run.automatic_steps and "automatic step sizes"):
             self.refusals.append(

@@ -81,36 +81,28 @@ def shallow_bounds(setting: Setting) -> list[Bound]:
     constants = ShallowConstants.of(run.start, setting.population)
     # Lemma 1 speaks of this sample alone, so the sample's own constants are exact for it.
     observed = ShallowConstants.of(run.start, setting.sample)
-    step_size = float(run.step_sizes[0]) if run.steps else 0.0
     widths = formulas.sufficient_width(constants, run.start.width, setting.horizons)
     bounded = [*form, setting.bounded_inputs, setting.bounded_targets]
     averaged = [setting.in_expectation(), setting.one_run_estimates("training risk")]
     descent = [*bounded, *averaged, *step_conditions(setting, constants)]
-    named = named_constants(constants)
+    named, own = named_constants(constants), named_constants(observed)
     return [
         setting.bound(
             _GAP,
-            formulas.gap(constants, step_size, setting.n, risks),
+            formulas.gap(constants, setting.first_step, setting.n, risks),
             [*descent, width_condition(run.start.width, widths)],
             named,
         ),
         _gap_from_stability(setting, constants, form),
         setting.bound(
             _STABILITY,
-            formulas.stability(constants, step_size, setting.n, risks),
+            formulas.stability(constants, setting.first_step, setting.n, risks),
             [*descent, contraction_condition(setting, constants)],
             named,
         ),
         setting.bound(_WIDTH, widths, bounded, named),
-        setting.bound(
-            _SMALLEST,
-            formulas.smallest_eigenvalue(observed, risks),
-            form,
-            named_constants(observed),
-        ),
-        setting.bound(
-            _LARGEST, formulas.largest_eigenvalue(observed, risks), form, named_constants(observed)
-        ),
+        setting.bound(_SMALLEST, formulas.smallest_eigenvalue(observed, risks), form, own),
+        setting.bound(_LARGEST, formulas.largest_eigenvalue(observed, risks), form, own),
     ]
 
 
@@ -156,8 +148,7 @@ def shallow_risk_bounds(setting: Setting) -> list[Bound]:
     # Lemmas 2 and 6 speak of this sample alone, so the sample's own constants are exact for them.
     observed = ShallowConstants.of(run.start, setting.sample)
     descent = [*form, *step_conditions(setting, observed)]
-    step_size = float(run.step_sizes[0]) if run.steps else 0.0
-    path = formulas.path_length(observed, step_size, run.train_risk)
+    path = formulas.path_length(observed, setting.first_step, run.train_risk)
     oracles, point = _least_objective(setting, observed, min(h.holds_through for h in descent))
 
     constants = ShallowConstants.of(run.start, setting.population)

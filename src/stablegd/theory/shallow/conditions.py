@@ -15,7 +15,7 @@ from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.bound import ROUNDING, Hypothesis, checked, shown_below
-from stablegd.theory.setting import Setting, largest_steps
+from stablegd.theory.setting import Setting, constant_step, largest_steps
 
 _MOST_PAIRS = 1 << 61
 
@@ -57,12 +57,7 @@ def named_constants(constants: ShallowConstants) -> dict[str, float]:
 def step_conditions(setting: Setting, constants: ShallowConstants) -> list[Hypothesis]:
     sizes, largest = setting.run.step_sizes, largest_steps(setting.run.step_sizes)
     return [
-        checked(
-            "The step size is constant",
-            np.concatenate([[True], sizes == sizes[:1]]),
-            "",
-            "This run follows a schedule.",
-        ),
+        constant_step(sizes, "This run follows a schedule."),
         checked(
             "The step is small: η ≤ 1/(2ρ)",
             largest <= constants.largest_step * ROUNDING,

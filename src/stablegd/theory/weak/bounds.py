@@ -20,20 +20,20 @@ from stablegd.base.memory import require_memory
 from stablegd.optim.algorithm import StepSize, schedule
 from stablegd.theory.bound import Bound, Hypothesis, checked
 from stablegd.theory.declared import Constants
-from stablegd.theory.setting import Result, Setting, largest_steps
+from stablegd.theory.setting import Result, Setting, constant_step, largest_steps
 from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.comparison import (
+    Nonconvexity,
     Point,
     checkpoint_points,
     declared_point,
+    mean_nonconvexity,
     penalised_point,
     smoothness_covering,
 )
-from stablegd.theory.weak.nonconvexity import Nonconvexity, mean_nonconvexity
 from stablegd.theory.weak.premises import (
     Finding,
     Premises,
-    constant_step,
     declared_premises,
     derivable,
     premises_of,
@@ -154,10 +154,8 @@ def _recursion(
     constants, sizes = premises.at(ends), premises.step_sizes
     distance = formulas.distance_by_pointwise_curvature(constants, sizes, n, ends, negativity)
     gap = constants.lipschitz * distance
-    needed, step = (
-        premises.needing("L", "beta", "rho", "epsilon", "epsilon_s"),
-        premises.small_step(2.0),
-    )
+    needed = premises.needing("L", "beta", "rho", "epsilon", "epsilon_s")
+    step = premises.small_step(2.0)
     return (
         Finding(_RECURSION, gap[entry], [*needed, *averaged, step], premises.named),
         Finding(_DISTANCE, distance[entry] ** 2, [*needed, step], premises.named),

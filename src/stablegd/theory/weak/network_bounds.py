@@ -18,22 +18,13 @@ from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.bound import Bound, Hypothesis, any_failed
 from stablegd.theory.penalised import Minimiser, Penalty, minimise
-from stablegd.theory.setting import Result, Setting
-from stablegd.theory.weak import PAPER
+from stablegd.theory.setting import Result, Setting, constant_step
+from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.bounds import uniform_gap
 from stablegd.theory.weak.comparison import declared_point
 from stablegd.theory.weak.complexity import good_signs, interaction
-from stablegd.theory.weak.formulas import (
-    Charges,
-    Sizes,
-    both_layers_charges,
-    nonconvexity_constant,
-    region,
-    risk_support,
-    three_layer_smallest_eigenvalue,
-    two_layer_smallest_eigenvalue,
-)
-from stablegd.theory.weak.premises import Premises, constant_step, known_loss, step_within
+from stablegd.theory.weak.formulas import Charges, Sizes, region, risk_support
+from stablegd.theory.weak.premises import Premises, known_loss, step_within
 from stablegd.training.run import Run
 
 _TWO_LAYERS = Result(
@@ -77,16 +68,12 @@ def network_bounds(setting: Setting) -> list[Bound]:
 def two_layer_hessian(setting: Setting) -> Bound:
     """Evaluate Theorem 3."""
     run, net = setting.run, setting.run.start
-    form = [
-        setting.fact("The model is a two-layer network", isinstance(net, TwoLayerNet)),
-        setting.one_output(),
-        known_loss(setting),
-    ]
+    form = _hessian_form(setting, "two-layer", isinstance(net, TwoLayerNet))
     if any_failed(form):
         return setting.bound(_TWO_LAYERS, None, form)
 
     layers, second_moment, output_size = net.layers, top_second_moment(run.X), _output_size(run)
-    curve = two_layer_smallest_eigenvalue(
+    curve = formulas.two_layer_smallest_eigenvalue(
         run.largest_slope,
         output_size,
         scale=layers.scale,
@@ -101,16 +88,12 @@ def two_layer_hessian(setting: Setting) -> Bound:
 def three_layer_hessian(setting: Setting) -> Bound:
     """Evaluate Theorem 6."""
     run, net = setting.run, setting.run.start
-    form = [
-        setting.fact("The model is a three-layer network", isinstance(net, ThreeLayerNet)),
-        setting.one_output(),
-        known_loss(setting),
-    ]
+    form = _hessian_form(setting, "three-layer", isinstance(net, ThreeLayerNet))
     if any_failed(form):
         return setting.bound(_THREE_LAYERS, None, form)
 
     second_moment, output_size = top_second_moment(run.X), _output_size(run)
-    curve = three_layer_smallest_eigenvalue(
+    curve = formulas.three_layer_smallest_eigenvalue(
         run.largest_slope,
         output_size,
         first_width=net.first_width,
@@ -122,6 +105,11 @@ def three_layer_hessian(setting: Setting) -> Bound:
     )
     named = {**_named(run, output_size, second_moment), "P": second_moment * net.middle_moment}
     return setting.bound(_THREE_LAYERS, curve, form, named)
+
+
+def _hessian_form(setting: Setting, kind: str, matches: bool) -> list[Hypothesis]:
+    network = setting.fact(f"The model is a {kind} network", matches)
+    return [network, setting.one_output(), known_loss(setting)]
 
 
 def _output_size(run: Run[Any]) -> Floats:
@@ -179,13 +167,12 @@ def _both_layers_bounds(setting: Setting) -> list[Bound]:
     curve, in_region, named = comparison.best(min(steady.holds_through, own_step.holds_through))
 
     population = smoothness(net, run.loss, setting.population, setting.horizons)
-    gap = uniform_gap(
-        Premises(run.step_sizes, population), setting.n, setting.in_expectation()
-    ).curve
+    expectation = setting.in_expectation()
+    gap = uniform_gap(Premises(run.step_sizes, population), setting.n, expectation).curve
     bounded = [setting.bounded_inputs]
     if not math.isfinite(run.loss.suprema[0]):
         bounded.append(setting.bounded_targets)
-    averaged = [setting.in_expectation(), setting.one_run_estimates("bound on the training risk")]
+    averaged = [expectation, setting.one_run_estimates("bound on the training risk")]
     shared = [*form, steady, in_region]
     return [
         setting.bound(
@@ -206,7 +193,6 @@ class _Comparison:
     def __init__(self, setting: Setting) -> None:
         self._setting, self._run = setting, setting.run
         self._net: TwoLayerNet = setting.run.start
-        self._step_size = float(self._run.step_sizes[0]) if self._run.steps else 0.0
         self._second_moment = top_second_moment(self._run.X)
         self._trace = float(np.square(self._run.X).sum()) / setting.n
 
@@ -256,12 +242,13 @@ class _Comparison:
         """
         run, layers, setting = self._run, self._net.layers, self._setting
         limits = region(self._net, run.loss, setting.sample, setting.horizons, holding)
-        constant = nonconvexity_constant(
+        constant = formulas.nonconvexity_constant(
             limits.max_slope, limits.max_output, layers.activation, self._second_moment, self._trace
         )
         steps, fall = np.arange(run.steps + 1.0), run.train_risk[0] - run.train_risk
+        scaled = layers.scale * constant
         with np.errstate(divide="ignore"):
-            charges = both_layers_charges(layers.scale * constant, self._step_size, steps, fall)
+            charges = formulas.both_layers_charges(scaled, setting.first_step, steps, fall)
         return charges, limits.max_output, constant
 
     def _weigh(self, label: str, point: Floats, risk: float, *, quick: bool = False) -> _Candidate:

@@ -17,12 +17,7 @@ from numpy.typing import NDArray
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
 from stablegd.models.losses import LOSSES
-from stablegd.models.smoothness import (
-    HasDerivativeBounds,
-    Smoothness,
-    Support,
-    smoothness,
-)
+from stablegd.models.smoothness import HasDerivativeBounds, Smoothness, Support, smoothness
 from stablegd.spectrum.hessian import Curvature
 from stablegd.theory.bound import (
     ROUNDING,
@@ -50,11 +45,6 @@ _DECLARE = "declare the constants of your own loss with constants=Constants(...)
 def known_loss(setting: Setting) -> Hypothesis:
     known = any(type(setting.run.loss) is type(loss) for loss in LOSSES.values())
     return setting.fact("The loss is convex and smooth", known, remedy="Use a built-in loss.")
-
-
-def constant_step(step_sizes: Floats) -> Hypothesis:
-    same = np.concatenate([[True], step_sizes == step_sizes[:1]])
-    return checked("The step size is constant", same, "", "Use one step size throughout.")
 
 
 def step_within(step_sizes: Floats, smoothness_by_step: Floats, limit: float) -> Hypothesis:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablegd.base.arrays import Floats
-from stablegd.theory.checking import Case, Family, Statement, draw_steps, squared_norms
+from stablegd.theory.checking import Case, Families, draw_steps, squared_norms
 from stablegd.theory.exact import EveryRun, Population
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.checks.problems import (
@@ -20,47 +20,20 @@ from stablegd.theory.shallow.checks.problems import (
     log_uniform,
 )
 
-_ONE_RUN = (
-    Statement(
-        "shallow_descent",
-        f"{PAPER}, Lemma 6",
-        "η·(1 − ηρ/2)·‖∇L_S(W_t)‖² ≤ L_S(W_t) − L_S(W_{t+1})",
-    ),
-    Statement(
-        "shallow_path_length",
-        f"{PAPER}, Lemma 6",
-        "‖W_T − W₀‖² ≤ ηT·(L_S(W₀) − L_S(W_T))/(1 − ηρ/2)",
-    ),
-    Statement("shallow_last_risk", f"{PAPER}, Lemma 2", "L_S(W_T) ≤ (1/T)·Σ_{j=1..T} L_S(W_j)"),
-    Statement("shallow_optimisation", f"{PAPER}, Lemma 2", "(1/T)·Σ_{j=1..T} L_S(W_j) ≤ Δ"),
-    Statement("shallow_summed_risk", f"{PAPER}, Lemma 2", "Σ_{j<T} L_S(W_j) ≤ 2T·Δ"),
-)
-_TWO_RUNS = (
-    Statement(
-        "shallow_cocoercivity",
-        f"{PAPER}, Lemma 5",
-        "2η·(1 − ηρ/2)·‖g‖² − ⟨D, g⟩ ≤ κ·‖D − ηg‖²",
-    ),
-    Statement("shallow_expansiveness", f"{PAPER}, Lemma 5", "‖D − ηg‖² ≤ ‖D‖²/(1 − 2ηκ)"),
-    Statement(
-        "shallow_local_smoothness",
-        f"{PAPER}, Lemma 5",
-        "λmax ≤ min(ρ, G² + 2κ) on the segments that Lemmas 5 and 6 use",
-    ),
-    Statement(
-        "shallow_eigenvalue_between_runs",
-        f"{PAPER}, Lemma 7",
-        "−λmin ≤ H·(4G·√(ηT) + √2)·(√L_S(W₀) + √L_S′(W₀))",
-    ),
-)
+FAMILIES = Families(PAPER)
 
 
+@FAMILIES.add(
+    ("shallow_descent", "Lemma 6", "η·(1 − ηρ/2)·‖∇L_S(W_t)‖² ≤ L_S(W_t) − L_S(W_{t+1})"),
+    ("shallow_path_length", "Lemma 6", "‖W_T − W₀‖² ≤ ηT·(L_S(W₀) − L_S(W_T))/(1 − ηρ/2)"),
+    ("shallow_last_risk", "Lemma 2", "L_S(W_T) ≤ (1/T)·Σ_{j=1..T} L_S(W_j)"),
+    ("shallow_optimisation", "Lemma 2", "(1/T)·Σ_{j=1..T} L_S(W_j) ≤ Δ"),
+    ("shallow_summed_risk", "Lemma 2", "Σ_{j<T} L_S(W_j) ≤ 2T·Δ"),
+)
 def _draw_one_run(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Check every sample of a small population at once. The width is not restricted."""
-    problem, steps = (
-        draw_problem(generator, int(generator.integers(2, 5))),
-        draw_steps(generator, long),
-    )
+    problem = draw_problem(generator, int(generator.integers(2, 5)))
+    steps = draw_steps(generator, long)
     constants, n = problem.constants, int(generator.integers(1, 7))
     step_size = draw_step_size(generator, constants.largest_step)
     runs = problem.every_run(n, step_size, steps)
@@ -86,6 +59,20 @@ def _draw_one_run(generator: np.random.Generator, long: bool) -> dict[str, Case]
     }
 
 
+@FAMILIES.add(
+    ("shallow_cocoercivity", "Lemma 5", "2η·(1 − ηρ/2)·‖g‖² − ⟨D, g⟩ ≤ κ·‖D − ηg‖²"),
+    ("shallow_expansiveness", "Lemma 5", "‖D − ηg‖² ≤ ‖D‖²/(1 − 2ηκ)"),
+    (
+        "shallow_local_smoothness",
+        "Lemma 5",
+        "λmax ≤ min(ρ, G² + 2κ) on the segments that Lemmas 5 and 6 use",
+    ),
+    (
+        "shallow_eigenvalue_between_runs",
+        "Lemma 7",
+        "−λmin ≤ H·(4G·√(ηT) + √2)·(√L_S(W₀) + √L_S′(W₀))",
+    ),
+)
 def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     problem, steps = draw_problem(generator, 2), draw_steps(generator, long)
     constants, n = problem.constants, int(generator.choice([2, 3, 10, 40]))
@@ -142,41 +129,6 @@ def _draw_pair(generator: np.random.Generator, runs: EveryRun) -> list[int]:
     chosen = generator.integers(len(before))
     return [int(before[chosen]), int(after[chosen])]
 
-
-_STABILITY = (
-    Statement(
-        "shallow_stability_from_gradients",
-        f"{PAPER}, Lemma 4",
-        "stab_T ≤ 4e·(η²T/n²)·(1 − 2ηκ)^−(T−1)·M_T",
-    ),
-    Statement("shallow_summed_gradients", f"{PAPER}, Lemma 4", "M_T ≤ 2G²·Σ_T"),
-    Statement(
-        "shallow_stability", f"{PAPER}, Lemma 4", "stab_T ≤ 8e·G²·(η²T/n²)·(1 − 2ηκ)^−(T−1)·Σ_T"
-    ),
-)
-_ANY_STEP = (
-    Statement(
-        "shallow_gap_from_stability", f"{PAPER}, Lemma 3", "gap_T ≤ G·√(2P·E L_S(W_T)) + ½G²P"
-    ),
-)
-_WIDE = (
-    Statement("shallow_gap", f"{PAPER}, Theorem 1", "gap_T ≤ A·Σ_T/T"),
-    Statement("shallow_gap_from_start", f"{PAPER}, Corollary 1", "gap_T ≤ A·E L_S(W₀)"),
-    Statement("shallow_gap_before_training", f"{PAPER}, Corollary 1", "gap_T ≤ A·C0"),
-    Statement("shallow_true_risk", f"{PAPER}, Corollary 2", "E L(W_T) ≤ (1 + 2A)·E Δ"),
-    Statement(
-        "shallow_true_risk_constant",
-        f"{PAPER}, Corollary 2",
-        "E L(W_T) ≤ (1 + C·(ηT/n)·(1 + ηT/n))·E Δ",
-    ),
-)
-_TEACHER = (
-    Statement(
-        "shallow_excess_risk",
-        f"{PAPER}, consistency of early stopping",
-        "E L(W_T) − σ²/2 ≤ A·σ² + (1 + 2A)·2R²/(3ηT)",
-    ),
-)
 
 # The most rows for a population of so many points, which keeps the samples to a few hundred.
 _MOST_ROWS = {2: 400, 3: 24, 4: 10}
@@ -235,6 +187,23 @@ def _wide_step(generator: np.random.Generator, problem: ShallowProblem, steps: i
     )
 
 
+@FAMILIES.add(("shallow_gap_from_stability", "Lemma 3", "gap_T ≤ G·√(2P·E L_S(W_T)) + ½G²P"))
+def _draw_any_step(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Lemma 3 needs no step condition, so some steps are several times the limit."""
+    (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
+    constants = problem.constants
+    step_size = constants.largest_step * log_uniform(generator, 0.01, 6)
+    exact = Expectations.of(problem, problem.every_run(n, step_size, steps))
+    bound = formulas.gap_from_stability(constants, exact.spectral_stability, exact.train_risk)
+    slack = 1e-11 * exact.train_risk.max()
+    return {"shallow_gap_from_stability": Case(exact.gap, bound, steps, slack)}
+
+
+@FAMILIES.add(
+    ("shallow_stability_from_gradients", "Lemma 4", "stab_T ≤ 4e·(η²T/n²)·(1 − 2ηκ)^−(T−1)·M_T"),
+    ("shallow_summed_gradients", "Lemma 4", "M_T ≤ 2G²·Σ_T"),
+    ("shallow_stability", "Lemma 4", "stab_T ≤ 8e·G²·(η²T/n²)·(1 − 2ηκ)^−(T−1)·Σ_T"),
+)
 def _draw_stability(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
     constants = problem.constants
@@ -256,17 +225,13 @@ def _draw_stability(generator: np.random.Generator, long: bool) -> dict[str, Cas
     }
 
 
-def _draw_any_step(generator: np.random.Generator, long: bool) -> dict[str, Case]:
-    """Lemma 3 needs no step condition, so some steps are several times the limit."""
-    (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
-    constants = problem.constants
-    step_size = constants.largest_step * log_uniform(generator, 0.01, 6)
-    exact = Expectations.of(problem, problem.every_run(n, step_size, steps))
-    bound = formulas.gap_from_stability(constants, exact.spectral_stability, exact.train_risk)
-    slack = 1e-11 * exact.train_risk.max()
-    return {"shallow_gap_from_stability": Case(exact.gap, bound, steps, slack)}
-
-
+@FAMILIES.add(
+    ("shallow_gap", "Theorem 1", "gap_T ≤ A·Σ_T/T"),
+    ("shallow_gap_from_start", "Corollary 1", "gap_T ≤ A·E L_S(W₀)"),
+    ("shallow_gap_before_training", "Corollary 1", "gap_T ≤ A·C0"),
+    ("shallow_true_risk", "Corollary 2", "E L(W_T) ≤ (1 + 2A)·E Δ"),
+    ("shallow_true_risk_constant", "Corollary 2", "E L(W_T) ≤ (1 + C·(ηT/n)·(1 + ηT/n))·E Δ"),
+)
 def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
     constants, step_size = problem.constants, _wide_step(generator, problem, steps)
@@ -289,6 +254,13 @@ def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     return {name: Case(*pair, steps, 1e-11 * constants.start_loss) for name, pair in sides.items()}
 
 
+@FAMILIES.add(
+    (
+        "shallow_excess_risk",
+        "consistency of early stopping",
+        "E L(W_T) − σ²/2 ≤ A·σ² + (1 + 2A)·2R²/(3ηT)",
+    )
+)
 def _draw_teacher(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Give each input the teacher's value plus or minus σ, with equal chances."""
     places, steps = int(generator.choice([1, 1, 2])), draw_steps(generator, long)
@@ -311,13 +283,3 @@ def _draw_teacher(generator: np.random.Generator, long: bool) -> dict[str, Case]
     horizons = step_size * np.arange(1.0, steps + 1)
     bound = formulas.excess_risk(problem.constants, n, horizons, distance, noise**2)
     return {"shallow_excess_risk": Case(excess, bound, steps, 1e-10 * problem.constants.start_loss)}
-
-
-FAMILIES = (
-    Family(_ONE_RUN, _draw_one_run),
-    Family(_TWO_RUNS, _draw_two_runs),
-    Family(_ANY_STEP, _draw_any_step),
-    Family(_STABILITY, _draw_stability),
-    Family(_WIDE, _draw_wide),
-    Family(_TEACHER, _draw_teacher),
-)

@@ -14,14 +14,15 @@ from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.limit import limit_kernel
-from stablegd.theory.checking import Case, Family, Statement
+from stablegd.theory.checking import Case, Families
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.formulas import FAILURE_PROBABILITY
 from stablegd.theory.shallow.linearisation import interpolant
 
+FAMILIES = Families(PAPER)
+
 _BOUNDED = [name for name, phi in ACTIVATIONS.items() if math.isfinite(phi.max_value)]
 _MOST_DRAWS = 20_000
-_THEOREM = f"{PAPER}, Theorem 2"
 
 
 def _rows(generator: np.random.Generator, n: int, d: int, norm: float) -> Floats:
@@ -59,25 +60,12 @@ def _objective(
     return strengths, np.mean((change - residuals) ** 2) / 2 + strengths * (move @ move) / 2
 
 
-def _draw_limit(generator: np.random.Generator, long: bool) -> dict[str, Case]:
-    """Average the kernel over a fine grid of weights in the plane, by the trapezoid rule."""
-    scale = generator.uniform(0.5, 2)
-    inputs = _rows(generator, 3, 2, generator.uniform(0.1, 2.5) / scale)
-    axis = np.arange(-8, 8.01, 0.1)
-    weights = np.stack(np.meshgrid(axis, axis)).reshape(2, -1)
-    shares = np.exp(-np.sum(weights**2, axis=0) / 2)
-    cases = {}
-    for name, activations in (
-        ("limit_kernel_closed_form", ["erf", "gelu"]),
-        ("limit_kernel_quadrature", ["tanh", "sigmoid", "softplus"]),
-    ):
-        activation = str(generator.choice(activations))
-        slopes = ACTIVATIONS[activation].first(scale * inputs @ weights)
-        mean = inputs @ inputs.T * ((slopes * shares) @ slopes.T) / shares.sum()
-        cases[name] = Case.equal(mean, limit_kernel(inputs, activation, weight_scale=scale).matrix)
-    return cases
-
-
+@FAMILIES.add(
+    ("kernel_concentration", "Proposition 1", "‖K̂ − K‖op ≤ γ = G²·√(ln(2n/δ)/(2m′))"),
+    ("start_predictions", "Theorem 2", "max|ŷ₀| ≤ h = B0·√(2·ln(2n/δ))"),
+    ("distance_from_targets", "Theorem 2", "√Q ≤ √(yᵀ(nK)⁻¹y) + h/√λ"),
+    failure_probability=FAILURE_PROBABILITY,
+)
 def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Long rows saturate the neurons, which makes Hoeffding's inequality as tight as it gets."""
     n, draws = int(generator.integers(1, 6)), int(generator.integers(8, 400))
@@ -104,6 +92,10 @@ def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     }
 
 
+@FAMILIES.add(
+    ("interpolant_distance", "Theorem 2", "min ‖D‖² with JD = r is Q̂ = rᵀ(nK̂)⁻¹r"),
+    ("oracle_by_empirical_kernel", "Theorem 2", "Δ ≤ ½(1/(ηT) + κ_S)·Q̂ + H²Q̂²/8"),
+)
 def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     n, d = int(generator.integers(1, 9)), int(generator.integers(1, 5))
     inputs = _rows(generator, n, d, generator.uniform(0.2, 5))
@@ -127,6 +119,12 @@ def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Cas
     }
 
 
+@FAMILIES.add(
+    ("kernel_width_suffices", "Theorem 2", "γ ≤ λ/2 if m′ ≥ 2G⁴·ln(2n/δ)/λ²"),
+    ("kernel_ratio", "Theorem 2", "K ⪯ K̂/(1 − γ/λ)"),
+    ("distance_by_limit_kernel", "Theorem 2", "Q̂ ≤ Q/(1 − γ/λ)"),
+    ("oracle_by_limit_kernel", "Theorem 2", "Δ ≤ (1/(ηT) + κ_S)·Q + H²Q²/2"),
+)
 def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Take the least width that the theorem allows, and a start that meets Proposition 1."""
     n = int(generator.integers(1, 5))
@@ -162,56 +160,28 @@ def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     }
 
 
-FAMILIES: tuple[Family, ...] = (
-    Family(
-        (
-            Statement(
-                "kernel_concentration",
-                f"{PAPER}, Proposition 1",
-                "‖K̂ − K‖op ≤ γ = G²·√(ln(2n/δ)/(2m′))",
-                FAILURE_PROBABILITY,
-            ),
-            Statement(
-                "start_predictions",
-                _THEOREM,
-                "max|ŷ₀| ≤ h = B0·√(2·ln(2n/δ))",
-                FAILURE_PROBABILITY,
-            ),
-            Statement(
-                "distance_from_targets", _THEOREM, "√Q ≤ √(yᵀ(nK)⁻¹y) + h/√λ", FAILURE_PROBABILITY
-            ),
-        ),
-        _draw_start,
-    ),
-    Family(
-        (
-            Statement("interpolant_distance", _THEOREM, "min ‖D‖² with JD = r is Q̂ = rᵀ(nK̂)⁻¹r"),
-            Statement("oracle_by_empirical_kernel", _THEOREM, "Δ ≤ ½(1/(ηT) + κ_S)·Q̂ + H²Q̂²/8"),
-        ),
-        _draw_empirical,
-    ),
-    Family(
-        (
-            Statement("kernel_width_suffices", _THEOREM, "γ ≤ λ/2 if m′ ≥ 2G⁴·ln(2n/δ)/λ²"),
-            Statement("kernel_ratio", _THEOREM, "K ⪯ K̂/(1 − γ/λ)"),
-            Statement("distance_by_limit_kernel", _THEOREM, "Q̂ ≤ Q/(1 − γ/λ)"),
-            Statement("oracle_by_limit_kernel", _THEOREM, "Δ ≤ (1/(ηT) + κ_S)·Q + H²Q²/2"),
-        ),
-        _draw_wide,
-    ),
-    Family(
-        (
-            Statement(
-                "limit_kernel_closed_form",
-                f"{_THEOREM}, the limit kernel",
-                "nK = E[JJᵀ], for erf and GELU",
-            ),
-            Statement(
-                "limit_kernel_quadrature",
-                f"{_THEOREM}, the limit kernel",
-                "nK = E[JJᵀ], for tanh, the sigmoid and softplus",
-            ),
-        ),
-        _draw_limit,
+@FAMILIES.add(
+    ("limit_kernel_closed_form", "Theorem 2, the limit kernel", "nK = E[JJᵀ], for erf and GELU"),
+    (
+        "limit_kernel_quadrature",
+        "Theorem 2, the limit kernel",
+        "nK = E[JJᵀ], for tanh, the sigmoid and softplus",
     ),
 )
+def _draw_limit(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Average the kernel over a fine grid of weights in the plane, by the trapezoid rule."""
+    scale = generator.uniform(0.5, 2)
+    inputs = _rows(generator, 3, 2, generator.uniform(0.1, 2.5) / scale)
+    axis = np.arange(-8, 8.01, 0.1)
+    weights = np.stack(np.meshgrid(axis, axis)).reshape(2, -1)
+    shares = np.exp(-np.sum(weights**2, axis=0) / 2)
+    cases = {}
+    for name, activations in (
+        ("limit_kernel_closed_form", ["erf", "gelu"]),
+        ("limit_kernel_quadrature", ["tanh", "sigmoid", "softplus"]),
+    ):
+        activation = str(generator.choice(activations))
+        slopes = ACTIVATIONS[activation].first(scale * inputs @ weights)
+        mean = inputs @ inputs.T * ((slopes * shares) @ slopes.T) / shares.sum()
+        cases[name] = Case.equal(mean, limit_kernel(inputs, activation, weight_scale=scale).matrix)
+    return cases

@@ -11,28 +11,15 @@ from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.checking import Case, Family, Statement, draw_steps
+from stablegd.theory.checking import Case, Families, draw_steps
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.checks.problems import draw_problem, log_uniform
 from stablegd.theory.shallow.linearisation import linearise
 
+FAMILIES = Families(PAPER)
+
 _SUPREMA = ("activation_value", "activation_slope", "activation_bend", "activation_third")
 _GRID = np.linspace(-3, 3, 601)
-
-
-def _draw_activation(generator: np.random.Generator, long: bool) -> dict[str, Case]:
-    """Differentiate a polynomial fit of φ alone, so that the coded derivatives play no part."""
-    phi = ACTIVATIONS[generator.choice(list(ACTIVATIONS))]
-    # Half of the windows lie near 0, where the derivatives peak, and the rest reach the tails.
-    centre = generator.uniform(-1, 1) * generator.choice([1.0, 8.0])
-    fit = Chebyshev.interpolate(phi.value, 48, domain=[centre - 2, centre + 2])
-    grid = np.linspace(centre - 1.5, centre + 1.5, 1001)
-    suprema = (phi.max_value, phi.max_first, phi.max_second, phi.max_third)
-    return {
-        name: Case(np.abs(fit.deriv(order)(grid)).max(), supremum, slack=1e-8)
-        for order, (name, supremum) in enumerate(zip(_SUPREMA, suprema, strict=True))
-        if np.isfinite(supremum)
-    }
 
 
 def _draw_pair(generator: np.random.Generator) -> tuple[TwoLayerNet, Floats, Floats]:
@@ -53,6 +40,19 @@ def _draw_pair(generator: np.random.Generator) -> tuple[TwoLayerNet, Floats, Flo
     return TwoLayerNet(hidden, signs, activation), move, norm * direction[None]
 
 
+@FAMILIES.add(
+    ("model_curvature", "Equation 12", "‖∇²f‖op ≤ H"),
+    ("model_lipschitz", "Equation 15", "|f_W − f_V| ≤ G·‖W − V‖"),
+    ("model_lipschitz_spectral", "Equation 15", "|f_W − f_V| ≤ G·‖W − V‖op"),
+    ("gradient_by_loss", "Equation 15", "‖∇ℓ‖² ≤ 2G²·ℓ"),
+    ("remainder_identity", "Lemma 8", "e(x) = Σ_k u_k·⟨x, D_k⟩²·∫₀¹(1 − τ)·φ″(⟨x, V_k + τD_k⟩)dτ"),
+    ("remainder_bound", "Lemma 8", "|e(x)| ≤ B2·‖x‖²·‖D‖op²/(2√m)"),
+    (
+        "remainder_bound_both_layers",
+        "Lemma 8, extended",
+        "|e(x)| ≤ B2·‖x‖²·‖D‖op²/(2√m) + B1·‖x‖·‖D‖op·‖δu‖",
+    ),
+)
 def _draw_network(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     net, move, x = _draw_pair(generator)
     y = generator.uniform(-2, 2, (1, 1))
@@ -92,30 +92,41 @@ def _draw_network(generator: np.random.Generator, long: bool) -> dict[str, Case]
     }
 
 
-_CURVATURE = (
-    Statement("shallow_largest_eigenvalue", f"{PAPER}, Lemma 1", "λmax ≤ min(ρ, G² + H·√(2·L_S))"),
-    Statement("shallow_smallest_eigenvalue", f"{PAPER}, Lemma 1", "−λmin ≤ H·√(2·L_S)"),
-    Statement(
+@FAMILIES.add(
+    ("activation_value", "Assumption 1", "|φ| ≤ B0"),
+    ("activation_slope", "Assumption 1", "|φ′| ≤ B1"),
+    ("activation_bend", "Assumption 1", "|φ″| ≤ B2"),
+    ("activation_third", "Assumption 1", "|φ‴| ≤ B3"),
+)
+def _draw_activation(generator: np.random.Generator, long: bool) -> dict[str, Case]:
+    """Differentiate a polynomial fit of φ alone, so that the coded derivatives play no part."""
+    phi = ACTIVATIONS[generator.choice(list(ACTIVATIONS))]
+    # Half of the windows lie near 0, where the derivatives peak, and the rest reach the tails.
+    centre = generator.uniform(-1, 1) * generator.choice([1.0, 8.0])
+    fit = Chebyshev.interpolate(phi.value, 48, domain=[centre - 2, centre + 2])
+    grid = np.linspace(centre - 1.5, centre + 1.5, 1001)
+    suprema = (phi.max_value, phi.max_first, phi.max_second, phi.max_third)
+    return {
+        name: Case(np.abs(fit.deriv(order)(grid)).max(), supremum, slack=1e-8)
+        for order, (name, supremum) in enumerate(zip(_SUPREMA, suprema, strict=True))
+        if np.isfinite(supremum)
+    }
+
+
+@FAMILIES.add(
+    ("shallow_largest_eigenvalue", "Lemma 1", "λmax ≤ min(ρ, G² + H·√(2·L_S))"),
+    ("shallow_smallest_eigenvalue", "Lemma 1", "−λmin ≤ H·√(2·L_S)"),
+    (
         "shallow_segment_eigenvalue",
-        f"{PAPER}, Lemma 1",
+        "Lemma 1",
         "−λmin ≤ H·(√(2·L_S(V)) + G·‖W − V‖) between V and W",
     ),
-    Statement(
+    (
         "shallow_almost_convexity",
-        f"{PAPER}, Equation 17",
+        "Equation 17",
         "L_S(V) + ⟨∇L_S(V), W − V⟩ − L_S(W) ≤ ½H·√(2·L_S(V))·‖W − V‖²",
     ),
 )
-_WIDTH = (
-    Statement(
-        "shallow_width", f"{PAPER}, the width condition", "3ηTκ ≤ 1 if m ≥ 18·(ηT)²·Cx⁴·B2²·C0"
-    ),
-    Statement(
-        "shallow_width_growth", f"{PAPER}, the width condition", "(1 − 2ηκ)^−T ≤ e² at that width"
-    ),
-)
-
-
 def _draw_curvature(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     problem = draw_problem(generator, int(generator.integers(1, 5)))
     constants, shares = problem.constants, problem.population.probabilities
@@ -147,6 +158,10 @@ def _draw_curvature(generator: np.random.Generator, long: bool) -> dict[str, Cas
     }
 
 
+@FAMILIES.add(
+    ("shallow_width", "the width condition", "3ηTκ ≤ 1 if m ≥ 18·(ηT)²·Cx⁴·B2²·C0"),
+    ("shallow_width_growth", "the width condition", "(1 − 2ηκ)^−T ≤ e² at that width"),
+)
 def _draw_width(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Ask the formula for a width, and recompute κ from its definition at that width."""
     problem, steps = draw_problem(generator, 2), draw_steps(generator, long, most=1000)
@@ -161,38 +176,3 @@ def _draw_width(generator: np.random.Generator, long: bool) -> dict[str, Case]:
         "shallow_width": Case(3 * step_size * steps * kappa, 1.0, steps),
         "shallow_width_growth": Case(growth, math.e**2, steps),
     }
-
-
-FAMILIES = (
-    Family(
-        (
-            Statement("model_curvature", f"{PAPER}, Equation 12", "‖∇²f‖op ≤ H"),
-            Statement("model_lipschitz", f"{PAPER}, Equation 15", "|f_W − f_V| ≤ G·‖W − V‖"),
-            Statement(
-                "model_lipschitz_spectral", f"{PAPER}, Equation 15", "|f_W − f_V| ≤ G·‖W − V‖op"
-            ),
-            Statement("gradient_by_loss", f"{PAPER}, Equation 15", "‖∇ℓ‖² ≤ 2G²·ℓ"),
-            Statement(
-                "remainder_identity",
-                f"{PAPER}, Lemma 8",
-                "e(x) = Σ_k u_k·⟨x, D_k⟩²·∫₀¹(1 − τ)·φ″(⟨x, V_k + τD_k⟩)dτ",
-            ),
-            Statement("remainder_bound", f"{PAPER}, Lemma 8", "|e(x)| ≤ B2·‖x‖²·‖D‖op²/(2√m)"),
-            Statement(
-                "remainder_bound_both_layers",
-                f"{PAPER}, Lemma 8, extended",
-                "|e(x)| ≤ B2·‖x‖²·‖D‖op²/(2√m) + B1·‖x‖·‖D‖op·‖δu‖",
-            ),
-        ),
-        _draw_network,
-    ),
-    Family(
-        tuple(
-            Statement(name, f"{PAPER}, Assumption 1", f"|φ{primes}| ≤ B{order}")
-            for order, (name, primes) in enumerate(zip(_SUPREMA, ("", "′", "″", "‴"), strict=True))
-        ),
-        _draw_activation,
-    ),
-    Family(_CURVATURE, _draw_curvature),
-    Family(_WIDTH, _draw_width),
-)

@@ -12,24 +12,10 @@ from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.checking import Counterexample
 from stablegd.theory.exact import Population
 from stablegd.theory.weak import PAPER, formulas
-from stablegd.theory.weak.checks.networks import (
-    SECTION_A2,
-    THEOREM_4,
-    Form,
-    charged,
-    measured_ratio,
-)
-from stablegd.theory.weak.checks.problems import (
-    Task,
-    waves,
-)
-from stablegd.theory.weak.complexity import (
-    SparseExample,
-)
-from stablegd.theory.weak.formulas import (
-    both_layers_charges,
-    regularised_charges,
-)
+from stablegd.theory.weak.checks.networks import Form, charged, measured_ratio
+from stablegd.theory.weak.checks.problems import Task, waves
+from stablegd.theory.weak.complexity import SparseExample
+from stablegd.theory.weak.formulas import both_layers_charges, regularised_charges
 from stablegd.training.train import train
 
 _STEP, _STEPS, _START = 0.5, 6, 0.05
@@ -117,7 +103,7 @@ def unlimited_step() -> Counterexample:
         return float(end - least), float(charged(form, task, best, *run)[0])
 
     return Counterexample(
-        THEOREM_4,
+        f"{PAPER}, Theorem 4",
         "One sigmoid neuron from zero, the row x = 0, y = 1, the pseudo-Huber loss and one step of "
         "40. The corrected form needs ηβ ≤ 1, and is shown at its largest step, 1",
         printed=sides(regularised_charges, 40.0),
@@ -132,7 +118,7 @@ def sparse_hidden_norm() -> Counterexample:
     ratio = measured_ratio(example, trace=1.0, horizon=1.0)
     printed = 1 / (a1 * math.sqrt(s)) + 1 / (a2 * math.sqrt(d)) + 1 / math.sqrt(d)
     return Counterexample(
-        f"{SECTION_A2}, the sparse example's ratio",
+        f"{PAPER}, Section A.2, the sparse example's ratio",
         "d = 9, s = 16, M = 144, a1 = 1, a2 = 10 and ηt = Tr S = 1",
         printed=(ratio, printed),
         # The corrected form is an identity, so rounding must not decide it.
@@ -145,7 +131,7 @@ def sparse_short_run() -> Counterexample:
     example = SparseExample(9, 16, 1.0, 1.0, 144)
     ratio = measured_ratio(example, trace=9.0, horizon=1 / 9)
     return Counterexample(
-        f"{SECTION_A2}, the sparse example's condition",
+        f"{PAPER}, Section A.2, the sparse example's condition",
         "d = 9, s = 16, M = 144, a1 = a2 = 1, Tr S = 9 and ηt = 1/9. The corrected condition "
         "needs Tr S ≤ 1, and is shown at Tr S = 1",
         printed=(ratio, 1.0),

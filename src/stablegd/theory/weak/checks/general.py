@@ -14,7 +14,7 @@ from stablegd.base.arrays import Floats
 from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.losses import LogCosh, Logistic, PseudoHuber, Squared
 from stablegd.models.smoothness import Smoothness, smoothness
-from stablegd.theory.checking import Case, Family, Statement, draw_steps, squared_norms
+from stablegd.theory.checking import Case, Families, draw_steps, squared_norms
 from stablegd.theory.exact import EveryRun
 from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.checks.problems import (
@@ -28,11 +28,13 @@ from stablegd.theory.weak.checks.problems import (
 )
 from stablegd.theory.weak.formulas import region, risk_support
 
-_SMOOTH = f"{PAPER}, Assumption 1"
-_WEAKLY_CONVEX = f"{PAPER}, Assumption 3"
-_REGION = f"{PAPER}, Theorem 4, the set W"
+FAMILIES = Families(PAPER)
 
 
+@FAMILIES.add(
+    ("activation_suprema", "Assumption 1", "|φ|, |φ′|, |φ″|, |φ‴| ≤ B0, B1, B2, B3"),
+    ("loss_suprema", "Assumption 1", "|g′|, |g″|, |g‴| ≤ G1, G2, G3"),
+)
 def _draw_suprema(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     phi = ACTIVATIONS[str(generator.choice(list(ACTIVATIONS)))]
     scale = generator.uniform(0.3, 2)
@@ -59,14 +61,16 @@ def _draw_run(generator: np.random.Generator, task: Task, steps: int) -> tuple[F
     return task.descend(step_size, steps), step_size * np.arange(steps + 1)
 
 
-def _edge_point(generator: np.random.Generator, task: Task, horizon: float) -> Floats:
-    """Draw a point that goes as far in W as it can, where no run need go."""
-    limits, start = region(task.net, task.loss, task.support, np.array([horizon])), task.net
+def _with_edge_point(
+    generator: np.random.Generator, task: Task, points: Floats, horizons: Floats
+) -> tuple[Floats, Floats]:
+    """Append a point that goes as far in W as it can, where no run need go."""
+    limits, start = region(task.net, task.loss, task.support, horizons[-1:]), task.net
     move = generator.standard_normal(start.parameters.size)
     point = start.parameters + move * min(limits.radius[0] / np.linalg.norm(move), 2.0)
     outputs = slice(start.hidden.size, None)
     point[outputs] = np.clip(point[outputs], -limits.max_output[0], limits.max_output[0])
-    return np.asarray(point)
+    return np.vstack([points, point]), np.append(horizons, horizons[-1])
 
 
 def _norms(matrices: Floats) -> Floats:
@@ -74,13 +78,23 @@ def _norms(matrices: Floats) -> Floats:
     return np.asarray(np.abs(np.linalg.eigvalsh(matrices)).max(axis=(1, 2)))
 
 
+@FAMILIES.add(
+    ("network_gradient", "Assumption 1", "‖∇f‖ ≤ F1"),
+    ("network_hessian", "Assumption 1", "‖∇²f‖ ≤ F2"),
+    ("network_hessian_change", "Assumption 1", "‖∇²f(w) − ∇²f(w′)‖ ≤ F3·‖w − w′‖"),
+    ("row_lipschitz", "Assumption 1", "‖∇ℓ‖ ≤ L"),
+    ("row_smoothness", "Assumption 1", "‖∇²ℓ‖ ≤ β"),
+    ("row_hessian_change", "Assumption 1", "‖∇²ℓ(w) − ∇²ℓ(w′)‖ ≤ ρ·‖w − w′‖"),
+    ("row_weak_convexity", "Assumption 3", "−λmin(∇²ℓ) ≤ ε"),
+    ("risk_smoothness", "Assumption 1", "‖∇²R‖ ≤ β, with √‖S‖ for Cx if g′ is bounded"),
+    ("risk_weak_convexity", "Assumption 3", "−λmin(∇²R) ≤ ε, with √‖S‖ for Cx if g′ is bounded"),
+)
 def _draw_constants(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     task, steps = draw_task(generator), draw_steps(generator, long, 12)
     net, loss, support = task.net, task.loss, task.support
     points, horizons = _draw_run(generator, task, steps)
     if net.trained == "first" or net.activation in BOUNDED:
-        points = np.vstack([points, _edge_point(generator, task, horizons[-1])])
-        horizons = np.append(horizons, horizons[-1])
+        points, horizons = _with_edge_point(generator, task, points, horizons)
     f = task.model(points)
     losses, moves = task.losses(f), np.linalg.norm(np.diff(points, axis=0), axis=1)
     of_rows, of_risk = np.linalg.eigvalsh(losses.hessians), losses.mean_eigenvalues
@@ -109,6 +123,7 @@ def _draw_constants(generator: np.random.Generator, long: bool) -> dict[str, Cas
     return {name: Case(left, right, steps) for name, (left, right) in sides.items()}
 
 
+@FAMILIES.add(("output_weights_stay", "Theorem 4, the set W", "‖v_t‖∞ − ‖v₀‖∞ ≤ L_v − ‖v₀‖∞"))
 def _draw_output_growth(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     task = draw_task(generator, activations=BOUNDED, trained=("both",))
     steps = draw_steps(generator, long)
@@ -119,12 +134,15 @@ def _draw_output_growth(generator: np.random.Generator, long: bool) -> dict[str,
     return {"output_weights_stay": Case(largest - largest[0], allowed - largest[0], steps)}
 
 
+@FAMILIES.add(
+    ("squared_loss_radius", "Assumption 1", "‖w_t − w₀‖ ≤ D = B·√(ηt)"),
+    ("squared_loss_slope", "Assumption 1", "|f − y| − B ≤ F1·D on W"),
+    ("squared_loss_negative_curvature", "Assumption 2", "−λmin(∇²R) ≤ F2·√(2R)"),
+)
 def _draw_squared(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     task = draw_task(generator, activations=BOUNDED, loss=Squared())
     steps = draw_steps(generator, long)
-    points, horizons = _draw_run(generator, task, steps)
-    points = np.vstack([points, _edge_point(generator, task, horizons[-1])])
-    horizons = np.append(horizons, horizons[-1])
+    points, horizons = _with_edge_point(generator, task, *_draw_run(generator, task, steps))
     f, limits = task.model(points), region(task.net, task.loss, task.support, horizons)
     losses, distances = task.losses(f), np.linalg.norm(points - points[0], axis=1)
     errors = np.abs(f.values - task.targets).max(axis=1)
@@ -141,28 +159,23 @@ def _draw_squared(generator: np.random.Generator, long: bool) -> dict[str, Case]
 _PAIRS = 24
 _LEFT = "2η(1 − ηβ/2)‖q‖² − ⟨q, d⟩"
 
-_ONE_STEP = (
-    Statement("pointwise_cocoercivity", f"{PAPER}, Lemma 1", f"{_LEFT} ≤ (ε_s + 2β/n)D² + ρD³/3"),
-    Statement(
+
+@FAMILIES.add(
+    ("pointwise_cocoercivity", "Lemma 1", f"{_LEFT} ≤ (ε_s + 2β/n)D² + ρD³/3"),
+    (
         "pointwise_cocoercivity_halved",
-        f"{PAPER}, Lemma 1, with half of 2β/n",
+        "Lemma 1, with half of 2β/n",
         f"{_LEFT} ≤ (ε_s + β/n)D² + ρD³/3",
     ),
-    Statement(
+    (
         "pointwise_cocoercivity_measured",
-        f"{PAPER}, Lemma 1, with the curvature at both points",
+        "Lemma 1, with the curvature at both points",
         f"{_LEFT} ≤ ½(ε(x) + ε(y))D² + ρD³/3",
     ),
-    Statement(
-        "pointwise_expansiveness",
-        f"{PAPER}, Lemma 1, sharpened",
-        "D ≤ (1 + η(ε(x) + ρ‖d‖/2))‖d‖",
-    ),
-    Statement("weakly_convex_cocoercivity", f"{PAPER}, Lemma 2", f"{_LEFT} ≤ εD²"),
-    Statement("weakly_convex_expansiveness", f"{PAPER}, Lemma 2, sharpened", "D ≤ (1 + ηε)‖d‖"),
+    ("pointwise_expansiveness", "Lemma 1, sharpened", "D ≤ (1 + η(ε(x) + ρ‖d‖/2))‖d‖"),
+    ("weakly_convex_cocoercivity", "Lemma 2", f"{_LEFT} ≤ εD²"),
+    ("weakly_convex_expansiveness", "Lemma 2, sharpened", "D ≤ (1 + ηε)‖d‖"),
 )
-
-
 def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Take d = x − y, q = ∇R(x) − ∇R(y) and D = ‖d − ηq‖, for one x and several y and η."""
     problem, n = draw_problem(generator)
@@ -180,7 +193,7 @@ def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case
     lengths = generator.choice([-1, 1], (_PAIRS, 1)) * 10 ** generator.uniform(-2, 0.3, (_PAIRS, 1))
     d = lengths * (vectors[worst, :, 0] + noise)
     y = x - d
-    q = gradients[worst] - problem.derivatives(y, shares)[0]
+    q, at_y = gradients[worst] - problem.derivatives(y, shares)[0], problem.negativity(y, shares)
 
     no_run = np.zeros(1)
     between = problem.constants(no_run, [x, *y])
@@ -198,40 +211,30 @@ def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case
     both_runs = np.maximum(at_x, problem.negativity(y, replaced))
     printed = formulas.neighbour_negativity(both_runs, wider.smoothness, n)
     local = formulas.segment_negativity(np.array(at_x), between.hessian_lipschitz, size)
-    cases = (
-        case(beta, printed, rho),
-        case(beta, (both_runs + printed) / 2, rho),
-        case(beta, (at_x + problem.negativity(y, shares)) / 2, rho),
-        # The expansions are compared above 1, so that the ratio says how tight ε is.
-        Case((moved / size - 1)[small], (formulas.expansion(eta, local) - 1)[small]),
-        case(between.smoothness[0], between.weak_convexity, 0.0),
-        Case(
-            (moved / size - 1)[small], (formulas.expansion(eta, between.weak_convexity) - 1)[small]
-        ),
-    )
-    return {statement.name: found for statement, found in zip(_ONE_STEP, cases, strict=True)}
+    # The expansions are compared above 1, so that the ratio says how tight ε is.
+    growth, epsilon = (moved / size - 1)[small], between.weak_convexity
+    return {
+        "pointwise_cocoercivity": case(beta, printed, rho),
+        "pointwise_cocoercivity_halved": case(beta, (both_runs + printed) / 2, rho),
+        "pointwise_cocoercivity_measured": case(beta, (at_x + at_y) / 2, rho),
+        "pointwise_expansiveness": Case(growth, (formulas.expansion(eta, local) - 1)[small]),
+        "weakly_convex_cocoercivity": case(between.smoothness[0], epsilon, 0.0),
+        "weakly_convex_expansiveness": Case(growth, (formulas.expansion(eta, epsilon) - 1)[small]),
+    }
 
 
-_SHARPENED = f"{PAPER}, Theorem 1, sharpened to a recursion"
 _GEN = "(2ηL²/n)·Σ_k (1 + ηε)^k"
 _EXPONENTIAL = "(2ηL²/n)·Σ_k exp(ηεk/(1 − 2ηε))"
 _POINTWISE = "(4L²/n)·Σ_j η_j·exp(Σ_{s>j} a_s)"
 
-_GAPS = (
-    Statement("gap_by_distance", f"{PAPER}, Section B.1", "|gap| ≤ L·E‖w − w′‖"),
-    Statement("pointwise_distance", _SHARPENED, "‖w − w′‖ ≤ b_T"),
-    Statement("pointwise_gap_recursion", _SHARPENED, "|gap| ≤ L·E b_T"),
-    Statement("weakly_convex_distance", f"{PAPER}, Theorem 5", f"L‖w − w′‖ ≤ {_GEN}"),
-    Statement("weakly_convex_gap", f"{PAPER}, Theorem 5", f"|gap| ≤ {_GEN}"),
-)
-_PRINTED_GAPS = (
-    Statement("pointwise_gap", f"{PAPER}, Theorem 1", f"|gap| ≤ {_POINTWISE}"),
-    Statement("pointwise_recursion_is_smaller", _SHARPENED, f"L·b_T ≤ {_POINTWISE}"),
-    Statement("exponential_gap", f"{PAPER}, Theorem 5, as printed", f"|gap| ≤ {_EXPONENTIAL}"),
-    Statement("weakly_convex_gap_is_smaller", f"{PAPER}, Theorem 5", f"{_GEN} ≤ {_EXPONENTIAL}"),
-)
 
-
+@FAMILIES.add(
+    ("gap_by_distance", "Section B.1", "|gap| ≤ L·E‖w − w′‖"),
+    ("pointwise_distance", "Theorem 1, sharpened to a recursion", "‖w − w′‖ ≤ b_T"),
+    ("pointwise_gap_recursion", "Theorem 1, sharpened to a recursion", "|gap| ≤ L·E b_T"),
+    ("weakly_convex_distance", "Theorem 5", f"L‖w − w′‖ ≤ {_GEN}"),
+    ("weakly_convex_gap", "Theorem 5", f"|gap| ≤ {_GEN}"),
+)
 def _draw_gaps(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
     sizes = np.full(steps, problem.largest_step(steps, 2 * draw_fraction(generator)))
@@ -243,16 +246,26 @@ def _draw_gaps(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     gap, lipschitz = _gap(runs), constants.lipschitz[0]
     local = _recursion(constants, sizes, n, _negativity(problem, runs))
     uniform = formulas.distance_by_weak_convexity(constants, sizes, n, np.array([steps]))
-    sides = (
-        (gap, lipschitz * (chances @ apart)),
-        (apart, local[before]),
-        (gap, lipschitz * runs.expected(local)),
-        (apart, uniform),
-        (gap, lipschitz * uniform),
-    )
-    return {s.name: Case(*pair, steps, 1e-12) for s, pair in zip(_GAPS, sides, strict=True)}
+    sides = {
+        "gap_by_distance": (gap, lipschitz * (chances @ apart)),
+        "pointwise_distance": (apart, local[before]),
+        "pointwise_gap_recursion": (gap, lipschitz * runs.expected(local)),
+        "weakly_convex_distance": (apart, uniform),
+        "weakly_convex_gap": (gap, lipschitz * uniform),
+    }
+    return {name: Case(*pair, steps, 1e-12) for name, pair in sides.items()}
 
 
+@FAMILIES.add(
+    ("pointwise_gap", "Theorem 1", f"|gap| ≤ {_POINTWISE}"),
+    (
+        "pointwise_recursion_is_smaller",
+        "Theorem 1, sharpened to a recursion",
+        f"L·b_T ≤ {_POINTWISE}",
+    ),
+    ("exponential_gap", "Theorem 5, as printed", f"|gap| ≤ {_EXPONENTIAL}"),
+    ("weakly_convex_gap_is_smaller", "Theorem 5", f"{_GEN} ≤ {_EXPONENTIAL}"),
+)
 def _draw_printed_gaps(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Shrink the step until the printed conditions hold."""
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
@@ -298,32 +311,17 @@ def _recursion(constants: Smoothness, sizes: Floats, n: int, negativity: Floats)
     return formulas.distance_by_pointwise_curvature(each, sizes, n, ends, negativity)
 
 
-_SECOND_CLAIM = f"{PAPER}, Lemmas 3 and 4, the second claim"
 _LEMMA_4 = "‖u − w₀‖²/(2ηT) + Σ_{s<T} G(u − w_s)/(2T)"
 _THEOREM_2 = "(1/(2ηT) + ε)‖u − w₀‖² + εη(T − 1)(R_0 − R_T)"
 
-_PATH = Statement("weakly_convex_path", _SECOND_CLAIM, "‖w_T − w₀‖² ≤ ηT(R_0 − R_T)/(1 − ηβ/2)")
-_RISKS = (
-    Statement("path_at_small_step", _SECOND_CLAIM, "‖w_s − w₀‖² ≤ 2ηs(R_0 − R_T), for s ≤ T"),
-    Statement(
-        "weakly_convex_optimisation", f"{PAPER}, Lemma 3", f"R̄ − R(u) ≤ {_LEMMA_4}, G = ε‖·‖²"
-    ),
-    Statement("generalised_training_risk", f"{PAPER}, Lemma 4", f"R̄ − R(u) ≤ {_LEMMA_4}"),
-    Statement(
-        "generalised_expected_risk", f"{PAPER}, Proposition 1", f"E R̄ − r(u) ≤ E[{_LEMMA_4}]"
-    ),
-    Statement("weakly_convex_training_risk", f"{PAPER}, Theorem 2", f"R̄ − R(u) ≤ {_THEOREM_2}"),
-    Statement(
-        "weakly_convex_true_risk", f"{PAPER}, Theorem 2", f"E r(w_I) − r(u) ≤ gap + E[{_THEOREM_2}]"
-    ),
-)
-_PRINTED_RISK = Statement(
-    "weakly_convex_excess_risk",
-    f"{PAPER}, Theorem 2, as printed",
-    "E r(w_I) − r(w*) ≤ gap + E‖ŵ − w₀‖²/(2ηT) + ε(ηT·E[R_0 − inf R] + ‖w* − w₀‖²)",
-)
 
-
+@FAMILIES.add(
+    (
+        "weakly_convex_path",
+        "Lemmas 3 and 4, the second claim",
+        "‖w_T − w₀‖² ≤ ηT(R_0 − R_T)/(1 − ηβ/2)",
+    )
+)
 def _draw_path(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
     sizes = np.full(steps, problem.largest_step(steps, 1.99 * draw_fraction(generator)))
@@ -334,9 +332,22 @@ def _draw_path(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     # The risk may rise by rounding where the gradient is zero.
     descent = np.maximum(runs.train_risk[0] - runs.train_risk[1:], 0.0)
     bound = formulas.squared_distance_from_start(horizons[:, None], descent, eta_beta[:, None])
-    return {_PATH.name: Case(squared_norms(runs.parameters[1:] - runs.parameters[0]), bound, steps)}
+    moved = squared_norms(runs.parameters[1:] - runs.parameters[0])
+    return {"weakly_convex_path": Case(moved, bound, steps)}
 
 
+@FAMILIES.add(
+    (
+        "path_at_small_step",
+        "Lemmas 3 and 4, the second claim",
+        "‖w_s − w₀‖² ≤ 2ηs(R_0 − R_T), for s ≤ T",
+    ),
+    ("weakly_convex_optimisation", "Lemma 3", f"R̄ − R(u) ≤ {_LEMMA_4}, G = ε‖·‖²"),
+    ("generalised_training_risk", "Lemma 4", f"R̄ − R(u) ≤ {_LEMMA_4}"),
+    ("generalised_expected_risk", "Proposition 1", f"E R̄ − r(u) ≤ E[{_LEMMA_4}]"),
+    ("weakly_convex_training_risk", "Theorem 2", f"R̄ − R(u) ≤ {_THEOREM_2}"),
+    ("weakly_convex_true_risk", "Theorem 2", f"E r(w_I) − r(u) ≤ gap + E[{_THEOREM_2}]"),
+)
 def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
     sizes = np.full(steps, problem.largest_step(steps, draw_fraction(generator)))
@@ -378,17 +389,25 @@ def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     short_path = formulas.squared_distance_from_start(
         np.cumsum(sizes)[:, None], descent[-1], np.ones(1)
     )
-    pairs = (
-        (squared_norms(weights[1:] - start), short_path),
-        (left, plain),
-        (left, refined),
-        (runs.expected(mean_risk) - true_risk, expected_refined),
-        (left, decoupled),
-        (_true_risk(runs) - true_risk, constants.lipschitz * apart + expected_decoupled),
+    gap = constants.lipschitz * apart
+    pairs = {
+        "path_at_small_step": (squared_norms(weights[1:] - start), short_path),
+        "weakly_convex_optimisation": (left, plain),
+        "generalised_training_risk": (left, refined),
+        "generalised_expected_risk": (runs.expected(mean_risk) - true_risk, expected_refined),
+        "weakly_convex_training_risk": (left, decoupled),
+        "weakly_convex_true_risk": (_true_risk(runs) - true_risk, gap + expected_decoupled),
+    }
+    return {name: Case(*pair, steps) for name, pair in pairs.items()}
+
+
+@FAMILIES.add(
+    (
+        "weakly_convex_excess_risk",
+        "Theorem 2, as printed",
+        "E r(w_I) − r(w*) ≤ gap + E‖ŵ − w₀‖²/(2ηT) + ε(ηT·E[R_0 − inf R] + ‖w* − w₀‖²)",
     )
-    return {s.name: Case(*pair, steps) for s, pair in zip(_RISKS, pairs, strict=True)}
-
-
+)
 def _draw_printed_risk(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Use waves in one dimension. They sum to one wave, so w*, inf R and ŵ can all be found."""
     problem, n = draw_waves(generator, 2, 1), int(generator.integers(2, 300))
@@ -412,7 +431,7 @@ def _draw_printed_risk(generator: np.random.Generator, long: bool) -> dict[str, 
         runs.expected((z / frequency) ** 2), np.array(horizon), spread
     )
     right = formulas.exponential_gap(constants, step_size, n, steps) + rest
-    return {_PRINTED_RISK.name: Case(_true_risk(runs) - (1 - abs(true)), right, steps)}
+    return {"weakly_convex_excess_risk": Case(_true_risk(runs) - (1 - abs(true)), right, steps)}
 
 
 def _seen_by_rows(problem: Problem, u: Floats) -> Floats:
@@ -431,54 +450,3 @@ def _seen_by_rows(problem: Problem, u: Floats) -> Floats:
 def _true_risk(runs: EveryRun) -> float:
     """Return E r(w_I), for I uniform on 1 to T."""
     return float(runs.expected(runs.true_risk[1:].mean(axis=0)))
-
-
-FAMILIES = (
-    Family(
-        (
-            Statement("activation_suprema", _SMOOTH, "|φ|, |φ′|, |φ″|, |φ‴| ≤ B0, B1, B2, B3"),
-            Statement("loss_suprema", _SMOOTH, "|g′|, |g″|, |g‴| ≤ G1, G2, G3"),
-        ),
-        _draw_suprema,
-    ),
-    Family(
-        (
-            Statement("network_gradient", _SMOOTH, "‖∇f‖ ≤ F1"),
-            Statement("network_hessian", _SMOOTH, "‖∇²f‖ ≤ F2"),
-            Statement("network_hessian_change", _SMOOTH, "‖∇²f(w) − ∇²f(w′)‖ ≤ F3·‖w − w′‖"),
-            Statement("row_lipschitz", _SMOOTH, "‖∇ℓ‖ ≤ L"),
-            Statement("row_smoothness", _SMOOTH, "‖∇²ℓ‖ ≤ β"),
-            Statement("row_hessian_change", _SMOOTH, "‖∇²ℓ(w) − ∇²ℓ(w′)‖ ≤ ρ·‖w − w′‖"),
-            Statement("row_weak_convexity", _WEAKLY_CONVEX, "−λmin(∇²ℓ) ≤ ε"),
-            Statement("risk_smoothness", _SMOOTH, "‖∇²R‖ ≤ β, with √‖S‖ for Cx if g′ is bounded"),
-            Statement(
-                "risk_weak_convexity",
-                _WEAKLY_CONVEX,
-                "−λmin(∇²R) ≤ ε, with √‖S‖ for Cx if g′ is bounded",
-            ),
-        ),
-        _draw_constants,
-    ),
-    Family(
-        (Statement("output_weights_stay", _REGION, "‖v_t‖∞ − ‖v₀‖∞ ≤ L_v − ‖v₀‖∞"),),
-        _draw_output_growth,
-    ),
-    Family(
-        (
-            Statement("squared_loss_radius", _SMOOTH, "‖w_t − w₀‖ ≤ D = B·√(ηt)"),
-            Statement("squared_loss_slope", _SMOOTH, "|f − y| − B ≤ F1·D on W"),
-            Statement(
-                "squared_loss_negative_curvature",
-                f"{PAPER}, Assumption 2",
-                "−λmin(∇²R) ≤ F2·√(2R)",
-            ),
-        ),
-        _draw_squared,
-    ),
-    Family(_ONE_STEP, _draw_one_step),
-    Family(_GAPS, _draw_gaps),
-    Family(_PRINTED_GAPS, _draw_printed_gaps),
-    Family((_PATH,), _draw_path),
-    Family(_RISKS, _draw_risks),
-    Family((_PRINTED_RISK,), _draw_printed_risk),
-)

@@ -15,9 +15,9 @@ from stablegd.base.arrays import Floats
 from stablegd.models.smoothness import smoothness
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.checking import Case, Family, Statement, draw_steps
+from stablegd.theory.checking import Case, Families, draw_steps
 from stablegd.theory.exact import EveryRun, Population
-from stablegd.theory.weak import PAPER
+from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.checks.problems import BOUNDED, Task, draw_task, interaction_by_force
 from stablegd.theory.weak.complexity import (
     SparseExample,
@@ -26,18 +26,11 @@ from stablegd.theory.weak.complexity import (
     singular_vector_bound,
     weighted_bound,
 )
-from stablegd.theory.weak.formulas import (
-    Charges,
-    Sizes,
-    both_layers_charges,
-    distance_by_weak_convexity,
-    nonconvexity_by_neuron,
-    nonconvexity_constant,
-    region,
-    regularised_charges,
-    three_layer_smallest_eigenvalue,
-    two_layer_smallest_eigenvalue,
-)
+from stablegd.theory.weak.formulas import Charges, Sizes, region
+
+FAMILIES = Families(PAPER)
+
+_TOP = "−λmin(∇²R) ≤ (a + √(a² + 4b²))/2"
 
 
 def _at_start(task: Task) -> tuple[Floats, Floats, Floats]:
@@ -49,7 +42,7 @@ def _at_start(task: Task) -> tuple[Floats, Floats, Floats]:
 
 def _two_layer_case(task: Task) -> Case:
     layers, (hessian, slope, output_size) = task.net.layers, _at_start(task)
-    floor = two_layer_smallest_eigenvalue(
+    floor = formulas.two_layer_smallest_eigenvalue(
         slope,
         output_size,
         scale=layers.scale,
@@ -61,6 +54,10 @@ def _two_layer_case(task: Task) -> Case:
     return Case(-np.linalg.eigvalsh(hessian)[0], -floor)
 
 
+@FAMILIES.add(
+    ("first_layer_negative_curvature", "Theorem 3", "−λmin(∇²R) ≤ a"),
+    ("both_layers_negative_curvature", "Theorem 3", _TOP),
+)
 def _draw_two_layers(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     tasks = {
         "first_layer_negative_curvature": draw_task(generator, trained=("first",), most_rows=8),
@@ -69,6 +66,7 @@ def _draw_two_layers(generator: np.random.Generator, long: bool) -> dict[str, Ca
     return {name: _two_layer_case(task) for name, task in tasks.items()}
 
 
+@FAMILIES.add(("three_layer_negative_curvature", "Theorem 6", _TOP))
 def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Factor a two-layer task's hidden weights, so that an aimed task stays aimed."""
     task = draw_task(generator, trained=("both",), most_rows=8)
@@ -85,7 +83,7 @@ def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, 
     same = TwoLayerNet(lift @ first, top.output, top.activation, top.scaling, "both")
     hessian, slope, output_size = _at_start(replace(task, net=same))
     chain = linalg.block_diag(np.kron(lift, np.eye(top.n_features)), np.eye(top.width))
-    floor = three_layer_smallest_eigenvalue(
+    floor = formulas.three_layer_smallest_eigenvalue(
         slope,
         output_size,
         first_width=first_width,
@@ -99,6 +97,14 @@ def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, 
     return {"three_layer_negative_curvature": Case(-smallest, -floor)}
 
 
+@FAMILIES.add(
+    ("nonconvexity_by_interaction", "Assumption 5 for two layers", "−uᵀ∇²R·u ≤ G_C(u)"),
+    (
+        "nonconvexity_by_neuron",
+        "Assumption 5 for two layers",
+        "−uᵀ∇²R·u ≤ a‖A‖² + 2b·Σ_j |v_j|·‖A_j‖",
+    ),
+)
 def _draw_directions(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Try the bottom eigenvector, and the same with its output part stretched or shrunk."""
     task = draw_task(generator, trained=("both",), most_rows=8)
@@ -107,9 +113,11 @@ def _draw_directions(generator: np.random.Generator, long: bool) -> dict[str, Ca
     directions = np.tile(np.linalg.eigh(hessian).eigenvectors[:, 0], (4, 1))
     directions[:, net.hidden.size :] *= np.array([[0.0], [0.2], [1.0], [5.0]])
     sizes = [complexity(net.with_parameters(direction)) for direction in directions]
-    constant = nonconvexity_constant(slope, output_size, phi, task.second_moment, task.trace)
+    constant = formulas.nonconvexity_constant(
+        slope, output_size, phi, task.second_moment, task.trace
+    )
     by_neuron = [
-        nonconvexity_by_neuron(
+        formulas.nonconvexity_by_neuron(
             float(slope),
             float(output_size),
             phi,
@@ -129,13 +137,17 @@ def _draw_directions(generator: np.random.Generator, long: bool) -> dict[str, Ca
     }
 
 
-_TOP = "−λmin(∇²R) ≤ (a + √(a² + 4b²))/2"
-_ASSUMPTION = f"{PAPER}, Assumption 5 for two layers"
-
-
-SECTION_A2 = f"{PAPER}, Section A.2"
-
-
+@FAMILIES.add(
+    ("interaction_enumerated", "Section A.2", "the enumerated value = K"),
+    ("interaction_lower", "Section A.2", "lower ≤ K"),
+    ("interaction_upper", "Section A.2", "K ≤ upper"),
+    ("interaction_upper_is_close", "Section A.2", "upper ≤ √(π/2)·K"),
+    ("interaction_upper_by_neuron", "Section A.2", "upper ≤ Σ_j |v_j|·‖A_j‖"),
+    ("interaction_by_any_weights", "Section A.2", "K ≤ √(Σp_j)·‖Diag(p)^−½·B‖"),
+    ("interaction_by_singular_vectors", "Section A.2", "K ≤ √(Σ_k λ_k²‖v ⊙ γ_k‖₁²)"),
+    ("interaction_by_norms", "Section A.2", "K ≤ ‖A‖_F·‖v‖"),
+    ("interaction_below_total_weight", "Section A.2", "m^−c·K ≤ TW"),
+)
 def _draw_interaction(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     width, d = int(generator.integers(1, 13)), int(generator.integers(1, 7))
     hidden, output = generator.standard_normal((width, d)), generator.standard_normal(width)
@@ -166,6 +178,10 @@ def measured_ratio(example: SparseExample, trace: float, horizon: float) -> floa
     return math.sqrt(trace) * size.scale * size.penalty.upper / size.total_weight
 
 
+@FAMILIES.add(
+    ("sparse_closed_forms", "Section A.2", "‖A‖², ‖v‖, K, TW and the ratio = their closed forms"),
+    ("sparse_below_total_weight", "Section A.2", "√Tr S·m^−c·H/TW ≤ 1"),
+)
 def _draw_sparse(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     d, s, spare = (int(size) for size in generator.integers((1, 1, 0), (11, 13, 4)))
     # Each condition is met with room to spare in half of the cases, and only just in the rest.
@@ -192,7 +208,8 @@ def _draw_sparse(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     return cases
 
 
-THEOREM_4 = f"{PAPER}, Theorem 4"
+_SHARP = "‖u − w₀‖²/(2ηt) + C·m^−c·(1.25J + 1.25‖A‖² + ½√J·‖v‖ + ½K)"
+_REGULARISED = "‖u − w₀‖²/(2ηt) + 3C·m^−c·ηt·Δ_t + λ·H(u − w₀)"
 
 Form = Callable[[Floats, float, Floats, Floats], Charges[Floats]]
 
@@ -209,7 +226,7 @@ def charged(
     """Return what a form of the theorem adds to R(point), given ‖S‖ and Tr S, with the exact K."""
     net = task.net
     limits = region(net, task.loss, task.support, step_size * steps, net.with_parameters(point))
-    constant = nonconvexity_constant(
+    constant = formulas.nonconvexity_constant(
         limits.max_slope, limits.max_output, net.layers.activation, *moments
     )
     hidden, output = task.weights(point - net.parameters)
@@ -221,6 +238,11 @@ def charged(
     return form(net.layers.scale * constant, step_size, steps, fall).total(sizes)
 
 
+@FAMILIES.add(
+    ("both_layers_training_risk", "Theorem 4", f"mean R_s − R(u) ≤ {_SHARP}"),
+    ("both_layers_regularised", "Theorem 4", f"mean R_s − R(u) ≤ {_REGULARISED}"),
+    ("both_layers_sharpened_is_smaller", "Theorem 4", "the sharpened form ≤ the form with λH"),
+)
 def _draw_training(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Compare with the start, the end, a later iterate, and two points off the path."""
     task = draw_task(generator, activations=BOUNDED, trained=("both",), most_rows=6)
@@ -234,7 +256,7 @@ def _draw_training(generator: np.random.Generator, long: bool) -> dict[str, Case
     run = step_size, counts, risks[0] - risks[1:], (task.second_moment, task.trace)
     sharp, regularised = (
         np.array([charged(form, task, point, *run) for point in points])
-        for form in (both_layers_charges, regularised_charges)
+        for form in (formulas.both_layers_charges, formulas.regularised_charges)
     )
     return {
         "both_layers_training_risk": Case(excess, sharp, steps),
@@ -243,6 +265,7 @@ def _draw_training(generator: np.random.Generator, long: bool) -> dict[str, Case
     }
 
 
+@FAMILIES.add(("both_layers_true_risk", "Theorem 4", f"E r(w_I) − r(u) ≤ gap + E[{_SHARP}]"))
 def _draw_true(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Take the task's rows as the population, and compare with descent on the true risk."""
     task = draw_task(generator, activations=BOUNDED, trained=("both",), most_rows=3)
@@ -258,77 +281,9 @@ def _draw_true(generator: np.random.Generator, long: bool) -> dict[str, Case]:
 
     # Cx² bounds ‖S‖ and Tr S of every sample.
     moments, fall = (task.support.input_norm**2,) * 2, (runs.train_risk[0] - runs.train_risk[1:]).T
-    charges = charged(both_layers_charges, task, point, step_size, counts, fall, moments)
+    charges = charged(formulas.both_layers_charges, task, point, step_size, counts, fall, moments)
     constants = smoothness(task.net, task.loss, task.support, step_size * counts)
-    gap = constants.lipschitz * distance_by_weak_convexity(constants, sizes, n, counts.astype(int))
+    apart = formulas.distance_by_weak_convexity(constants, sizes, n, counts.astype(int))
+    gap = constants.lipschitz * apart
     excess = np.cumsum(runs.expected(runs.true_risk[1:])) / counts - task.risks(point)
     return {"both_layers_true_risk": Case(excess, gap + runs.expected(charges.T), steps)}
-
-
-_SHARP = "‖u − w₀‖²/(2ηt) + C·m^−c·(1.25J + 1.25‖A‖² + ½√J·‖v‖ + ½K)"
-_REGULARISED = "‖u − w₀‖²/(2ηt) + 3C·m^−c·ηt·Δ_t + λ·H(u − w₀)"
-
-
-FAMILIES = (
-    Family(
-        (
-            Statement("first_layer_negative_curvature", f"{PAPER}, Theorem 3", "−λmin(∇²R) ≤ a"),
-            Statement("both_layers_negative_curvature", f"{PAPER}, Theorem 3", _TOP),
-        ),
-        _draw_two_layers,
-    ),
-    Family(
-        (Statement("three_layer_negative_curvature", f"{PAPER}, Theorem 6", _TOP),),
-        _draw_three_layers,
-    ),
-    Family(
-        (
-            Statement("nonconvexity_by_interaction", _ASSUMPTION, "−uᵀ∇²R·u ≤ G_C(u)"),
-            Statement(
-                "nonconvexity_by_neuron", _ASSUMPTION, "−uᵀ∇²R·u ≤ a‖A‖² + 2b·Σ_j |v_j|·‖A_j‖"
-            ),
-        ),
-        _draw_directions,
-    ),
-    Family(
-        (
-            Statement("interaction_enumerated", SECTION_A2, "the enumerated value = K"),
-            Statement("interaction_lower", SECTION_A2, "lower ≤ K"),
-            Statement("interaction_upper", SECTION_A2, "K ≤ upper"),
-            Statement("interaction_upper_is_close", SECTION_A2, "upper ≤ √(π/2)·K"),
-            Statement("interaction_upper_by_neuron", SECTION_A2, "upper ≤ Σ_j |v_j|·‖A_j‖"),
-            Statement("interaction_by_any_weights", SECTION_A2, "K ≤ √(Σp_j)·‖Diag(p)^−½·B‖"),
-            Statement("interaction_by_singular_vectors", SECTION_A2, "K ≤ √(Σ_k λ_k²‖v ⊙ γ_k‖₁²)"),
-            Statement("interaction_by_norms", SECTION_A2, "K ≤ ‖A‖_F·‖v‖"),
-            Statement("interaction_below_total_weight", SECTION_A2, "m^−c·K ≤ TW"),
-        ),
-        _draw_interaction,
-    ),
-    Family(
-        (
-            Statement(
-                "sparse_closed_forms",
-                SECTION_A2,
-                "‖A‖², ‖v‖, K, TW and the ratio = their closed forms",
-            ),
-            Statement("sparse_below_total_weight", SECTION_A2, "√Tr S·m^−c·H/TW ≤ 1"),
-        ),
-        _draw_sparse,
-    ),
-    Family(
-        (
-            Statement("both_layers_training_risk", THEOREM_4, f"mean R_s − R(u) ≤ {_SHARP}"),
-            Statement("both_layers_regularised", THEOREM_4, f"mean R_s − R(u) ≤ {_REGULARISED}"),
-            Statement(
-                "both_layers_sharpened_is_smaller",
-                THEOREM_4,
-                "the sharpened form ≤ the form with λH",
-            ),
-        ),
-        _draw_training,
-    ),
-    Family(
-        (Statement("both_layers_true_risk", THEOREM_4, f"E r(w_I) − r(u) ≤ gap + E[{_SHARP}]"),),
-        _draw_true,
-    ),
-)
