@@ -220,7 +220,10 @@ def _result(engine: Engine) -> Run[Any]:
     # A longer run would not have evaluated a last step that falls between the others.
     lasting = state.best is None or state.best.step % engine.job.evaluate_every == 0
     reached = (state, engine.records) if lasting and neighbours_bytes <= _RESUMABLE_BYTES else None
-    return replace(engine.result(), _resume=_Continuation(engine.job, reached))
+    run, job = engine.result(), engine.job
+    if run.stop_reason in ("no improvement", "horizon reached"):
+        job = replace(job, patience=None, stop_exponent=None)  # or resuming would do nothing
+    return replace(run, _resume=_Continuation(job, reached))
 
 
 def _run_so_far(engine: Engine, n_jobs: int | None) -> Run[Any]:
