@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, Indices, as_count
-from stablegd.base.errors import DuplicateRowsWarning, InputError, MeasurementWarning
+from stablegd.base.errors import InputError, MeasurementWarning
 from stablegd.base.memory import require_memory
 from stablegd.base.rows import as_rows
 from stablegd.base.threads import single_threaded_blas
@@ -20,7 +20,7 @@ from stablegd.models.examples import read_inputs
 from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.stability.linearised import LinearisedRuns, segment_ends
-from stablegd.training.neighbours import LeaveOneOut, distinct_row_ids, distinct_rows
+from stablegd.training.neighbours import LeaveOneOut, distinct_rows, warn_of_duplicates
 from stablegd.training.replay import Replay
 from stablegd.training.run import Run, require_plain_descent, require_run
 from stablegd.training.workers import Workers
@@ -178,7 +178,7 @@ def estimate_leave_one_out(
         f"Estimating {n:,} left-out runs for {run.steps:,} steps",
         "Use fewer steps or fewer rows.",
     )
-    _warn_of_duplicates(run)
+    warn_of_duplicates(LeaveOneOut(), run.X, run.y.reshape(n, -1), stacklevel=2)
     total, done = run.steps * (1 + len(chosen) + influential), 0
 
     def together(runs: Sequence[LinearisedRuns | Replay]) -> Iterator[tuple[slice, list[Floats]]]:
@@ -250,14 +250,3 @@ def _negligible_eigenvalue(run: Run[Any]) -> float:
         )
     rate = curvature * float(run.step_sizes.sum()) / len(run.X)
     return _NEGLIGIBLE_DECAY / rate if rate else np.inf
-
-
-def _warn_of_duplicates(run: Run[Any]) -> None:
-    distinct = distinct_row_ids(run.X, run.y.reshape(len(run.X), -1))
-    if repeats := len(distinct) - len(np.unique(distinct)):
-        warnings.warn(
-            f"{repeats:,} row(s) repeat an earlier one, and a copy left in flatters leave-one-out. "
-            "To judge the error, train with neighbours=KFold(10).",
-            DuplicateRowsWarning,
-            stacklevel=3,
-        )

@@ -65,6 +65,9 @@ def identify(engine: Engine) -> Identity:
     splits = [
         rows.astype(np.int64) for split in problem.splits for rows in (split.left_out, split.added)
     ]
+    splits += [
+        s.watched.astype(np.int64) for s in problem.splits[1:] if len(s.watched) < len(s.left_out)
+    ]
     test_inputs = problem.inputs[tested] if problem.test_inputs is None else problem.test_inputs
     predictions, losses = _probe(problem)
     name = str(getattr(loss, "name", "custom"))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import heapq
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
 from stablegd.base.arrays import Floats, Indices, as_count, frozen
-from stablegd.base.errors import InputError
+from stablegd.base.errors import DuplicateRowsWarning, InputError
 from stablegd.base.rows import as_rows, columns_of
+from stablegd.models.losses import Loss
+from stablegd.training.labels import class_numbers, in_target_units
 
 
 class Neighbours(ABC):
@@ -28,7 +32,8 @@ class Neighbours(ABC):
 class LeaveOneOut(Neighbours):
     """One neighbour for each of `rows` (all rows by default), which drops exactly that row.
 
-    A repeated row leaves its copy in, which flatters the held-out risk; use `KFold` then.
+    A repeated row leaves its copy in, which flatters the held-out risk. `train` then gives a
+    `DuplicateRowsWarning`; use `KFold` instead.
 
     Attributes:
         rows: The row numbers, or None for all.
@@ -53,7 +58,8 @@ class KFold(Neighbours):
     each of its classes is spread over the folds as evenly as that allows.
 
     The folds depend on the rows' values as well as on the seed, since the distinct rows are sorted
-    before they are shuffled. Rescaling or editing the data can therefore change every fold.
+    before they are shuffled. Rescaling or editing the data can therefore change every fold. To
+    compare two versions of the data on the same folds, give `train` a scikit-learn splitter.
 
     Attributes:
         folds: The number of folds.
@@ -165,6 +171,130 @@ class ReplaceOne(Neighbours):
         return _one_each(self.rows, len(inputs))
 
 
+@dataclass(frozen=True, eq=False)
+class Splits(Neighbours):
+    """What a scikit-learn splitter chose. Passing it to `train` again gives the same neighbours.
+
+    Attributes:
+        n: The number of rows that were split.
+        tests: The rows that each neighbour leaves out and is scored on.
+        unused: The rows that each neighbour leaves out as well, such as a time series' future.
+    """
+
+    n: int
+    tests: tuple[Indices, ...]
+    unused: tuple[Indices, ...]
+
+    def __repr__(self) -> str:
+        return f"Splits({len(self.tests):,} splits of {self.n:,} rows)"
+
+    def left_out(self, inputs: Floats, targets: Floats) -> list[Indices]:
+        if len(inputs) != self.n:
+            raise InputError(
+                f"These splits are of {self.n} rows, and there are {len(inputs)}. Split again."
+            )
+        return list(self.tests)
+
+
+@runtime_checkable
+class Splitter(Protocol):
+    """A scikit-learn cross-validator."""
+
+    def split(self, X: Any, y: Any) -> Iterable[tuple[ArrayLike, ArrayLike]]:
+        """Yield the row numbers of each training set and test set."""
+
+
+NeighboursLike = Neighbours | Splitter | Iterable[tuple[ArrayLike, ArrayLike]]
+
+
+def as_neighbours(
+    given: NeighboursLike | None, inputs: Floats, targets: Floats, loss: Loss, n_outputs: int
+) -> Neighbours | None:
+    """Return a scheme as it is, and turn a splitter or (train, test) pairs into `Splits`."""
+    if given is None or isinstance(given, Neighbours):
+        return given
+    if isinstance(given, str | bytes | type) or not isinstance(given, Splitter | Iterable):
+        raise InputError(
+            f"neighbours is {given!r}. Pass LeaveOneOut(), KFold(10), LeaveGroupOut(groups), "
+            "ReplaceOne(X, y), a scikit-learn splitter, a list of (train, test) pairs, or None."
+        )
+    try:
+        if not isinstance(given, Splitter):
+            return _checked_splits(given, len(inputs))
+        labels: Any = class_numbers(targets, n_outputs, in_target_units(loss, targets, n_outputs))
+        if labels is None:
+            labels = targets[:, 0] if targets.shape[1] == 1 else targets
+        return _checked_splits(given.split(inputs, labels), len(inputs))
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"neighbours cannot split these rows ({str(error).rstrip('.')}). To give a splitter "
+            "groups or labels of your own, pass its (train, test) pairs: "
+            "neighbours=splitter.split(X, y, groups)."
+        ) from error
+
+
+def _checked_splits(pairs: Iterable[tuple[ArrayLike, ArrayLike]], n: int) -> Splits:
+    tests, unused, tested = list[Indices](), list[Indices](), np.zeros(n, bool)
+    for number, (train_rows, test_rows) in enumerate(pairs):
+        train = _within(distinct_rows(train_rows, f"Split {number}'s training set"), n)
+        test = _within(distinct_rows(test_rows, f"Split {number}'s test set"), n)
+        uses = np.bincount(np.concatenate([train, test]), minlength=n)
+        if uses.max() > 1:
+            raise InputError(
+                f"Split {number} both trains and tests on row {uses.argmax()}. Keep them apart."
+            )
+        if tested[test].any():
+            raise InputError(
+                f"The test sets overlap in row {test[tested[test]][0]}, and a row has only one "
+                "held-out prediction. Use a splitter that tests each row at most once, such as "
+                "StratifiedKFold, and not a repeated one or ShuffleSplit."
+            )
+        tested[test] = True
+        tests.append(frozen(np.sort(test)))
+        unused.append(frozen(np.flatnonzero(uses == 0)))
+    if not tests:
+        raise InputError(
+            "neighbours holds no split. A generator can be read only once, so pass a list of "
+            "(train, test) pairs."
+        )
+    return Splits(n, tuple(tests), tuple(unused))
+
+
+def absent_rows(neighbours: Neighbours | None, left_out: Sequence[Indices]) -> Sequence[Indices]:
+    """Return all the rows that each neighbour does not train on, from those it is scored on."""
+    if not isinstance(neighbours, Splits):
+        return left_out
+    return [np.union1d(*rows) for rows in zip(left_out, neighbours.unused, strict=True)]
+
+
+def warn_of_duplicates(
+    neighbours: Neighbours | None, inputs: Floats, targets: Floats, stacklevel: int
+) -> None:
+    """Warn if a neighbour trains on a copy of a row it is scored on.
+
+    `KFold` keeps copies together, and a user's groups say themselves which rows are independent.
+    """
+    if not isinstance(neighbours, LeaveOneOut | Splits):
+        return
+    ids, left_out = distinct_row_ids(inputs, targets), neighbours.left_out(inputs, targets)
+    copies, leaked = np.bincount(ids), 0
+    if copies.max() == 1:
+        return
+    for scored, absent in zip(left_out, absent_rows(neighbours, left_out), strict=True):
+        trained = copies - np.bincount(ids[absent], minlength=len(copies))
+        leaked += np.count_nonzero(trained[ids[scored]])
+    if leaked:
+        warnings.warn(
+            f"{len(ids) - len(copies):,} row(s) repeat an earlier one, so {leaked:,} left-out "
+            "row(s) leave a copy in, which flatters the held-out risk. To judge the error, train "
+            "with neighbours=stablegd.KFold(10), which keeps copies together.",
+            DuplicateRowsWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
 def distinct_row_ids(inputs: Floats, targets: Floats) -> Indices:
     """Number the distinct rows, so that rows with equal inputs and targets share a number."""
 
@@ -198,10 +328,14 @@ def _row_numbers(rows: ArrayLike, name: str = "rows") -> Indices:
 
 
 def _one_each(rows: Indices, n: int) -> list[Indices]:
+    return list(_within(rows, n)[:, None])
+
+
+def _within(rows: Indices, n: int) -> Indices:
     outside = rows[(rows < 0) | (rows >= n)]
     if len(outside):
         raise InputError(f"There is no row {outside[0]} among {n} rows. Use rows 0 to {n - 1}.")
-    return list(rows[:, None])
+    return rows
 
 
 def _group_numbers(groups: ArrayLike, name: str = "groups") -> Indices:

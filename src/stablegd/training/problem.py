@@ -13,7 +13,14 @@ from stablegd.base.rows import columns_of, form_of, in_precision
 from stablegd.models.examples import HasOwnPrecision, ReadsOwnRows, read_examples
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
-from stablegd.training.neighbours import Neighbours, ReplaceOne
+from stablegd.training.neighbours import (
+    Neighbours,
+    NeighboursLike,
+    ReplaceOne,
+    absent_rows,
+    as_neighbours,
+    warn_of_duplicates,
+)
 
 
 @dataclass(frozen=True)
@@ -73,17 +80,12 @@ def build_problem(
     X: object,
     y: ArrayLike | None,
     loss: Loss,
-    neighbours: Neighbours | None,
+    neighbours: NeighboursLike | None,
     test: object,
     dtype: DTypeLike,
     sample_weight: ArrayLike | None,
 ) -> Problem:
     """Check the caller's arguments and lay the rows out."""
-    if not isinstance(neighbours, Neighbours | None):
-        raise InputError(
-            f"neighbours is {neighbours!r}. Pass LeaveOneOut(), KFold(10), LeaveGroupOut(groups), "
-            "ReplaceOne(X, y) or None."
-        )
     is_module = isinstance(model, ReadsOwnRows)
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         if not is_module or isinstance(test, tuple | list) or hasattr(test, "__array__"):
@@ -105,7 +107,9 @@ def build_problem(
     model, loss, inputs, targets = read_examples(model, X, y, loss)
     parts = [(inputs, targets)]
     n = len(parts[0][0])
+    neighbours = as_neighbours(neighbours, inputs, targets, loss, model.n_outputs)
     left_out = [] if neighbours is None else neighbours.left_out(*parts[0])
+    warn_of_duplicates(neighbours, inputs, targets, stacklevel=3)
     added = [no_rows()] * len(left_out)
     if isinstance(neighbours, ReplaceOne):
         parts.append(examples(neighbours.X, neighbours.y, "ReplaceOne's ", "Xy"))
@@ -123,7 +127,10 @@ def build_problem(
     test_rows = np.arange(first_test_row, len(targets))
     splits = [Split(n, watched=np.concatenate([test_rows, compared_rows]))]
     splits += [
-        Split(n, rows, new, rows, scored=False) for rows, new in zip(left_out, added, strict=True)
+        Split(n, absent, new, rows, scored=False)
+        for absent, new, rows in zip(
+            absent_rows(neighbours, left_out), added, left_out, strict=True
+        )
     ]
     precision = _precision(dtype, model, *columns_of(inputs), targets, model.parameters)
     weights = None
