@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -18,9 +19,38 @@ from stablegd.models.protocol import Model
 from stablegd.optim.algorithm import Algorithm
 from stablegd.training.neighbours import LeaveOneOut, Neighbours, ReplaceOne
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
 ModelT = TypeVar("ModelT", bound=Model)
 Progress = Callable[[int, int], None]
 StopReason = Literal["completed", "no improvement", "horizon reached", "interrupted"]
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """What a Run from a file knows in place of the code that it was trained with.
+
+    Attributes:
+        described: Its model, loss, algorithm and neighbours, in words.
+        beyond_plain_descent: What that function said of it when it was saved.
+        in_target_units: Whether its outputs estimate the targets themselves.
+        held_out_losses: The loss of each held-out prediction.
+        document: The file's document.
+        arrays: The file's arrays.
+        missing: Each part that was not restored, with its remedy.
+        repeatable: Whether its steps can be taken again.
+    """
+
+    described: Mapping[str, str]
+    beyond_plain_descent: str | None
+    in_target_units: bool
+    held_out_losses: Floats
+    document: dict[str, Any]
+    arrays: dict[str, Any]
+    missing: tuple[str, ...] = ()
+    repeatable: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +70,7 @@ class Run(Generic[ModelT]):
         momenta: (steps,), Nesterov's μ at each step, if `train` was given `momentum`.
         weight_decay: As given to `train`. A PyTorch optimiser's own is not shown here.
         sample_weight: (n,), scaled to sum to 1, or None.
-        neighbours: The scheme that chose the other runs' rows.
+        neighbours: The scheme that chose the other runs' rows, or the splits that a splitter made.
         dtype: The working precision, "float32" or "float64".
         model: The full run's model at the last step.
         stop_reason: "completed", "no improvement" (`patience`), "horizon reached"
@@ -118,6 +148,94 @@ class Run(Generic[ModelT]):
     evaluate_every: int = 1
     mean_squared_output_distance: Floats | None = None
     _resume: Callable[..., Run[ModelT]] | None = None
+    _loaded: Loaded | None = None
+
+    def table(self) -> pd.DataFrame:
+        """Return one row for each evaluated step. Every number is measured.
+
+        The columns are `step`, `train_risk`, `held_out_risk` and `gap` if there are neighbours,
+        `test_risk` if there are test rows, and the `step_size` of the step that led there.
+        """
+        from stablegd.apps.run.tables import risk_table
+
+        return risk_table(self)
+
+    def stability_table(self) -> pd.DataFrame:
+        """Return how far other runs are from the full run, at each checkpoint. All is measured.
+
+        Beside `step`, the columns are `outputs_` and `weights_` followed by `neighbours`,
+        `rounding` or `seed`. Each is a root mean square of ‖f′(x) − f(x)‖, on up to 128 evenly
+        spaced training rows, or of ‖w′ − w‖. The last two are controls on all rows: the run from a
+        start that is one rounding unit higher, and the run with the algorithm's seed plus 1. A
+        column that does not apply is NaN, and `attrs["notes"]` says why and reads the result.
+
+        The first call trains the controls. If PyTorch did not take the steps, it also trains up to
+        10 neighbours again, for their outputs.
+        """
+        from stablegd.apps.run.tables import stability_table
+
+        return stability_table(self)
+
+    def suspects(self) -> pd.DataFrame:
+        """Return the held-out rows, worst first: those whose targets to check again.
+
+        The columns are `row`, its `target`, its held-out `prediction` at `best_step`, and a
+        measured `score`, which `attrs["score"]` explains. For classes it is 1 − the probability of
+        the given class, and for numbers the residual's size in robust standard deviations. For
+        other targets it is the loss.
+
+        Raises:
+            InputError: The run has no neighbours.
+        """
+        from stablegd.apps.run.suspects import suspects
+
+        return suspects(self)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the risks and the stability, with the controls if they have been trained.
+
+        Args:
+            path: Where to save the figure too. The suffix chooses the format.
+        """
+        from stablegd.apps.run.figures import plot
+
+        return plot(self, path)
+
+    def report(self, path: str | os.PathLike[str] = "run.html", *, controls: bool = True) -> Path:
+        """Write one page on where to stop, the error, the suspects, stability and theory.
+
+        Args:
+            path: The HTML file, which needs no other. One that is there is replaced.
+            controls: Whether to train the controls of `stability_table`, which cost two runs.
+
+        Returns:
+            The path.
+        """
+        from stablegd.apps.run.report import write_report
+
+        return write_report(self, path, controls)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the run for `load_run`, with its training rows unless they are a Dataset.
+
+        The file holds no code, and appears whole or not at all. It has the controls if
+        `stability_table` or `report` has trained them.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether to replace a file that is already there.
+
+        Raises:
+            InputError: The file exists and `overwrite` is false, or it cannot be written.
+        """
+        from stablegd.apps.run.run_file import save_run
+
+        save_run(self, path, overwrite)
+
+    @cached_property
+    def _memo(self) -> dict[str, Any]:
+        """What was trained on demand."""
+        return {}
 
     def resume(
         self,
@@ -218,6 +336,8 @@ class Interrupted(KeyboardInterrupt):
 
 def beyond_plain_descent(run: Run[ModelT]) -> str | None:
     """Return None if a run is known to be plain descent on the mean loss, or else what it uses."""
+    if run._loaded is not None and run._loaded.beyond_plain_descent:
+        return run._loaded.beyond_plain_descent
     if run.algorithm is None:
         return "an unknown algorithm"
     used = run.algorithm.beyond_plain_descent()
@@ -241,6 +361,12 @@ def require_plain_descent(run: Run[ModelT]) -> None:
 
 
 def require_run(run: object) -> None:
-    """Say what is wrong when the first argument is not a Run."""
+    """Say what is wrong when the first argument is not a Run, or not a whole one."""
     if not isinstance(run, Run):
         raise InputError(f"Expected a Run, but got {type(run).__name__}. Pass the result of train.")
+    if run._loaded is not None and run._loaded.missing:
+        extra = beyond_plain_descent(run)
+        raise InputError(
+            f"This Run was loaded without {' and '.join(run._loaded.missing)}."
+            + (f" Theory declines it in any case, as it uses {extra}." if extra else "")
+        )
