@@ -4,6 +4,7 @@ from .apps.analyse.analysis import Analysis as Analysis, analyse as analyse
 from .apps.analyse.dataset import AnalysedData as AnalysedData
 from .apps.analyse.runs import AnalysedRun as AnalysedRun, HeldOut as HeldOut
 from .apps.fit.assessment import Assessment as Assessment, assess as assess
+from .apps.run.run_file import load_run as load_run
 from .apps.studies.study import StudyResult as StudyResult, study as study
 from .apps.studies.teacher import Teacher as Teacher
 from .backends.pytorch.entry import from_torch as from_torch
