@@ -93,7 +93,9 @@ def main() -> None:
 
     name = torch.cuda.get_device_name() if options.device == "cuda" else "one core"
     print(f"{ROWS:,} digits, AdamW, batches of {BATCH}, {steps} steps, on {name}\n")
-    print("| Job | Plain loops, s | stablegd, s | Speed-up | Held-out risks |\n|---|---|---|---|---|")
+    print(
+        "| Job | Plain loops, s | stablegd, s | Speed-up | Held-out risks |\n|---|---|---|---|---|"
+    )
     for job, (build, scheme) in JOBS.items():
         torch.manual_seed(0)
         start = build().to(options.device)
@@ -105,7 +107,9 @@ def main() -> None:
             risks[side] = sides[side](steps)
             times[repeat, side] = time.perf_counter() - began
         plain, own = times.min(axis=0)
-        print(f"| {job} | {plain:.2f} | {own:.2f} | {plain / own:.2f} | {risks[0]:.4f}, {risks[1]:.4f} |")
+        print(
+            f"| {job} | {plain:.2f} | {own:.2f} | {plain / own:.2f} | {risks[0]:.4f}, {risks[1]:.4f} |"
+        )
         if "dropout" not in job and abs(risks[1] / risks[0] - 1) > AGREEMENT:
             sys.exit("The held-out risks differ.")
 

@@ -4,7 +4,6 @@ import copy
 import random
 from dataclasses import replace
 
-import joblib
 import numpy as np
 import pytest
 import torch
@@ -224,14 +223,6 @@ def test_a_noisy_run_depends_neither_on_threads_nor_on_a_stop(tmp_path):
     for run in (resumed, stop.value.run.resume(7).resume(12)):
         np.testing.assert_equal(contents(run) | {"X": 0}, contents(alone) | {"X": 0})
         assert_same_module(run.best_model, alone.best_model.module, 0)
-
-
-def test_worker_processes_give_the_same_noisy_run():
-    module = convolutional(norm=True, dropout=0.3)
-    algorithm = sg.Algorithm(lambda m: torch.optim.Adam(m.parameters()), batch_size=8)
-    with joblib.parallel_config(backend="loky", n_jobs=2):
-        spread = train(module, algorithm, steps=3)
-    np.testing.assert_equal(contents(spread), contents(train(module, algorithm, steps=3)))
 
 
 @pytest.mark.parametrize(

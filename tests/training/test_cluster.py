@@ -8,10 +8,12 @@ import time
 
 import distributed
 import joblib
+import module_jobs
 import numpy as np
 import pytest
 from commands import QUICK, command, refusal
 from long_jobs import JOB, Spy, X, Y, contents, spy_on_segments, stop_at, train
+from torch import nn
 
 import stablegd as sg
 from stablegd.training import cluster as remote
@@ -72,6 +74,12 @@ def test_one_thread_two_and_dask_agree_bit_for_bit(client, tmp_path, dtype):
     assert set(spy.seen("segment")) == set(client.run(os.getpid).values())
     for n_jobs in (1, 2):
         np.testing.assert_equal(spread, contents(train(dtype=dtype, n_jobs=n_jobs)))
+
+
+def test_a_module_with_noise_and_adamw_is_the_same_on_a_cluster(client):
+    with on(client):
+        spread = contents(module_jobs.adamw(nn.Dropout(0.3)))
+    np.testing.assert_equal(spread, contents(module_jobs.adamw(nn.Dropout(0.3), n_jobs=1)))
 
 
 def test_the_data_reach_each_worker_once(cluster, client, tmp_path, monkeypatch):
