@@ -1,19 +1,22 @@
 """The monitor's numbers, against dense Hessians and real optimisers."""
 
 import copy
+import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torch_cases import dense_hessian
 
 import stablegd as sg
 from stablegd.monitor import snapshot
-from stablegd.monitor.monitor import updates
+from stablegd.monitor.update import updates
 
 
 def classifier(rows=40, width=4):
@@ -33,6 +36,9 @@ def descend(module, optimiser, loss, X, y, monitor, steps):
 
 def assert_matches_dense(row, module, loss, batches, names=None):
     module = copy.deepcopy(module).eval()
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm1d) and row.batch_statistics:
+            layer.train().track_running_stats = False
     weights = {n: w for n, w in module.named_parameters() if names is None or n in names}
 
     def risk(vector):
@@ -56,15 +62,75 @@ def test_every_record_matches_a_dense_hessian():
     module.insert(1, nn.BatchNorm1d(4).double())
     module.insert(3, nn.Dropout(0.2))
     optimiser = torch.optim.AdamW(module.parameters(), 0.02)
-    loader = DataLoader(TensorDataset(X, y), 16, shuffle=True)  # the last batch is short
+    loader = DataLoader(TensorDataset(X, y), 16)  # the last batch is short
     monitor = sg.Monitor(module, optimiser, loss, loader, every=5, tolerance=1e-8)
     for _ in range(3):
-        assert_matches_dense(monitor.table().iloc[-1], module, loss, [(X, y)])
+        assert_matches_dense(monitor.table().iloc[-1], module, loss, list(loader))
         descend(module, optimiser, loss, X, y, monitor, 5)
     table = monitor.table()
     assert table.step.tolist() == [0, 5, 10, 15]
-    assert table.threshold.isna().all()
-    np.testing.assert_allclose(table.margin, 0.02 * table.largest)
+    assert table.batch_statistics.all()
+    assert table.margin.isna().tolist() == [True, False, False, False]
+    np.testing.assert_allclose(table.threshold, 38)
+
+
+def test_batch_norm_is_measured_as_the_last_step_used_it():
+    (module, X, y), loss = classifier(), nn.CrossEntropyLoss()
+    module.insert(1, nn.BatchNorm1d(4).double())
+    optimiser, batches = torch.optim.SGD(module.parameters(), 0.1), [(X, y)]
+    monitor = sg.Monitor(module, optimiser, loss, batches, every=1, tolerance=1e-8)
+    for frozen in (False, True):
+        optimiser.zero_grad()
+        loss(module.train(not frozen)(X), y).backward()
+        optimiser.step()
+        module.eval()  # to validate
+        assert monitor.step()["batch_statistics"] is not frozen
+        assert_matches_dense(monitor.table().iloc[-1], module, loss, batches)
+
+
+def test_each_measurement_is_returned_with_its_top_eigenvalues_and_trace():
+    (module, X, y), loss = classifier(), nn.CrossEntropyLoss()
+    optimiser = torch.optim.SGD(module.parameters(), 0.1)
+    monitor = sg.Monitor(
+        module, optimizer=optimiser, loss_function=loss, loader=[(X, y)], every=2, top=2, trace=30
+    )
+    assert monitor.step() is None
+    row = monitor.step()
+    assert json.loads(json.dumps(row)) == monitor.table().iloc[-1].to_dict()
+    dense = dense_hessian(module, X, y, partial(nn.functional.cross_entropy, reduction="none"))
+    values = [row["eigenvalue_1"], row["eigenvalue_2"]]
+    assert values == pytest.approx(np.linalg.eigvalsh(dense)[:-3:-1], rel=1e-4)
+    assert abs(row["estimated_trace"] - np.trace(dense)) < 4 * row["trace_standard_error"]
+    assert monitor.eigenvectors["0.weight"].shape == (2, 4, 3)
+    vectors = np.hstack([part.reshape(2, -1) for part in monitor.eigenvectors.values()])
+    np.testing.assert_allclose(vectors @ dense, np.diag(values) @ vectors, atol=1e-3)
+
+
+def exhaust_the_cpu():
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def exhaust_the_gpu():
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize("exhaust", [exhaust_the_cpu, exhaust_the_gpu, lambda: np.empty(1 << 57)])
+def test_running_out_of_memory_costs_one_row(exhaust):
+    (module, X, y), full = classifier(), [True]
+
+    def loss(outputs, targets):
+        if full[0]:
+            exhaust()
+        return nn.functional.cross_entropy(outputs, targets)
+
+    with pytest.warns(sg.MeasurementWarning, match="Step 0 .* out of memory"):
+        monitor = sg.Monitor(module, torch.optim.SGD(module.parameters()), loss, [(X, y)], every=1)
+    with pytest.warns(sg.MeasurementWarning, match="Step 1 .* out of memory"):
+        monitor.step()
+    full[0] = False
+    monitor.step()
+    assert monitor.table().margin.isna().tolist() == [True, True, False]
+    assert not monitor.table().diverged.any()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
@@ -230,6 +296,9 @@ def test_half_precision_sparse_embeddings_and_a_kept_output():
         ({"loader": []}, "no rows"),
         ({"loader": [torch.zeros(2, 3)]}, "must be a pair"),
         ({"loader": [(torch.zeros(2, 3), torch.zeros(3))]}, "each row"),
+        ({"loader": None}, "loader is missing"),
+        ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "one of them"),
+        ({"top": 100}, "top is 100"),
         ({"every": 0}, "every"),
         ({"probe_rows": 0}, "probe_rows"),
     ],

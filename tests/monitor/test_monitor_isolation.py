@@ -58,7 +58,27 @@ def jittered(rows, generator):
     return X + generator.rand() / 10, y
 
 
+RNG = np.random.default_rng()
+
+
+class Global(Noisy):
+    """Reaches a global generator through a method, and another through a closure."""
+
+    def __init__(self):
+        super().__init__()
+        RNG.bit_generator.state = np.random.default_rng(2).bit_generator.state
+        enclosed = random.Random(2)
+        self.transform = lambda row: row + enclosed.random()
+
+    def noise(self):
+        return sum(RNG.random() for _ in range(2))
+
+    def __getitem__(self, index):
+        return self.transform(self.X[index] + self.noise()), index % 2
+
+
 LOADERS = {
+    "a global and a closure": lambda: data.DataLoader(data.Subset(Global(), range(24)), 8),
     "shuffled": lambda: data.DataLoader(data.Subset(Noisy(), range(20)), 8, shuffle=True),
     "own generator": lambda: data.DataLoader(Noisy(), 8, shuffle=True, generator=seeded()),
     "sampler's generator": lambda: data.DataLoader(

@@ -75,6 +75,41 @@ def test_any_spectrum_at_any_scale(values, scale):
     oracles.assert_close([smallest.value, largest.value], [diagonal.min(), diagonal.max()], 1e-9)
 
 
+@pytest.mark.parametrize("spectrum", [[3, 3, 3, 2, 2, 1, 0.5, 0], [1, 0, 0, 0, 0, 0], [0] * 5])
+def test_the_top_eigenvalues_come_with_their_multiplicity(spectrum):
+    size = len(spectrum)
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size))).Q
+    X = np.sqrt(size * np.array(spectrum))[:, None] * rotation
+    found = sg.curvature(sg.LinearModel.zeros(size), X, np.ones(size), top=5)
+    vectors = found.top_eigenvectors
+    assert found.converged
+    np.testing.assert_allclose(found.top_eigenvalues, spectrum[:5], atol=1e-9)
+    np.testing.assert_allclose(vectors @ vectors.T, np.eye(5), atol=1e-9)
+    np.testing.assert_allclose(vectors @ X.T @ X / size, vectors * np.c_[spectrum[:5]], atol=1e-8)
+
+
+@pytest.mark.parametrize("top", [0, 4])
+def test_the_standard_error_of_the_trace_is_its_real_error(top):
+    net, (X, y) = network(3, 8, trained="both"), sample(15, 3)
+    dense = oracles.hessian(net, X, y)
+    found = [sg.curvature(net, X, y, top=top, trace=30, seed=seed) for seed in range(30)]
+    scores = [(f.estimated_trace - np.trace(dense)) / f.trace_standard_error for f in found]
+    assert abs(np.mean(scores)) < 0.7
+    assert 0.6 < np.std(scores) < 1.6
+    if top:
+        np.testing.assert_allclose(found[0].top_eigenvalues, np.linalg.eigvalsh(dense)[:-5:-1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_brings_its_own_loss_and_labels_without_one_get_a_warning():
+    X, y = sample(15, 3, "logistic")
+    run = sg.train(network(3, 6, trained="both"), X, y, "logistic", 0.5, 5)
+    assert_matches_dense(sg.curvature(run), run.model, X, y, "logistic")
+    assert_matches_dense(sg.curvature(run, X[:9], y[:9]), run.model, X[:9], y[:9], "logistic")
+    with pytest.warns(sg.DataWarning, match="class labels"):
+        assert sg.curvature(run.model, X, y) == sg.curvature(run.model, X, y, "squared")
+
+
 def test_a_saddle_gives_both_signs():
     result = sg.curvature(Product(0.0, 0.0), [1.0], [3.0])
     assert (result.smallest, result.largest) == pytest.approx((-3, 3))

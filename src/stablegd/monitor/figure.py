@@ -12,7 +12,7 @@ _TITLES = (
     "Loss on the probe rows (measured)",
     "Learning rate η",
     "Largest eigenvalue λmax (measured)",
-    "Stability margin η·λmax (measured)",
+    "Stability margin η·λmax, preconditioned (measured)",
     "Smallest eigenvalue λmin (measured)",
     "Growth that λmin allows so far (estimated)",
 )
@@ -32,15 +32,15 @@ def draw(table: pd.DataFrame) -> Figure:
         panel.plot(steps, shown[column], ".-", color=SKY if panel is rate else BLUE)
     for panel, column in [(largest, "largest"), (smallest, "smallest")]:
         panel.plot(steps, shown[column], ".-", color=BLUE)
-        doubtful = ~table[f"{column}_converged"] & ~table["diverged"]
+        doubtful = ~table[f"{column}_converged"] & table[column].notna()
         _mark(panel, steps[doubtful], shown[column][doubtful])
-        if panel is largest:
-            _mark(margin, steps[doubtful], shown["margin"][doubtful])
+    doubtful = ~table["margin_converged"] & table["margin"].notna()
+    _mark(margin, steps[doubtful], shown["margin"][doubtful])
     if table["threshold"].notna().any():
-        label = "SGD is unstable above this"
+        label = "unstable above this"
         margin.plot(steps, table["threshold"], "--", color=BOUND_COLOURS[0], label=label)
     else:
-        margin.plot([], [], " ", label="not SGD, so margin and growth are only indicative")
+        margin.plot([], [], " ", label="no margin: the optimiser's rule is not known")
     growth.plot(steps, np.log10(table["estimated_total_growth"]), STYLES["estimated"], color=BLUE)
     growth.set_ylabel("powers of ten")
 

@@ -6,25 +6,26 @@ persistent workers. So a copy of the sampler picks the rows, and they are fetche
 
 import copy
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
-from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
+from stablegd.backends.pytorch.datasets import LABEL_KEYS
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
+from stablegd.monitor.generators import forked_generators
 
 # A sampler may have no end, so rows are chosen among its first million.
 _MOST_INDICES = 1_000_000
-# Generators sit in settings, a few levels down. Anything longer or deeper is taken to be data.
-_DEEPEST, _LONGEST = 10, 64
 _REMEDY = "Pass a list of (inputs, targets) batches in place of the loader."
+
+Loader = DataLoader[Any] | Sequence[Any]
 
 
 class Batch(NamedTuple):
@@ -32,65 +33,96 @@ class Batch(NamedTuple):
     targets: torch.Tensor
 
 
-def draw_probe(loader: DataLoader[Any] | Sequence[Any], rows: int, seed: int) -> list[Batch]:
-    """Return private copies of batches that hold at most `rows` rows between them."""
+@dataclass(frozen=True)
+class StepLoss:
+    """A framework's own loss, which takes the batch in whatever form the loader gives it.
+
+    Attributes:
+        compute: Takes (module, batch) and returns the batch's mean loss.
+        prepare: Makes a loader's batch ready for `compute`, as by moving it to the device.
+    """
+
+    compute: Callable[[Any, Any], torch.Tensor]
+    prepare: Callable[[Any], Any]
+
+
+def draw_probe(loader: Loader, rows: int, seed: int, whole: bool = False) -> list[Batch]:
+    """Return private copies of batches that hold at most `rows` rows between them.
+
+    `whole` keeps to the loader's own batches, whose statistics BatchNorm uses. Then only a first
+    batch that is too large is cut.
+    """
     generator = np.random.default_rng(seed)
+    probe: list[Batch] = []
+    with _reading(loader, seed):
+        for batch in _batches(loader, rows, generator, whole):
+            inputs, targets = _checked(batch)
+            if whole and probe and len(inputs) > rows:
+                break
+            kept = np.sort(generator.permutation(len(inputs))[:rows])
+            probe.append(Batch(inputs[kept], targets.detach()[kept.tolist()]))
+            if not (rows := rows - len(kept)):
+                break
+    if not probe:
+        raise InputError("The loader gives no rows. Pass one with at least one batch.")
+    return probe
+
+
+def draw_batches(loader: Loader, rows: int, seed: int, loss: StepLoss) -> list[tuple[Any, int]]:
+    """Return whole batches of any form with their lengths: one, or as many as fit in `rows`."""
+    probe: list[tuple[Any, int]] = []
+    with _reading(loader, seed, loss.prepare):
+        for batch in _batches(loader, rows, np.random.default_rng(seed), whole=True):
+            if not (length := _length(batch)):
+                raise InputError(
+                    f"A batch is a {type(batch).__name__} with no tensor of rows. Pass loader, as "
+                    "one DataLoader or a list of its batches."
+                )
+            if (rows := rows - length) < 0 and probe:
+                break
+            probe.append((loss.prepare(copy.deepcopy(batch)), length))
+    if not probe:
+        raise InputError("The loader gives no rows. Pass one with at least one batch.")
+    return probe
+
+
+def _length(batch: Any) -> int:
+    """Return the length of the first tensor in a batch, or 0."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim else 0
+    if isinstance(batch, DataLoader):
+        return 0
+    fields = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
+    parts = batch if isinstance(batch, list | tuple) else fields.values()
+    return next(filter(None, map(_length, parts)), 0)
+
+
+@contextmanager
+def _reading(loader: Loader, seed: int, *others: object) -> Iterator[None]:
     if isinstance(loader, DataLoader):
-        with forked_generators(loader.dataset, loader.collate_fn):
-            random.seed(seed)
-            np.random.seed(seed)  # noqa: NPY002
-            torch.default_generator.manual_seed(seed)
-            return _take(_private_loader(loader, rows, generator), rows, generator)
+        others += (loader.dataset, loader.collate_fn, loader.sampler, loader.batch_sampler)
+    with forked_generators(*others):
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _batches(
+    loader: Loader, rows: int, generator: np.random.Generator, whole: bool
+) -> Iterable[Any]:
+    if isinstance(loader, DataLoader):
+        return _private_loader(loader, rows, generator, whole)
     if not isinstance(loader, Sequence):
         raise InputError(
             f"The loader is a {type(loader).__name__}, which reading might use up. Pass a "
             "DataLoader, or a list of (inputs, targets) batches."
         )
-    return _take(_shuffled(loader, generator), rows, generator)
-
-
-@contextmanager
-def forked_generators(*owners: object) -> Iterator[None]:
-    """Restore the global generators on leaving, and those among the owners' attributes."""
-    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    devices = range(torch.cuda.device_count() if started else 0)
-    with torch.random.fork_rng(devices, device_type="cuda"), ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        for item in _held_by(owners):
-            if isinstance(item, torch.Generator):
-                stack.callback(item.set_state, item.get_state())
-            elif isinstance(item, np.random.Generator):
-                stack.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
-            elif isinstance(item, np.random.RandomState):
-                stack.callback(item.set_state, item.get_state(legacy=False))
-            elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-                stack.callback(item.setstate, item.getstate())
-        yield
-
-
-def _held_by(owners: Iterable[object]) -> Iterable[object]:
-    """Return the owners, their attributes and items, those that these hold, and so on."""
-    found: dict[int, object] = {}
-    for _ in range(_DEEPEST):
-        new = {id(item): item for item in owners if id(item) not in found}
-        found |= new
-        owners = [part for item in new.values() for part in _parts(item)]
-    return found.values()
-
-
-def _parts(item: object) -> Iterable[object]:
-    if isinstance(item, list | tuple | dict):
-        return islice(item.values() if isinstance(item, dict) else item, _LONGEST)
-    if isinstance(item, partial):
-        return item.func, item.args, item.keywords
-    if isinstance(item, MethodType):
-        return [item.__self__]
-    return () if isinstance(item, type | ModuleType) else getattr(item, "__dict__", {}).values()
+    return _shuffled(loader, generator)
 
 
 def _private_loader(
-    loader: DataLoader[Any], rows: int, generator: np.random.Generator
+    loader: DataLoader[Any], rows: int, generator: np.random.Generator, whole: bool
 ) -> Iterable[Any]:
     """Return a loader of its own, with no workers, over random rows of those the user's visits."""
     dataset, collate = loader.dataset, loader.collate_fn
@@ -101,7 +133,7 @@ def _private_loader(
         indices = list(islice(_deep_copy(loader.sampler, dataset), _MOST_INDICES))
         chosen = _shuffled(indices, generator)
         return DataLoader(_shallow_copy(dataset), None, sampler=chosen, collate_fn=collate)
-    if type(sampler) is BatchSampler:
+    if type(sampler) is BatchSampler and not whole:
         # Rows are chosen singly, as whole batches of sorted data would leave most classes out.
         indices = list(islice(_deep_copy(sampler.sampler, dataset), _MOST_INDICES))
         chosen, size = islice(_shuffled(indices, generator), rows), sampler.batch_size
@@ -137,21 +169,9 @@ def _shallow_copy(item: Any) -> Any:
     return duplicate
 
 
-def _take(batches: Iterable[Any], rows: int, generator: np.random.Generator) -> list[Batch]:
-    probe: list[Batch] = []
-    for batch in batches:
-        inputs, targets = _checked(batch)
-        kept = np.sort(generator.permutation(len(inputs))[:rows])
-        probe.append(Batch(inputs[kept], targets.detach()[kept.tolist()]))
-        rows -= len(kept)
-        if not rows:
-            break
-    if not probe:
-        raise InputError("The loader gives no rows. Pass one with at least one batch.")
-    return probe
-
-
 def _checked(batch: Any) -> Batch:
+    if isinstance(batch, Mapping) and (keys := [key for key in LABEL_KEYS if key in batch]):
+        batch = {key: batch[key] for key in batch if key != keys[0]}, batch[keys[0]]
     if isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], torch.Tensor):
         # A DataLoader turns a tuple of inputs into a list.
         given = tuple(batch[0]) if isinstance(batch[0], list) else batch[0]
@@ -159,6 +179,6 @@ def _checked(batch: Any) -> Batch:
         if batch[1].shape[:1] == (len(inputs),):
             return Batch(inputs, batch[1])
     raise InputError(
-        "A batch must be a pair (inputs, targets), whose targets are a tensor with one entry for "
-        f"each row. {_REMEDY}"
+        "A batch must be a pair (inputs, targets) or a dict with 'labels', and its targets a "
+        f"tensor with one entry for each row. {_REMEDY}"
     )

@@ -1,31 +1,55 @@
-"""The extreme eigenvalues of the Hessian of a model's mean loss, on arrays or on a loader."""
+"""The extreme eigenvalues and the trace of the Hessian of a model's mean loss."""
 
 from __future__ import annotations
 
 import warnings
-import zlib
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, as_count, as_positive, as_weights
-from stablegd.base.errors import ConvergenceWarning, InputError
-from stablegd.base.rows import form_of
+from stablegd.base.arrays import Floats, as_count, as_positive
+from stablegd.base.errors import ConvergenceWarning, DataWarning, InputError
 from stablegd.base.threads import single_threaded_blas
-from stablegd.models.examples import Examples, HasOwnPrecision, read_examples
-from stablegd.models.losses import LossLike
-from stablegd.models.protocol import HasCurvatureFloor, Model, Operator, require_model
-from stablegd.spectrum.lanczos import extreme_eigenvalues
+from stablegd.models.examples import HasOwnPrecision
+from stablegd.models.losses import Loss, LossLike
+from stablegd.models.protocol import Model, require_model
+from stablegd.optim.algorithm import Algorithm
+from stablegd.spectrum.lanczos import extreme_eigenvalues, top_eigenvalues
+from stablegd.spectrum.risk import hessian_of
+from stablegd.spectrum.trace import as_samples, estimate_trace
 
 # Rounding moves an eigenvalue by up to about this many units in the last place of the norm.
 _ROUNDING_UNITS = 8
-# A loader's data up to this size are kept. Larger data are read again for every product.
+# Data, or the graphs of forward passes, are kept up to this size. More are made in every product.
 _KEPT_BYTES = 256 << 20
-_PAIRS = "Pass X and y, or a DataLoader whose batches are (inputs, targets)."
+
+
+class _Default(str):
+    """A default that can be told from the same word passed on purpose."""
+
+
+_SQUARED = _Default("squared")
+
+
+@runtime_checkable
+class RunLike(Protocol):
+    """What `curvature` reads of a Run."""
+
+    @property
+    def model(self) -> Model: ...
+    @property
+    def X(self) -> Floats: ...
+    @property
+    def y(self) -> Floats: ...
+    @property
+    def loss(self) -> Loss: ...
+    @property
+    def sample_weight(self) -> Floats | None: ...
+    @property
+    def algorithm(self) -> Algorithm | None: ...
 
 
 @dataclass(frozen=True)
@@ -47,6 +71,14 @@ class Curvature:
             eigenvalue of the Hessian's residual part. −inf for a model that offers none.
         products: The number of Hessian-vector products used.
         tolerance: The largest residual accepted, as a fraction of the Hessian's norm.
+        top_eigenvalues: (top,), the largest eigenvalues, measured, in falling order. A repeated one
+            appears as often as it is repeated. None without `top`.
+        top_eigenvectors: (top, p), their orthonormal vectors, in the order of `model.parameters`.
+        top_residuals: (top,), ‖Hv − λv‖ for each of them.
+        top_converged: Whether all of `top_residuals` are within the tolerance. None without `top`.
+        estimated_trace: The sum of all eigenvalues, estimated without bias from random vectors.
+            None without `trace`.
+        trace_standard_error: The standard error of `estimated_trace`.
     """
 
     smallest: float
@@ -58,19 +90,28 @@ class Curvature:
     lower_bound: float
     products: int
     tolerance: float
+    top_eigenvalues: Floats | None = field(default=None, compare=False)
+    top_eigenvectors: Floats | None = field(default=None, compare=False, repr=False)
+    top_residuals: Floats | None = field(default=None, compare=False)
+    top_converged: bool | None = None
+    estimated_trace: float | None = None
+    trace_standard_error: float | None = None
 
     @property
     def converged(self) -> bool:
-        """Whether both residuals are within the tolerance."""
-        return self.smallest_converged and self.largest_converged
+        """Whether every residual is within the tolerance."""
+        ends = self.smallest_converged and self.largest_converged
+        return ends and self.top_converged is not False
 
 
 def curvature(
-    model: Model,
-    X: Any,
+    model: Model | RunLike,
+    X: Any = None,
     y: ArrayLike | None = None,
-    loss: LossLike = "squared",
+    loss: LossLike = _SQUARED,
     *,
+    top: int = 0,
+    trace: bool | int = False,
     sample_weight: ArrayLike | None = None,
     tolerance: float | None = None,
     max_products: int = 3000,
@@ -82,32 +123,64 @@ def curvature(
     The work is done in float64, or in a PyTorch module's own dtype. If an end has not converged,
     its flag is False and a ConvergenceWarning says so.
 
+    Dropout is off. BatchNorm in training mode uses the statistics of each batch: the loader's, a
+    Run's in its first epoch, or else all rows as one.
+
     Args:
-        model: The model, at the parameters to measure at. Only the trained ones count.
-        X: The inputs (n, d) or, without `y`, a DataLoader or a list of (inputs, targets) batches.
-            A loader must give the same rows on every pass, in any order.
+        model: The model, at the parameters to measure at. Only the trained ones count. A Run stands
+            for its last model and its loss, and without `X` for its rows and their weights too.
+        X: The inputs (n, d) or, without `y`, a Dataset, a DataLoader or a list of (inputs, targets)
+            batches. A loader must give the same rows on every pass, in any order.
         y: The targets, as for `train`.
-        loss: g, as for `train`.
+        loss: g, as for `train`. If it is left out for a model whose targets look like class labels,
+            a DataWarning says that the squared loss was used.
+        top: How many of the largest eigenvalues to measure, with their vectors.
+        trace: The number of random vectors to estimate the trace from. True means 100.
         sample_weight: (n,), for the weighted mean loss. There is then no `lower_bound`.
         tolerance: The largest residual accepted, as a fraction of the Hessian's norm. The
             default is 10⁻⁹, or 10⁻⁵ for a float32 module.
-        max_products: The most Hessian-vector products to spend on the iteration.
+        max_products: The most Hessian-vector products to spend on both ends, and on each of `top`.
         chunk_rows: Work on this many rows at a time. That bounds the memory and gives the same
-            result, but repeats the forward pass in every product.
-        seed: Draws the starting vector.
+            result, but repeats the forward pass in every product. A batch that BatchNorm needs
+            whole is never cut.
+        seed: Draws the starting vectors, and those for the trace.
     """
+    algorithm = None
+    if isinstance(model, RunLike):
+        run = model
+        model, algorithm = run.model, run.algorithm
+        loss = run.loss if loss is _SQUARED else loss
+        if X is None:
+            X, y = run.X, run.y if y is None else y
+            sample_weight = run.sample_weight if sample_weight is None else sample_weight
     require_model(model)
-    tolerance = tolerance_for(model, tolerance)
-    operator, floor = _hessian_of(model, X, y, loss, sample_weight, chunk_rows)
+    if X is None:
+        raise InputError(
+            "X is missing. Pass the rows to measure on, or a Run in the model's place."
+        )
+    tolerance, size = tolerance_for(model, tolerance), model.parameters.size
+    max_products, seed = as_count(max_products, "max_products"), as_count(seed, "The seed", 0)
+    top, samples = as_count(top, "top", 0), as_samples(trace)
+    operator, floor, values = hessian_of(
+        model, X, y, loss, sample_weight, chunk_rows, algorithm, _KEPT_BYTES
+    )
+    if loss is _SQUARED and values in ({0, 1}, {-1, 1}):
+        warnings.warn(
+            "The targets look like class labels, but no loss was given, so this is the curvature "
+            "of the squared loss. Pass the loss that was trained on, or call curvature(run).",
+            DataWarning,
+            stacklevel=2,
+        )
     # A module has threads of its own, and BLAS's would spin on their cores between products.
     with single_threaded_blas() if isinstance(model, HasOwnPrecision) else nullcontext():
         smallest, largest, products = extreme_eigenvalues(
-            operator,
-            model.parameters.size,
-            tolerance=tolerance,
-            max_products=as_count(max_products, "max_products"),
-            seed=as_count(seed, "The seed", 0),
+            operator, size, tolerance=tolerance, max_products=max_products, seed=seed
         )
+        ends = smallest, largest
+        leading, more = top_eigenvalues(
+            operator, ends, top, tolerance=tolerance, max_products=max_products, seed=seed
+        )
+        total = estimate_trace(operator, size, samples, seed, leading) if samples else (None, None)
     low, high = without_rounding(model, smallest.value, largest.value)
     result = Curvature(
         # Rounding alone can put a Ritz value below the floor, as a false negative eigenvalue.
@@ -118,13 +191,20 @@ def curvature(
         smallest_converged=smallest.converged,
         largest_converged=largest.converged,
         lower_bound=floor,
-        products=products,
+        products=products + more + samples,
         tolerance=tolerance,
+        top_eigenvalues=np.array([pair.value for pair in leading]) if top else None,
+        top_eigenvectors=np.array([pair.vector for pair in leading]) if top else None,
+        top_residuals=np.array([pair.residual for pair in leading]) if top else None,
+        top_converged=all(pair.converged for pair in leading) if top else None,
+        estimated_trace=total[0],
+        trace_standard_error=total[1],
     )
     if not result.converged:
+        worst = max(pair.residual for pair in [largest, *leading])
         warnings.warn(
-            f"The curvature has not converged after {products} products: the residuals are "
-            f"{smallest.residual:.1e} and {largest.residual:.1e}. Raise max_products or tolerance.",
+            f"The curvature has not converged after {products + more} products: the residuals are "
+            f"{smallest.residual:.1e} and {worst:.1e}. Raise max_products or tolerance.",
             ConvergenceWarning,
             stacklevel=2,
         )
@@ -150,119 +230,3 @@ def without_rounding(model: Model, smallest: float, largest: float) -> tuple[flo
         return smallest, largest
     noise = _ROUNDING_UNITS * float(np.finfo(model.precision).eps) * max(largest, -smallest)
     return (smallest if abs(smallest) > noise else 0.0, largest if abs(largest) > noise else 0.0)
-
-
-def sum_of(operators: Callable[[], Iterable[Operator]]) -> Operator:
-    """Add operators that are made anew in each product, so that few are in memory at once."""
-
-    def product(direction: Floats) -> Floats:
-        return sum((operator(direction) for operator in operators()), np.zeros_like(direction))
-
-    return product
-
-
-def _hessian_of(
-    model: Model,
-    X: Any,
-    y: ArrayLike | None,
-    loss: LossLike,
-    sample_weight: ArrayLike | None,
-    chunk_rows: int | None,
-) -> tuple[Operator, float]:
-    """Return v ↦ ∇²R·v for `curvature`'s arguments, and a number that no eigenvalue is below."""
-    if y is not None:
-        model, loss, inputs, targets = read_examples(model, X, y, loss)
-    elif sample_weight is not None:
-        raise InputError("sample_weight needs rows in a fixed order. Pass X and y as arrays.")
-    else:
-        batches = _Batches(model, X, loss)
-        if batches.kept is None or len(batches.kept) > 1:
-            return sum_of(batches.operators), -np.inf
-        model, loss, inputs, targets = batches.kept[0]
-    weights: Floats = np.ones(len(inputs))
-    if sample_weight is not None:
-        weights = as_weights(sample_weight, len(inputs))
-    weights, floor = weights / weights.sum(), -np.inf
-    # A floor leaves out the loss's own curvature, which only a convex loss makes safe.
-    if isinstance(model, HasCurvatureFloor) and np.ptp(weights) == 0 and loss.convex:
-        floor = model.curvature_floor(inputs, targets, loss)
-    if chunk_rows is None:
-        return model.hessian_operator(inputs, targets, loss, weights), floor
-    size = as_count(chunk_rows, "chunk_rows")
-    chunks = [slice(start, start + size) for start in range(0, len(inputs), size)]
-
-    def operators() -> Iterator[Operator]:
-        for rows in chunks:
-            yield model.hessian_operator(inputs[rows], targets[rows], loss, weights[rows])
-
-    return sum_of(operators), floor
-
-
-class _Batches:
-    """A loader that must give the same rows on every pass, in any order.
-
-    Attributes:
-        n: The number of rows.
-        kept: The batches, joined if their rows are alike, or None if they are too large to keep.
-    """
-
-    def __init__(self, model: Model, loader: object, loss: LossLike) -> None:
-        if not isinstance(loader, Iterable) or hasattr(loader, "shape"):
-            raise InputError(f"y is missing. {_PAIRS}")
-        if isinstance(loader, Iterator):
-            raise InputError(
-                "The batches can be read only once. Pass the DataLoader itself, or a list of them."
-            )
-        self._model, self._loader, self._loss = model, loader, loss
-        self._signature: tuple[int, int] | None = None
-        self.n, size, kept = 0, 0, []
-        for batch in self._read():
-            self.n += len(batch.inputs)
-            size += batch.inputs.nbytes + batch.targets.nbytes
-            if size <= _KEPT_BYTES:
-                # A loader may fill the same tensors again.
-                inputs, targets = batch.inputs.copy(), batch.targets.copy()
-                kept.append(batch._replace(inputs=inputs, targets=targets))
-        if not self.n:
-            raise InputError(f"The loader gives no batches. {_PAIRS}")
-        self.kept = _joined(kept) if size <= _KEPT_BYTES else None
-        if self.kept is not None:
-            for _ in self._read():  # random data would otherwise go unnoticed
-                pass
-
-    def operators(self) -> Iterator[Operator]:
-        """Weight every row by 1/n. A mean of the batches' means would overweight a short one."""
-        for model, loss, inputs, targets in self.kept or self._read():
-            yield model.hessian_operator(inputs, targets, loss, np.full(len(inputs), 1 / self.n))
-
-    def _read(self) -> Iterator[Examples]:
-        """Pass over the loader, and refuse it if its rows have changed."""
-        count = checksum = 0
-        for pair in self._loader:
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                size = f" of {len(pair)}" if isinstance(pair, tuple | list) else ""
-                raise InputError(f"A batch is a {type(pair).__name__}{size}. {_PAIRS}")
-            X, y = pair
-            if isinstance(X, list) and all(hasattr(part, "detach") for part in X):
-                X = tuple(X)  # a DataLoader turns a tuple of inputs into a list of tensors
-            batch = read_examples(self._model, X, y, self._loss, "A batch's ")
-            self._loss, count = batch.loss, count + len(batch.inputs)
-            for row in range(len(batch.inputs)):
-                inputs, targets = batch.inputs[row : row + 1], batch.targets[row : row + 1]
-                # The square keeps exchanged targets from cancelling, as a checksum is linear.
-                checksum += zlib.crc32(targets.tobytes(), zlib.crc32(inputs.tobytes())) ** 2
-            yield batch
-        if self._signature not in (None, (count, checksum)):
-            raise InputError(
-                "The loader gives other rows on each pass, so its loss has no one Hessian. Turn "
-                "off random augmentation, sampling and drop_last, or pass list(loader)."
-            )
-        self._signature = count, checksum
-
-
-def _joined(batches: list[Examples]) -> list[Examples]:
-    if len({(form_of(batch.inputs), form_of(batch.targets)) for batch in batches}) > 1:
-        return batches
-    inputs = np.concatenate([batch.inputs for batch in batches])
-    targets = np.concatenate([batch.targets for batch in batches])
-    return [batches[0]._replace(inputs=inputs, targets=targets)]

@@ -18,6 +18,8 @@ from stablegd.models.protocol import Operator
 
 _BASIS_BYTES = 256 << 20
 _SHORTEST_BASIS, _LONGEST_BASIS = 24, 600
+# A random start is nearly an eigenvector of the cluster at zero, until an outlier has grown in it.
+_FEWEST_FOR_ONE_END = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ def extreme_eigenvalues(
     max_products: int,
     seed: int,
     start: Sequence[Floats] = (),
+    only_largest: bool = False,
 ) -> tuple[Eigenvalue, Eigenvalue, int]:
     """Return the smallest and largest eigenvalue, and the number of products used.
 
@@ -50,6 +53,8 @@ def extreme_eigenvalues(
     an old eigenvector would pass the test of convergence before a new extreme had shown itself.
     At this weight, a new one that is further out by δ adds about δ·√tolerance to the residual, or
     more, so it is unlikely to be overlooked if δ is well above √tolerance times the norm.
+
+    With `only_largest`, the iteration does not wait for the smallest to converge.
     """
     capacity = min(size, int(np.clip(_BASIS_BYTES // (8 * size), _SHORTEST_BASIS, _LONGEST_BASIS)))
     require_memory(
@@ -80,8 +85,9 @@ def extreme_eigenvalues(
         next_check = products + max(2, used // 12)
         values, rotation = np.linalg.eigh(projected[:used, :used])
         norm = float(np.abs(values).max())
-        worst = length * np.abs(rotation[-1, [0, -1]]).max()
-        if closed or products == max_products or worst <= tolerance * norm / 2:
+        worst = length * np.abs(rotation[-1, [-1] if only_largest else [0, -1]]).max()
+        too_soon = only_largest and products < _FEWEST_FOR_ONE_END
+        if closed or products == max_products or (worst <= tolerance * norm / 2 and not too_soon):
             break
         if used == capacity:
             # A thick restart (Wu & Simon 2000) keeps the Ritz vectors at both ends.
@@ -98,6 +104,55 @@ def extreme_eigenvalues(
         return Eigenvalue(float(values[index]), residual, residual <= tolerance * norm, vector)
 
     return measured(0), measured(-1), products + 2
+
+
+def top_eigenvalues(
+    operator: Operator,
+    ends: tuple[Eigenvalue, Eigenvalue],
+    count: int,
+    *,
+    tolerance: float,
+    max_products: int,
+    seed: int,
+) -> tuple[list[Eigenvalue], int]:
+    """Return the `count` largest eigenvalues in falling order, and the number of products used.
+
+    `ends` is what `extreme_eigenvalues` found. One Krylov space holds only one vector of a repeated
+    eigenvalue. So each is sought from a new start, with those found so far moved below the
+    spectrum. A last Rayleigh-Ritz step measures the residuals against the operator itself.
+    """
+    smallest, largest = ends
+    size, norm = len(largest.vector), max(-smallest.value, largest.value)
+    if count > size:
+        raise InputError(f"top is {count}, but there are {size} parameters. Use at most that.")
+    if not count:
+        return [], 0
+    require_memory(3 * 8 * count * size, f"Keeping {count:,} eigenvectors", "Lower top.")
+    found, below, products = largest.vector[None], smallest.value - (norm or 1.0) / 2, count
+
+    def deflated(vector: Floats) -> Floats:
+        overlaps = found @ vector
+        product = operator(vector - overlaps @ found)
+        return np.asarray(product + (below * overlaps - found @ product) @ found)
+
+    for number in range(1, count):
+        _, following, used = extreme_eigenvalues(
+            deflated,
+            size,
+            tolerance=tolerance / 4,  # the residuals of a cluster add up
+            max_products=max_products,
+            seed=seed + number,
+            only_largest=True,
+        )
+        found, products = np.linalg.qr(np.vstack([found, following.vector]).T).Q.T, products + used
+    images = np.array([operator(vector) for vector in found])
+    values, rotation = np.linalg.eigh((found @ images.T + images @ found.T) / 2)
+    vectors = rotation.T @ found
+    residuals = np.linalg.norm(rotation.T @ images - values[:, None] * vectors, axis=1)
+    return [
+        Eigenvalue(float(value), float(residual), bool(residual <= tolerance * norm), vector)
+        for value, residual, vector in zip(values, residuals, vectors, strict=True)
+    ][::-1], products
 
 
 class _Drift:

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
+from stablegd.base.arrays import Floats
+from stablegd.models.losses import Loss
+from stablegd.models.protocol import Model
+from stablegd.optim.algorithm import Algorithm
 from stablegd.spectrum.hessian import Curvature, curvature
 from stablegd.training.run import ModelT, Run, require_run
 from stablegd.training.workers import Workers
@@ -12,9 +17,20 @@ from stablegd.training.workers import Workers
 _MOST_WORKERS = 4
 
 
+class _Checkpoint(NamedTuple):
+    model: Model
+    X: Floats
+    y: Floats
+    loss: Loss
+    sample_weight: Floats | None
+    algorithm: Algorithm | None
+
+
 def curvature_along(
     run: Run[ModelT],
     *,
+    top: int = 0,
+    trace: bool | int = False,
     tolerance: float | None = None,
     max_products: int = 3000,
     n_jobs: int | None = None,
@@ -22,20 +38,22 @@ def curvature_along(
     """Measure the full run's `curvature` on its training data, at each of `run.checkpoints`.
 
     Args:
-        run: What `train` returned. Its own loss and row weights are used.
+        run: What `train` returned. Its own loss and row weights are used, and with BatchNorm
+            the batches of its first epoch.
+        top: As for `curvature`.
+        trace: As for `curvature`.
         tolerance: As for `curvature`.
         max_products: As for `curvature`.
         n_jobs: The number of threads. None means all cores.
     """
     require_run(run)
     measure = partial(
-        curvature,
-        X=run.X,
-        y=run.y,
-        loss=run.loss,
-        sample_weight=run.sample_weight,
-        tolerance=tolerance,
-        max_products=max_products,
+        curvature, top=top, trace=trace, tolerance=tolerance, max_products=max_products
     )
+    # A worker needs one model, and not the whole run.
+    stops = [
+        _Checkpoint(model, run.X, run.y, run.loss, run.sample_weight, run.algorithm)
+        for model in run.checkpoint_models
+    ]
     with Workers(n_jobs, at_most=_MOST_WORKERS) as workers:
-        return list(workers.map(measure, run.checkpoint_models))
+        return list(workers.map(measure, stops))
