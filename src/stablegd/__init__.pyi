@@ -31,6 +31,10 @@ from .models.losses import LogCosh as LogCosh, PseudoHuber as PseudoHuber
 from .models.protocol import Model as Model
 from .models.three_layer import ThreeLayerNet as ThreeLayerNet
 from .models.two_layer import TwoLayerNet as TwoLayerNet
+from .monitor.callbacks import (
+    huggingface_callback as huggingface_callback,
+    lightning_callback as lightning_callback,
+)
 from .monitor.monitor import Monitor as Monitor
 from .optim.algorithm import Algorithm as Algorithm
 from .spectrum.hessian import Curvature as Curvature, curvature as curvature
