@@ -33,19 +33,25 @@ def is_lazy(rows: object) -> bool:
     return objects and all(isinstance(row, LazyRow) for row in np.asarray(rows)[:1])
 
 
-def as_rows(values: object, name: str) -> Packed:
-    """Pack an array or a tensor, or a dict or a tuple of them, and check every number."""
+def as_rows(values: object, name: str, *, keep_bytes: bool = False) -> Packed:
+    """Pack an array or a tensor, or dicts and tuples of them to any depth, and check every number.
+
+    Whole numbers become int64, except that uint8 stays as it is with `keep_bytes`.
+    """
     if isinstance(values, np.ndarray) and values.size and is_lazy(values):
         return values
     if isinstance(values, np.ndarray) and values.dtype.names:
         values = {key: values[key] for key in values.dtype.names}
-    elif isinstance(values, tuple) and values and all(getattr(v, "ndim", 0) for v in values):
+    elif isinstance(values, tuple) and _holds_rows(values):
         values = {position_name(index): value for index, value in enumerate(values)}
     if not isinstance(values, Mapping):
-        return _as_array(values, name)
+        return _as_array(values, name, keep_bytes)
     if not values or not all(isinstance(key, str) and key for key in values):
         raise InputError(f"{name} has the keys {list(values)}. Name each input with a string.")
-    fields = {key: _as_array(value, f"{name}'s {key}") for key, value in sorted(values.items())}
+    fields = {
+        key: as_rows(values[key], f"{name}'s {key}", keep_bytes=keep_bytes)
+        for key in sorted(values)
+    }
     lengths = {key: len(field) for key, field in fields.items()}
     if len(set(lengths.values())) > 1:
         raise InputError(
@@ -59,6 +65,12 @@ def as_rows(values: object, name: str) -> Packed:
     return packed
 
 
+def converted(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
+    """Read whole numbers as floats, or a vector as one column, or both."""
+    rows = rows.astype(np.float64) if as_floats else rows
+    return rows[:, None] if as_column and rows.ndim == 1 else rows
+
+
 def position_name(index: int) -> str:
     """Name the field that holds one entry of a tuple."""
     return f"[{index}]"
@@ -68,8 +80,9 @@ def columns_of(rows: Packed) -> list[Packed]:
     """Return each input of the rows as a matrix (n, entries). Digests stand in for lazy rows."""
     if is_lazy(rows):
         return [np.array([[int(row.digest[:15], 16)] for row in rows], np.int64)]
-    parts = [rows[key] for key in rows.dtype.names] if rows.dtype.names else [rows]
-    return [part.reshape(len(rows), -1) for part in parts]
+    if rows.dtype.names:
+        return [part for key in rows.dtype.names for part in columns_of(rows[key])]
+    return [rows.reshape(len(rows), -1)]
 
 
 def form_of(rows: Packed) -> tuple[np.dtype[Any], object]:
@@ -98,13 +111,22 @@ def in_precision(rows: Packed, dtype: np.dtype[Any]) -> Packed:
     return rows.astype(dtype, copy=False) if rows.dtype.kind == "f" else rows
 
 
-def _as_array(values: Any, name: str) -> Packed:
+def _holds_rows(value: object) -> bool:
+    """Tell a tuple of inputs from a tuple of numbers."""
+    if isinstance(value, tuple):
+        return bool(value) and all(map(_holds_rows, value))
+    return isinstance(value, Mapping) or bool(getattr(value, "ndim", 0))
+
+
+def _as_array(values: Any, name: str, keep_bytes: bool) -> Packed:
     values = without_tensor(values)
     try:
         kind = np.asarray(values).dtype.kind
     except (TypeError, ValueError, RuntimeError):
         kind = "f"  # as_floats says what is wrong
-    if kind in "iub":
+    if keep_bytes and kind == "u" and np.asarray(values).itemsize == 1:
+        array = np.asarray(values, order="C")
+    elif kind in "iub":
         array = np.asarray(values, bool if kind == "b" else np.int64, order="C")
     else:
         array = as_floats(values, name)

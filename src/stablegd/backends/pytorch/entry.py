@@ -16,12 +16,14 @@ def from_torch(module: nn.Module, *, chunk_rows: int | None = None) -> TorchMode
     """Make a model of a private copy of a PyTorch module. The module itself is never changed.
 
     The trained parameters are those with `requires_grad`. The work is done on the module's device
-    and in its dtype. Each layer trains in the mode that it is in now, and predicts in
-    evaluation mode.
+    and in its dtype, without `torch.compile`. Each layer trains in the mode that it is in now, and
+    predicts in evaluation mode. Derivatives are checked against finite differences when rows are
+    first seen. A module that fails the check still trains as it would in a plain loop, but its
+    curvature is refused.
 
     Args:
-        module: Its forward pass takes a batch of rows, and returns one tensor or an object with
-            `logits`.
+        module: Its forward pass takes a batch of rows, and returns one tensor, or a dict or an
+            object with `logits`.
         chunk_rows: The most rows in one forward pass. The default keeps the activations of a pass
             to about 8 MB on a CPU, or more for a large module.
 

@@ -5,6 +5,8 @@ import functools
 import inspect
 import itertools
 import math
+import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,7 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
 from stablegd.backends.pytorch.model import TorchModel
 from stablegd.backends.pytorch.network import Network, as_array, pull_back
 from stablegd.backends.pytorch.probe import agree, kinks_behind
@@ -25,6 +29,10 @@ from stablegd.models.losses import LogCosh, Logistic, Loss, PseudoHuber, Softmax
 
 _IGNORED_CLASS = -100
 _PER_ROW = "Make it return one loss for each row, as reduction='none' does."
+_ELEMENTWISE = re.compile(
+    r"_*[ri]?(add|sub|subtract|mul|multiply|div|divide|truediv|pow|max|min|maximum|minimum|xlogy"
+    r"|kl_div|\w+_loss)_*"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +45,7 @@ class TorchLoss(Loss):
         output_shape, target_shape: Of one row, as the function takes them.
         target_kind: "i" or "b" if targets reach the function as integers or booleans, else "f".
         kinks: The function's operations that are not smooth.
+        wrong_derivatives: Whether finite differences contradict its first or second derivative.
     """
 
     name = "custom"
@@ -51,6 +60,7 @@ class TorchLoss(Loss):
     dtype: torch.dtype = torch.float64
     device: str = "cpu"
     kinks: tuple[str, ...] = ()
+    wrong_derivatives: bool = False
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Self:
@@ -114,7 +124,7 @@ class TorchLoss(Loss):
         for kind, shape in itertools.product(dict.fromkeys([given.dtype.kind, "f"]), shapes):
             candidate = replace(placed, target_shape=shape, target_kind=kind)
             try:
-                return replace(candidate, kinks=candidate._tried_on(predictions, flat[rows]))
+                return candidate._tried_on(predictions, flat[rows])
             except InputError as failure:
                 failures.append(failure)
         raise failures[0]
@@ -137,6 +147,12 @@ class TorchLoss(Loss):
         return self._by_batch(f, y, None, 1).reshape(f.shape)
 
     def second_product(self, f: Floats, y: Floats, change: Floats) -> Floats:
+        if self.wrong_derivatives:
+            raise InputError(
+                "PyTorch's derivatives of the loss are not those of its values, as finite "
+                "differences show. That comes of detach or a custom autograd.Function. It can be "
+                "trained on with a given step_size. For curvature, write it without them."
+            )
         return self._by_batch(f, y, change, 2).reshape(f.shape)
 
     def _by_batch(self, f: Floats, y: Floats, change: Floats | None, order: int) -> Floats:
@@ -187,11 +203,19 @@ class TorchLoss(Loss):
         entries = losses.reshape(n, -1)
         return entries.mean(dim=1) if self.averaged else entries.sum(dim=1)
 
-    def _tried_on(self, f: Floats, y: Floats) -> tuple[str, ...]:
-        """Return the kinks, or refuse a function that is not a differentiable loss of one row."""
+    def _tried_on(self, f: Floats, y: Floats) -> Self:
+        """Note what trials show, or refuse what is not a differentiable loss of one row."""
         with recording():
-            outputs = self._floats(f).requires_grad_()
-            losses = self._row_losses(outputs, self._targets(y))
+            outputs, targets = self._floats(f).requires_grad_(), self._targets(y)
+            with warnings.catch_warnings(), _Broadcasts(outputs, targets) as seen:
+                warnings.filterwarnings("ignore", "Using a target size")
+                losses = self._row_losses(outputs, targets)
+            if seen.shapes:
+                raise InputError(
+                    f"The loss broadcasts outputs shaped {seen.shapes[0]} against targets shaped "
+                    f"{seen.shapes[1]}. Give the module one output for each target, or if this is "
+                    "meant, call expand_as in the loss."
+                )
             try:
                 torch.autograd.grad(losses.sum(), outputs)
             except RuntimeError as error:
@@ -205,7 +229,41 @@ class TorchLoss(Loss):
                 "The loss of a row alone differs from its loss in a batch, so it mixes rows or "
                 f"broadcasts outputs against targets. {_PER_ROW}"
             )
-        return kinks_behind(losses)
+
+        def subject_in(dtype: torch.dtype) -> Subject:
+            leaf = outputs.detach().to(dtype, copy=True).requires_grad_()
+            return Subject([leaf], lambda: self._row_losses(leaf, targets))
+
+        kinks = kinks_behind(losses)
+        with recording():
+            wrong = any(is_wrong(order, subject_in, self.dtype, not kinks) for order in (1, 2))
+        return replace(self, kinks=kinks, wrong_derivatives=wrong)
+
+
+class _Broadcasts(TorchFunctionMode):
+    """Notes arithmetic that stretches all the outputs against all the targets, or the reverse.
+
+    A loss that picks its targets apart, such as into a time and an event, does no such thing.
+    """
+
+    def __init__(self, outputs: Tensor, targets: Tensor) -> None:
+        self._sides = [outputs], [targets]  # and what was made from each alone, at its full size
+        self.shapes: list[tuple[int, ...]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor)]
+        if not isinstance(result, Tensor):
+            return result
+        met = [x for side in self._sides for x in given if any(x is known for known in side)]
+        for side in self._sides:
+            if len(given) == 1 and any(given[0] is known for known in side):
+                side += [result] * (result.numel() == given[0].numel())
+        if len(met) == 2 and _ELEMENTWISE.fullmatch(getattr(func, "__name__", "")):
+            sizes = [x.numel() for x in met]
+            if result.numel() >= max(sizes) and result.numel() > min(sizes):
+                self.shapes = [tuple(x.shape) for x in met]
+        return result
 
 
 class DeviceLoss:

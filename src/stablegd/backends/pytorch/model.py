@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,26 +12,39 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from stablegd.backends.pytorch import datasets, passes
-from stablegd.backends.pytorch.network import Network, as_array
+from stablegd.backends.pytorch.network import Network
 from stablegd.backends.pytorch.passes import Passes
 from stablegd.backends.pytorch.probe import Layout, laid_out
 from stablegd.backends.pytorch.settings import recording
 from stablegd.base.arrays import Floats, as_columns, as_vector, frozen
 from stablegd.base.errors import InputError
-from stablegd.base.rows import Packed, as_rows
+from stablegd.base.rows import Packed, as_rows, columns_of
 from stablegd.models.examples import read_examples
 from stablegd.models.losses import Loss, LossLike
 from stablegd.models.protocol import Model, Operator
 
-_UNSEEN = Layout(False, False, 0, (0,), 1, 1, ())
+
+class _Unseen(Layout):
+    def __repr__(self) -> str:
+        return "..."
+
+
+_UNSEEN = _Unseen(False, False, 0, (0,), 1, 1, ())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TorchModel(Model):
-    """What `from_torch` returns. Immutable. `network` and `layout` are not public.
+    """A PyTorch module at fixed weights. Make one with `from_torch`, and not by calling this class.
 
-    A module does not say what it takes, so `n_features` and `n_outputs` are 0 except in the models
-    of a Run. Outputs of any shape are flattened to (n, k), or (n,) for one output.
+    It is immutable, and `module` gives it back as a module. Predictions, Jacobian products and the
+    tangent kernel are those of evaluation mode. `gradient` and `hessian_operator` are of the loss
+    that training descends, with dropout off: a BatchNorm layer in training mode uses the statistics
+    of the rows given, as one batch.
+
+    X is an array or a tensor, a dict or a tuple of them to any depth, or a map-style Dataset. An
+    entry named "labels" or "label" never reaches the module. Outputs of any shape are flattened to
+    (n, k), or (n,) for one output. A module does not say what it takes, so `n_features` and
+    `n_outputs` are 0 except in the models of a Run.
     """
 
     network: Network
@@ -66,7 +80,7 @@ class TorchModel(Model):
 
     @property
     def training_effects(self) -> tuple[str, ...]:
-        """What makes the module in training another function than in evaluation. Not public."""
+        """What makes training other than descent on the module's predictions. Not public."""
         mode = self.layout.training
         named = {
             "noise such as dropout": mode.random,
@@ -74,7 +88,8 @@ class TorchModel(Model):
             "buffers that change": mode.changes_buffers and not mode.mixes_rows,
         }
         effects = tuple(name for name, present in named.items() if present)
-        return effects or ("a training mode that differs from evaluation",) * mode.differs
+        effects = effects or ("a training mode that differs from evaluation",) * mode.differs
+        return effects + ("an altered gradient, as detach gives",) * self.layout.alters_gradient
 
     @property
     def n_features(self) -> int:
@@ -99,37 +114,37 @@ class TorchModel(Model):
     def split_labels(self, X: object, name: str = "X") -> tuple[object, Any]:
         """Return the inputs and the targets of data that hold both. Not public."""
         if datasets.is_dataset(X):
+            self.network.note_key_order(datasets.first_inputs(X, labelled=True))
             return datasets.read_dataset(X, labelled=True)
-        if isinstance(X, Mapping) and (keys := [key for key in datasets.LABEL_KEYS if key in X]):
-            return {key: X[key] for key in X if key != keys[0]}, X[keys[0]]
-        raise InputError(f"{name} holds no targets. Pass y, or a dict with 'labels', or a Dataset.")
+        inputs, targets = datasets.without_labels(X)
+        if targets is None:
+            raise InputError(
+                f"{name} holds no targets. Pass y, or a dict with 'labels', or a Dataset."
+            )
+        return inputs, targets
 
     def read(self, X: object, name: str = "X") -> tuple[Self, Packed]:
         """Return the model with its shapes set, and the checked rows. Not public."""
         if datasets.is_dataset(X):
-            X = datasets.read_dataset(X, labelled=False)[0]
+            X = datasets.read_dataset(X, self._holds_targets(X), gives_targets=False)[0]
+        elif isinstance(X := datasets.without_labels(X)[0], Mapping | tuple):
+            self.network.note_key_order(X)
         layout, rows = laid_out(self.network, self.parameters, as_rows(X, name))
         return replace(self, layout=layout), rows
 
     def predict(self, X: object) -> Floats:
-        with recording():
-            return _shaped(self._passes(X).predictions(self.network.leaves(self.parameters)))
+        """Return the outputs at each row of X, in evaluation mode."""
+        return _shaped(self._passes(X, order=0).predictions())
 
     def jacobian_product(self, X: object, direction: ArrayLike) -> Floats:
         vector = as_vector(direction, self.parameters.size, "direction")
-        with recording():
-            parts = self._passes(X).jvp(self.network.leaves(self.parameters), vector)
-            return _shaped(np.concatenate(list(parts)))
+        return _shaped(self._passes(X, order=2).jvp(vector))
 
     def jacobian_transpose_product(self, X: object, coefficients: ArrayLike) -> Floats:
-        with recording():
-            rows, weights = self._passes(X), self.network.leaves(self.parameters)
-            shape = rows.chunks[-1].stop, rows.layout.n_outputs
-            columns = as_columns(coefficients, *shape, "coefficients")
-            total = np.zeros(self.parameters.size)
-            for chunk in rows.chunks:
-                total += rows.vjp(rows.outputs(weights, chunk), weights, columns[chunk])
-            return total
+        rows = self._passes(X, order=1)
+        shape = rows.chunks[-1].stop, rows.layout.n_outputs
+        columns = as_columns(coefficients, *shape, "coefficients")
+        return rows.vjp(lambda chunk, _: columns[chunk])
 
     def hessian_operator(
         self,
@@ -138,9 +153,7 @@ class TorchModel(Model):
         loss: LossLike = "squared",
         weights: ArrayLike | None = None,
     ) -> Operator:
-        with recording():
-            rows, *risk = self._risk(X, y, loss, weights)
-            return passes.hessian_operator(rows, self.parameters, *risk)
+        return passes.hessian_operator(*self._risk(X, y, loss, weights, order=2))
 
     def gradient(
         self,
@@ -149,30 +162,39 @@ class TorchModel(Model):
         loss: LossLike = "squared",
         weights: ArrayLike | None = None,
     ) -> Floats:
-        with recording():
-            rows, loss, targets, shares = self._risk(X, y, loss, weights)
-            leaves, total = self.network.leaves(self.parameters), np.zeros(self.parameters.size)
-            for chunk in rows.chunks:
-                outputs = rows.outputs(leaves, chunk)
-                slopes = shares[chunk, None] * loss.first(as_array(outputs), targets[chunk])
-                total += rows.vjp(outputs, leaves, slopes)
-            return total
-
-    def _risk(
-        self, X: object, y: ArrayLike, loss: LossLike, weights: ArrayLike | None
-    ) -> tuple[Passes, Loss, Floats, Floats]:
-        model, loss, inputs, targets = read_examples(self, X, y, loss)
-        n = len(inputs)
-        shares = np.full(n, 1 / n) if weights is None else as_vector(weights, n, "weights")
-        return Passes(self.network, model.layout, inputs, as_trained=True), loss, targets, shares
+        rows, fitted, targets, shares = self._risk(X, y, loss, weights, order=1)
+        return rows.vjp(lambda chunk, f: shares[chunk, None] * fitted.first(f, targets[chunk]))
 
     def tangent_block(self, inputs: Packed, others: Packed) -> Floats:
         layout = self.read(inputs)[0].layout
         return passes.tangent_block(self.network, layout, self.parameters, inputs, others)
 
-    def _passes(self, X: object) -> Passes:
+    def _passes(self, X: object, order: int) -> Passes:
         model, rows = self.read(X)
-        return Passes(self.network, model.layout, rows)
+        return Passes(self.network, model.layout, self.parameters, rows, order)
+
+    def _risk(
+        self, X: object, y: ArrayLike, loss: LossLike, weights: ArrayLike | None, order: int
+    ) -> tuple[Passes, Loss, Floats, Floats]:
+        model, loss, inputs, targets = read_examples(self, X, y, loss)
+        n = len(inputs)
+        shares = np.full(n, 1 / n) if weights is None else as_vector(weights, n, "weights")
+        rows = Passes(self.network, model.layout, self.parameters, inputs, order, as_trained=True)
+        return rows, loss, targets, shares
+
+    def _holds_targets(self, dataset: Any) -> bool:
+        """Say whether a Dataset's items end with a target, where no target is wanted of them."""
+        whole = datasets.first_inputs(dataset, labelled=False)
+        self.network.note_key_order(whole)
+        if not isinstance(whole, tuple) or len(whole) < 2:
+            return False
+        row = datasets.one_row(whole, "Item 0 of the Dataset")
+        if self.layout.n_inputs:
+            return len(columns_of(row)) > self.layout.n_inputs
+        with suppress(InputError):
+            laid_out(self.network, self.parameters, row)
+            return False
+        return True
 
 
 def _shaped(columns: Floats) -> Floats:

@@ -1,25 +1,31 @@
-"""A private copy of a module, as a pure function of its trained parameters and a batch of rows."""
+"""A private copy of a module, from which every piece of work takes a copy of its own."""
 
-import copy
 import inspect
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrizations import _WeightNorm
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils.weak import WeakIdKeyDictionary
 
 from stablegd.backends.pytorch import datasets
+from stablegd.backends.pytorch.copying import PickledModule, duplicate, private_copy
 from stablegd.backends.pytorch.settings import plain_recurrence, recording
 from stablegd.base.arrays import Floats, as_floats, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, is_lazy, position_name
 
-# One tensor, or one for each field of the packed rows
-Batch = Tensor | dict[str, Tensor]
+# One tensor, or a batch for each field of the packed rows
+Batch = Tensor | dict[str, Any]
+
+_FAILURES = RuntimeError, TypeError, ValueError, LookupError, AssertionError, AttributeError
 
 
 class Network:
@@ -29,17 +35,14 @@ class Network:
         names: Of the trained parameters, in the order of the parameter vector.
         buffers: Those whose values differ from the original module's, by name.
         layouts: What probing has found for each form of rows.
+        originals: The parameters of the user's module, which no copy may reach.
+        swappable: False once it is known that other tensors cannot stand in for a copy's own.
+        key_orders: The order in which the user gave each set of keys. Packed rows sort them.
     """
 
     def __init__(self, module: nn.Module, chunk_rows: int | None) -> None:
-        try:
-            with recording():
-                self._module = copy.deepcopy(module)
-        except (RuntimeError, TypeError) as error:
-            raise InputError(
-                f"The module cannot be copied ({error}). Remove whatever copy.deepcopy refuses, "
-                "such as an output that it keeps from its last forward pass."
-            ) from error
+        with recording():
+            self._module = private_copy(module)
         trained = self._trained(self._module)
         self.names, self.chunk_rows = tuple(trained), chunk_rows
         self._shapes = [tuple(weight.shape) for weight in trained.values()]
@@ -59,14 +62,18 @@ class Network:
         )
         self.buffers: Mapping[str, Packed] = {}
         self.__setstate__({})
+        self.originals.update(dict.fromkeys(module.parameters()))  # type: ignore[no-untyped-call]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_local", "layouts")}
+        state = {k: v for k, v in vars(self).items() if k not in ("layouts", "originals")}
+        return state | {"_module": PickledModule(self._module)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._local = threading.local()
+        self.swappable = True
+        self.key_orders: dict[frozenset[str], list[str]] = {}
         self.layouts: dict[object, Any] = {}
+        self.originals = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return type(self._module).__name__
@@ -83,28 +90,64 @@ class Network:
 
     def with_buffers(self, buffers: Mapping[str, Packed]) -> Self:
         """Return the same network with other values in some buffers."""
-        changed = copy.copy(self)
-        changed.buffers, changed.layouts = {**self.buffers, **buffers}, self.layouts
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), buffers={**self.buffers, **buffers})
         return changed
 
     def copy(self, *, share_frozen: bool = True) -> nn.Module:
         """Return a new module, in the original's modes, with this network's buffers."""
-        frozen = {
-            id(w): w for w in self._module.parameters() if share_frozen and not w.requires_grad
-        }
-        module = copy.deepcopy(self._module, frozen)
+        return self._copy_with({}, share_frozen)
+
+    def module_at(self, parameters: Floats, *, share_frozen: bool = False) -> nn.Module:
+        """Return a new module with these parameters."""
+        stand_ins: dict[int, Tensor] = {}
+        for old, values in zip(self.weights_of(self._module), self.split(parameters), strict=True):
+            stand_ins[id(old)] = nn.Parameter(torch.empty_like(old).copy_(values))
+        module = self._copy_with(stand_ins, share_frozen)
+        with torch.no_grad():
+            for layer in module.modules():
+                for hook in layer._forward_pre_hooks.values():
+                    if isinstance(hook, WeightNorm | BasePruningMethod):
+                        hook(layer, ())  # its `weight` is otherwise that of the last forward pass
+        return module
+
+    def _copy_with(self, stand_ins: dict[int, Tensor], share_frozen: bool) -> nn.Module:
+        if share_frozen:
+            stand_ins |= {id(w): w for w in self._module.parameters() if not w.requires_grad}
+        module = duplicate(self._module, stand_ins)
         for name, values in self.buffers.items():
             module.get_buffer(name).copy_(torch.tensor(values))
         return module
 
-    def module_at(self, parameters: Floats, *, share_frozen: bool = False) -> nn.Module:
-        """Return a new module with these parameters."""
-        module = self.copy(share_frozen=share_frozen)
-        with torch.no_grad():
-            trained = self._trained(module).values()
-            for weight, values in zip(trained, self.split(parameters), strict=True):
-                weight.copy_(values)
+    def function_at(
+        self, parameters: Floats, batch_statistics: bool = False, *, share_frozen: bool = True
+    ) -> nn.Module:
+        """Return a new module to differentiate: a fixed function of these parameters and the rows.
+
+        It is in evaluation mode. With `batch_statistics`, normalisation layers keep their modes.
+        """
+        module = self.module_at(parameters, share_frozen=share_frozen)
+        for layer in module.modules():
+            if batch_statistics and isinstance(layer, _NormBase) and layer.training:
+                layer.track_running_stats = False
+            else:
+                vars(layer)["training"] = False
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False  # the same gradient, in a form that has a derivative
+            if isinstance(layer, _WeightNorm):
+                vars(layer)["forward"] = partial(_weight_norm, dim=layer.dim)
+            for hook in layer._forward_pre_hooks.values():
+                if isinstance(hook, WeightNorm):
+                    vars(hook)["compute_weight"] = partial(_hooked_weight_norm, hook.name, hook.dim)
         return module
+
+    def weights_of(self, module: nn.Module) -> list[Tensor]:
+        """Return a copy's trained parameters, in order."""
+        return [module.get_parameter(name) for name in self.names]
+
+    def by_name(self, weights: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Name stand-ins for the trained parameters, as `call` takes them."""
+        return {name: weights[number] for name, number in self._places.items()}
 
     def tensor(self, values: Packed) -> Tensor:
         """Copy an array to the device. Floats take the module's dtype, and ids keep theirs."""
@@ -117,44 +160,23 @@ class Network:
         """Copy packed rows to the device."""
         if is_lazy(rows):
             rows = datasets.load(rows)[0]
-        if rows.dtype.names:
-            return {key: self.tensor(rows[key].copy()) for key in rows.dtype.names}
+        if names := rows.dtype.names:
+            order = self.key_orders.get(frozenset(names), names)
+            return {key: self.batch(rows[key].copy()) for key in order}
         return self.tensor(rows)
+
+    def note_key_order(self, inputs: object) -> None:
+        """Remember the order of any dict's keys, for a module that goes through its values."""
+        if isinstance(inputs, Mapping):
+            self.key_orders.setdefault(frozenset(inputs), list(inputs))
+            inputs = tuple(inputs.values())
+        for part in inputs if isinstance(inputs, tuple) else ():
+            self.note_key_order(part)
 
     def split(self, vector: Floats) -> list[Tensor]:
         """Copy a vector (p,) to the device, as one tensor for each trained parameter."""
         parts = torch.split(self.tensor(vector), [int(np.prod(shape)) for shape in self._shapes])
         return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
-
-    def leaves(self, parameters: Floats) -> list[Tensor]:
-        """Like `split`, for tensors that derivatives will be taken in."""
-        return [part.detach().requires_grad_() for part in self.split(parameters)]
-
-    @property
-    def working_copy(self) -> nn.Module:
-        """This thread's copy in evaluation mode, since functional_call alters it while it runs."""
-        return self._working_copy(False)
-
-    def _working_copy(self, batch_statistics: bool) -> nn.Module:
-        copies: dict[bool, nn.Module] = vars(self._local).setdefault("copies", {})
-        if batch_statistics not in copies:
-            copies[batch_statistics] = self.copy()
-            for layer in copies[batch_statistics].modules():
-                if batch_statistics and isinstance(layer, _NormBase) and layer.training:
-                    layer.track_running_stats = False
-                else:
-                    layer.training = False
-                if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-                    layer.sparse = False  # the same gradient, in a form that has a derivative
-        return copies[batch_statistics]
-
-    def outputs(
-        self, weights: Sequence[Tensor], batch: Batch, batch_statistics: bool = False
-    ) -> Tensor:
-        """Run the forward pass in evaluation mode, with these trained parameters."""
-        values = {name: weights[number] for name, number in self._places.items()}
-        with self.plain_recurrence():
-            return self.call(self._working_copy(batch_statistics), batch, values)
 
     def plain_recurrence(self) -> AbstractContextManager[None]:
         """Do without cuDNN, if the module has a recurrent layer that would use it."""
@@ -164,6 +186,8 @@ class Network:
         self, module: nn.Module, batch: Batch, tensors: dict[str, Tensor] | None = None
     ) -> Tensor:
         """Return a copy's outputs in its own shape. `tensors` stand in for its own, by name."""
+        if tensors is not None and not self.swappable:
+            raise InputError("The module runs only on weights of its own. Give each run a copy.")
         ordered, named = _arguments(module, batch)
         try:
             if tensors is None:
@@ -174,16 +198,19 @@ class Network:
                 )
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError, ValueError, LookupError, AssertionError) as error:
+        except _FAILURES as error:
             raise InputError(
                 f"The module fails on these inputs ({type(error).__name__}: {error}). Pass X as "
                 "the module takes a batch, with the rows along the first axis."
             ) from error
+        if isinstance(result, Mapping) and "logits" in result:
+            result = result["logits"]
         result = getattr(result, "logits", result)
         if not isinstance(result, Tensor) or not result.is_floating_point():
             kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
             raise InputError(
-                f"The module returns a {kind}. Wrap it in one that returns one tensor of floats."
+                f"The module returns a {kind}. Wrap it in one that returns one tensor of floats, "
+                "or a dict with 'logits'."
             )
         return result
 
@@ -201,10 +228,10 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             vars(layer)["training"] = True
 
 
-def rows_of(batch: Batch, rows: slice | Tensor) -> Batch:
+def rows_of(batch: Batch, rows: slice | Tensor | None) -> Batch:
     """Slice every tensor of a batch by row."""
     if isinstance(batch, dict):
-        return {key: value[rows] for key, value in batch.items()}
+        return {key: rows_of(value, rows) for key, value in batch.items()}
     return batch[rows]
 
 
@@ -230,25 +257,46 @@ def pull_back(
     if not live:
         return [torch.zeros_like(tensor) for tensor in inputs]
     tops, slopes = zip(*live, strict=True)
-    found = torch.autograd.grad(
-        tops, inputs, slopes, retain_graph=True, create_graph=differentiable, allow_unused=True
-    )
+    try:
+        found = torch.autograd.grad(
+            tops, inputs, slopes, retain_graph=True, create_graph=differentiable, allow_unused=True
+        )
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        raise InputError(
+            "Reentrant activation checkpointing gives no derivatives but those of a training step. "
+            "Call checkpoint with use_reentrant=False."
+        ) from error
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
 
-def _arguments(module: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
-    """Spread a dict or a tuple over the arguments of `forward`, unless it takes one whole.
-
-    The tensors are copies, since a module may work in place on its input.
-    """
-    if not isinstance(batch, dict):
-        return (batch.clone(),), {}
-    named = {key: value.clone() for key, value in batch.items()}
-    ordered: tuple[Tensor, ...] = ()
-    if position_name(0) in named:
-        ordered, named = tuple(named[position_name(index)] for index in range(len(named))), {}
+def _arguments(module: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Spread a dict or a tuple over the arguments of `forward`, unless it takes one whole."""
+    given = _as_given(batch)
+    if isinstance(given, Tensor):
+        return (given,), {}
+    ordered, named = (given, {}) if isinstance(given, tuple) else ((), given)
     try:
         inspect.signature(module.forward).bind(*ordered, **named)
     except TypeError:
-        return (ordered or named,), {}
+        return (given,), {}
     return ordered, named
+
+
+def _as_given(batch: Batch) -> Any:
+    """Restore tuples. The tensors are copies, since a module may work in place on its input."""
+    if not isinstance(batch, dict):
+        return batch.clone()
+    if position_name(0) in batch:
+        return tuple(_as_given(batch[position_name(index)]) for index in range(len(batch)))
+    return {key: _as_given(value) for key, value in batch.items()}
+
+
+def _weight_norm(length: Tensor, direction: Tensor, dim: int) -> Tensor:
+    """PyTorch's fused kernel takes the norm for a constant in its second derivative."""
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
+def _hooked_weight_norm(name: str, dim: int, layer: nn.Module) -> Tensor:
+    return _weight_norm(getattr(layer, f"{name}_g"), getattr(layer, f"{name}_v"), dim)

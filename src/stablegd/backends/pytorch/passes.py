@@ -1,7 +1,8 @@
 """A module's derivatives: products with its Jacobian and Hessian, and its tangent kernel."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from stablegd.backends.pytorch.network import Batch, Network, as_array, joined, pull_back, rows_of
-from stablegd.backends.pytorch.probe import Layout
-from stablegd.backends.pytorch.settings import plain_attention, recording
+from stablegd.backends.pytorch.probe import Layout, require_derivatives
+from stablegd.backends.pytorch.settings import full_precision, plain_attention, recording
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
@@ -25,69 +26,101 @@ _JACOBIAN_BYTES = 128 << 20
 
 
 class Passes:
-    """A network on fixed rows. Use it inside `recording`.
+    """A module of its own, at fixed parameters, on rows that go to the device a chunk at a time.
 
+    The parameters are really the module's, so a backward pass that runs layers again finds them.
     Every pass records a graph, since some layers compute something else when they do not.
+
+    Args:
+        order: The highest derivative that will be taken, which is checked first.
+        as_trained: Whether normalisation layers keep their modes. All rows are then one batch.
     """
 
     def __init__(
-        self, network: Network, layout: Layout, rows: Packed, as_trained: bool = False
+        self,
+        network: Network,
+        layout: Layout,
+        parameters: Floats,
+        rows: Packed,
+        order: int,
+        as_trained: bool = False,
     ) -> None:
-        self._whole = as_trained and layout.training.mixes_rows
-        self.network, self.layout, self._batch = network, layout, network.batch(rows)
-        size, n = len(rows) if self._whole else layout.chunk_rows, len(rows)
+        self.network, self.layout, self._rows, self._order = network, layout, rows, order
+        whole, n = as_trained and layout.training.normalises, len(rows)
+        size = n if whole and layout.training.mixes_rows else layout.chunk_rows
         self.chunks = [slice(start, min(start + size, n)) for start in range(0, n, size)]
+        with self.working():
+            if order:
+                require_derivatives(order, network, layout, parameters, rows, whole)
+            self.module = network.function_at(parameters, whole)
+        self.weights = network.weights_of(self.module)
 
-    def outputs(self, weights: Sequence[Tensor], chunk: slice) -> Tensor:
-        """Return one chunk's outputs (rows, k)."""
-        outputs = self.network.outputs(weights, rows_of(self._batch, chunk), self._whole)
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Hold the settings over both passes, as the backward one may repeat the forward one."""
+        with recording(), self.network.plain_recurrence():
+            if self._order < 2:
+                yield
+            else:
+                with plain_attention, full_precision:
+                    yield
+
+    def outputs(self, chunk: slice) -> Tensor:
+        """Return one chunk's outputs (rows, k). Call it inside `working`."""
+        outputs = self.network.call(self.module, self.network.batch(self._rows[chunk]))
         return outputs.reshape(chunk.stop - chunk.start, self.layout.n_outputs)
 
-    def predictions(self, weights: Sequence[Tensor]) -> Floats:
+    def predictions(self) -> Floats:
         """Return f, shaped (n, k)."""
-        parts = [as_array(self.outputs(weights, chunk)) for chunk in self.chunks]
-        return np.concatenate([np.zeros((0, self.layout.n_outputs)), *parts])
+        with self.working():
+            return np.concatenate([as_array(self.outputs(chunk)) for chunk in self.chunks])
 
-    def vjp(self, outputs: Tensor, weights: Sequence[Tensor], coefficients: Floats) -> Floats:
-        """Return Jᵀ·coefficients (p,) for one chunk."""
-        return joined(pull_back([outputs], weights, [self.network.tensor(coefficients)]))
+    def vjp(self, coefficients: Callable[[slice, Floats], Floats]) -> Floats:
+        """Return Jᵀ·c (p,), where a chunk and its outputs give that chunk's part of c."""
+        total = np.zeros(sum(weight.numel() for weight in self.weights))
+        with self.working():
+            for chunk in self.chunks:
+                outputs = self.outputs(chunk)
+                slopes = self.network.tensor(coefficients(chunk, as_array(outputs)))
+                total += joined(pull_back([outputs], self.weights, [slopes]))
+        return total
 
-    def jvp(self, weights: Sequence[Tensor], direction: Floats) -> Iterator[Floats]:
-        """Yield J·direction for each chunk, as the derivative of Jᵀ·u in u.
+    def jvp(self, direction: Floats) -> Floats:
+        """Return J·direction (n, k), as the derivative of Jᵀ·u in u.
 
         More layers have a second backward pass than have forward-mode derivatives.
         """
-        parts = self.network.split(direction)
-        for chunk in self.chunks:
-            with plain_attention:
-                outputs = self.outputs(weights, chunk)
-            free = torch.zeros_like(outputs, requires_grad=True)
-            gradient = pull_back([outputs], weights, [free], differentiable=True)
-            yield as_array(_second_pass(gradient, [free], parts)[0])
+        changes = []
+        with self.working():
+            parts = self.network.split(direction)
+            for chunk in self.chunks:
+                outputs = self.outputs(chunk)
+                free = torch.zeros_like(outputs, requires_grad=True)
+                gradient = pull_back([outputs], self.weights, [free], differentiable=True)
+                changes.append(as_array(_second_pass(gradient, [free], parts)[0]))
+        return np.concatenate(changes)
 
 
-def hessian_operator(
-    passes: Passes, parameters: Floats, loss: Loss, targets: Floats, shares: Floats
-) -> Operator:
+def hessian_operator(passes: Passes, loss: Loss, targets: Floats, shares: Floats) -> Operator:
     """Return v ↦ ∇²R·v, as the derivative of ⟨∇R, v⟩.
 
     The gradient's graph is built once for as many chunks as fit, and anew each time for the rest.
     """
-    network, weights = passes.network, passes.network.leaves(parameters)
+    network, weights = passes.network, passes.weights
 
     def gradient(chunk: slice) -> list[Tensor]:
-        with plain_attention:
-            outputs = passes.outputs(weights, chunk)
+        outputs = passes.outputs(chunk)
         slopes = _Slopes.apply(outputs, loss, targets[chunk], shares[chunk, None])  # type: ignore[no-untyped-call]
         return pull_back([outputs], weights, [slopes], differentiable=True)
 
     # Each graph also holds a gradient, which matters when the chunks are small.
     each = passes.chunks[0].stop * passes.layout.row_bytes + network.parameter_bytes
     room = int(len(passes.chunks) == 1) or (0 if network.chunk_rows else _KEPT_BYTES // each)
-    kept = [gradient(chunk) for chunk in passes.chunks[:room]]
+    with passes.working():
+        kept = [gradient(chunk) for chunk in passes.chunks[:room]]
 
     def product(direction: Floats) -> Floats:
-        with recording():
+        with passes.working():
             parts, total = network.split(np.asarray(direction, float)), np.zeros(len(direction))
             for graph in kept:
                 total += joined(_second_pass(graph, weights, parts))
@@ -138,14 +171,14 @@ def tangent_block(
     require_memory(3 * each, f"The Jacobian of one row's {k:,} outputs", "Use a smaller model.")
     size = max(1, min(_JACOBIAN_BYTES // each, network.chunk_rows or _JACOBIAN_BYTES))
     block, symmetric = np.empty((len(inputs), k, len(others), k)), others is inputs
-    with recording(), plain_attention:
-        weights = network.leaves(parameters)
+    passes = Passes(network, layout, parameters, inputs, order=1)
+    with passes.working(), plain_attention, full_precision:
         for top in range(0, len(inputs), size):
             rows = slice(top, top + size)
-            first = _jacobian(network, weights, inputs[rows], k)
+            first = _jacobian(passes, inputs[rows])
             for left in range(top if symmetric else 0, len(others), size):
                 columns, same = slice(left, left + size), symmetric and left == top
-                second = first if same else _jacobian(network, weights, others[columns], k)
+                second = first if same else _jacobian(passes, others[columns])
                 part = (first @ second.T).reshape(len(first) // k, k, -1, k)
                 block[rows, :, columns] = part
                 if symmetric:
@@ -153,13 +186,13 @@ def tangent_block(
     return block
 
 
-def _jacobian(network: Network, weights: Sequence[Tensor], rows: Packed, k: int) -> Floats:
+def _jacobian(passes: Passes, rows: Packed) -> Floats:
     """Return ∂f/∂w, shaped (n·k, p)."""
-    batch = network.batch(rows)
+    network, module, weights = passes.network, passes.module, passes.weights
+    batch, k = network.batch(rows), passes.layout.n_outputs
 
     def of_one_row(values: Sequence[Tensor], row: Batch) -> Tensor:
-        alone = {key: x[None] for key, x in row.items()} if isinstance(row, dict) else row[None]
-        return network.outputs(values, alone).reshape(k)
+        return network.call(module, rows_of(row, None), network.by_name(values)).reshape(k)
 
     try:
         with warnings.catch_warnings():
@@ -170,7 +203,7 @@ def _jacobian(network: Network, weights: Sequence[Tensor], rows: Packed, k: int)
         # torch.func cannot follow every module, such as one that branches on its input.
         gradients = []
         for row in range(len(rows)):
-            outputs = network.outputs(weights, rows_of(batch, slice(row, row + 1))).reshape(k)
+            outputs = network.call(module, rows_of(batch, slice(row, row + 1))).reshape(k)
             units = torch.eye(k, dtype=outputs.dtype, device=outputs.device)
             gradients += [pull_back([outputs], weights, [unit]) for unit in units]
         parts = [torch.stack(column) for column in zip(*gradients, strict=True)]

@@ -3,21 +3,31 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from stablegd.backends.pytorch import datasets
+from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
+from stablegd.backends.pytorch.isolation import require_self_contained, takes_other_weights
 from stablegd.backends.pytorch.network import Network, as_array
-from stablegd.backends.pytorch.settings import generator_states, plain_attention, recording, seeded
+from stablegd.backends.pytorch.settings import (
+    full_precision,
+    generator_states,
+    plain_attention,
+    recording,
+    seeded,
+)
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.base.rows import Packed, columns_of, form_of, is_lazy
+from stablegd.base.rows import Packed, columns_of, converted, form_of, is_lazy
 
 RANDOM = "so a row has no one prediction. Draw noise only in training mode, as nn.Dropout does."
 COUPLED = (
@@ -47,6 +57,7 @@ class TrainingMode:
         changes_buffers: A forward pass changes a buffer.
         differs: Its outputs differ from those of evaluation mode, for whatever reason.
         recomputes: Its backward pass repeats part of the forward pass, and with it any noise.
+        normalises: A layer normalises by the statistics of its input, and not by its running ones.
     """
 
     random: bool = False
@@ -54,6 +65,7 @@ class TrainingMode:
     changes_buffers: bool = False
     differs: bool = False
     recomputes: bool = False
+    normalises: bool = False
 
     @property
     def uses_batch(self) -> bool:
@@ -72,6 +84,8 @@ class Layout:
         row_bytes: What the forward pass keeps of each row for the backward pass.
         chunk_rows: The most rows in one forward pass.
         kinks: The operations on the trained parameters that are not smooth.
+        alters_gradient: Whether backpropagation gives something else than the derivative.
+        n_inputs: The number of tensors in a row.
     """
 
     as_floats: bool
@@ -82,6 +96,8 @@ class Layout:
     chunk_rows: int
     kinks: tuple[str, ...]
     training: TrainingMode = TrainingMode()
+    alters_gradient: bool = False
+    n_inputs: int = 0
 
     @property
     def n_outputs(self) -> int:
@@ -125,9 +141,34 @@ def require_suitable(module: object) -> None:
 def laid_out(network: Network, parameters: Floats, rows: Packed) -> tuple[Layout, Packed]:
     """Return the layout for rows of this form, and the rows as the module takes them."""
     if (layout := network.layouts.get(form_of(rows))) is None:
-        with recording(), plain_attention:
+        with recording(), plain_attention, full_precision:
             layout = network.layouts[form_of(rows)] = _probe(network, parameters, rows)
     return layout, _converted(rows, layout.as_floats, layout.as_column)
+
+
+def require_derivatives(
+    order: int, network: Network, layout: Layout, parameters: Floats, rows: Packed, whole: bool
+) -> None:
+    """Refuse a module whose derivatives up to this order are wrong. `whole` is as in `Passes`."""
+    if layout.alters_gradient:
+        raise InputError(
+            "The module's gradient is not the derivative of its outputs, as finite differences "
+            "show. That comes of detach, no_grad, a straight-through estimator, gradient reversal, "
+            "a gradient hook or a wrong backward. It can be trained with a given step_size, but "
+            "has no curvature or Jacobian. Remove that step, or freeze the layers before it."
+        )
+    if order < 2:
+        return
+    if (key := (form_of(rows), whole)) not in network.layouts:
+        subject_in = partial(_subject, network, parameters, _sample(rows), whole, False)
+        network.layouts[key] = is_wrong(2, subject_in, network.dtype, not layout.kinks)
+    if network.layouts[key]:
+        raise InputError(
+            "PyTorch's second derivative of the module is wrong, as finite differences show. A "
+            "custom autograd.Function does that if its backward uses anything but its saved inputs "
+            "and outputs, or is once_differentiable. It can be trained with a given step_size. For "
+            "its curvature, write that layer with ordinary operations."
+        )
 
 
 def kinks_behind(tensor: Tensor) -> tuple[str, ...]:
@@ -151,12 +192,18 @@ def agree(first: Floats, second: Floats, dtype: torch.dtype) -> bool:
 
 
 def _converted(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
-    rows = rows.astype(np.float64) if as_floats else rows
-    return rows[:, None] if as_column else rows
+    if is_lazy(rows):
+        return datasets.read_as(rows, as_floats, as_column)
+    return converted(rows, as_floats, as_column)
+
+
+def _sample(rows: Packed) -> Packed:
+    few = rows[np.linspace(0, len(rows) - 1, _PROBED_ROWS).astype(np.intp)]
+    return datasets.load(few)[0] if is_lazy(few) else few
 
 
 def _readings(rows: Packed) -> Iterator[tuple[bool, bool]]:
-    for as_floats in (False, True) if rows.dtype.kind in "ib" else (False,):
+    for as_floats in (False, True) if rows.dtype.kind in "iub" else (False,):
         for as_column in (
             (False, True) if rows.ndim == 1 and rows.dtype.kind not in "OV" else (False,)
         ):
@@ -164,19 +211,26 @@ def _readings(rows: Packed) -> Iterator[tuple[bool, bool]]:
 
 
 def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
-    few = rows[np.linspace(0, len(rows) - 1, _PROBED_ROWS).astype(np.intp)]
-    weights, failures = network.leaves(parameters), []
-    for reading in _readings(rows):
-        sample = _converted(datasets.load(few)[0] if is_lazy(few) else few, *reading)
+    few, module, failures = (
+        _sample(_converted(rows, False, False)),
+        network.function_at(parameters),
+        [],
+    )
+    for reading in _readings(few):
+        sample = converted(few, *reading)
         try:
-            outputs, kept = _watched_pass(network, weights, sample)
+            with network.plain_recurrence():
+                require_self_contained(
+                    network, network.function_at(parameters), network.batch(sample)
+                )
+            outputs, kept = _watched_pass(network, module, sample)
             break
         except InputError as failure:
             failures.append(failure)
     else:
         raise failures[0]
 
-    alone = [_watched_pass(network, weights, sample[row : row + 1], False) for row in (0, 2, 4)]
+    alone = [_watched_pass(network, module, sample[row : row + 1], False) for row in (0, 2, 4)]
     apart = np.concatenate([as_array(output).ravel() for output, _ in alone])
     if not agree(as_array(outputs[::2]).ravel(), apart, network.dtype):
         raise InputError(
@@ -191,7 +245,44 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
     chunk_rows = network.chunk_rows or max(1, max(budget, 4 * network.parameter_bytes) // row_bytes)
     output_shape = tuple(outputs.shape[1:])
     kinks, training = kinks_behind(outputs), _training_mode(network, parameters, sample, outputs)
-    return Layout(*reading, n_features, output_shape, row_bytes, chunk_rows, kinks, training)
+    network.swappable = network.swappable and takes_other_weights(network, network.batch(sample))
+    # A module may alter its gradient only in training mode, which can be checked if it is fixed.
+    own_modes = not (training.random or training.changes_buffers)
+    subject_in = partial(_subject, network, parameters, sample, False, own_modes)
+    with seeded(0, network.device):
+        alters_gradient = is_wrong(1, subject_in, network.dtype, not kinks)
+    layout = Layout(*reading, n_features, output_shape, row_bytes, chunk_rows, kinks, training)
+    return replace(layout, alters_gradient=alters_gradient, n_inputs=len(columns_of(sample)))
+
+
+def _subject(
+    network: Network,
+    parameters: Floats,
+    rows: Packed,
+    batch_statistics: bool,
+    own_modes: bool,
+    dtype: torch.dtype,
+) -> Subject:
+    share = dtype == network.dtype  # converting a module converts its frozen tensors in place
+    if own_modes:
+        module = network.module_at(parameters, share_frozen=share)
+    else:
+        module = network.function_at(parameters, batch_statistics, share_frozen=share)
+    batch = network.batch(rows)
+    if not share:
+        module.double()
+        batch = tree_map(lambda x: x.double() if x.is_floating_point() else x, batch)
+    padding = {
+        id(layer.weight): layer.padding_idx
+        for layer in module.modules()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None
+    }
+
+    def outputs() -> Tensor:
+        with network.plain_recurrence():
+            return network.call(module, batch)
+
+    return Subject(network.weights_of(module), outputs, padding)
 
 
 def _training_mode(
@@ -201,6 +292,7 @@ def _training_mode(
     if not any(layer.training for layer in module.modules()):
         return TrainingMode()
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    require_self_contained(network, network.copy(), network.batch(rows))
     other = network.module_at(parameters, share_frozen=True)
     watcher = _RecomputationWatcher()  # type: ignore[no-untyped-call]
     with seeded(0, device):
@@ -219,6 +311,7 @@ def _training_mode(
         any(n in buffers and not _unchanged(buffers[n], b) for n, b in module.named_buffers()),
         not agree(as_array(outputs), as_array(evaluated), network.dtype),
         watcher.recomputes or device.type != "cpu",  # a device's backward pass has its own thread
+        any(isinstance(layer, _NormBase) and layer.training for layer in module.modules()),
     )
 
 
@@ -233,7 +326,7 @@ class _RecomputationWatcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def _watched_pass(
-    network: Network, weights: list[Tensor], rows: Packed, check_shape: bool = True
+    network: Network, module: nn.Module, rows: Packed, check_shape: bool = True
 ) -> tuple[Tensor, int]:
     """Return the outputs and the bytes saved for the backward pass, or refuse side effects."""
     saved: dict[int, int] = {}
@@ -244,14 +337,15 @@ def _watched_pass(
             saved[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    buffers = {name: buffer.clone() for name, buffer in network.working_copy.named_buffers()}
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     batch = network.batch(rows)
     with seeded(0, network.device), torch.autograd.graph.saved_tensors_hooks(note, _same):
         before = generator_states(network.device)
-        outputs = network.outputs(weights, batch)
+        with network.plain_recurrence():
+            outputs = network.call(module, batch)
         if generator_states(network.device) != before:
             raise InputError(f"The module draws random numbers even in evaluation mode, {RANDOM}")
-    for name, buffer in network.working_copy.named_buffers():
+    for name, buffer in module.named_buffers():
         if name in buffers and not _unchanged(buffers[name], buffer):
             raise InputError(
                 f"The module changes its buffer {name!r} in a forward pass, so it is not a fixed "

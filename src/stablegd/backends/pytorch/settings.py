@@ -2,9 +2,11 @@
 
 import hashlib
 import random
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +16,49 @@ from stablegd.base.threads import SharedSetting
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
+def _set(owner: object, **values: object) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in values.items():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
-    finally:
-        torch.backends.cudnn.enabled = before
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """PyTorch has older and newer flags for this, and refuses to read the older if they differ."""
+    backends: Any = torch.backends
+    newer = []
+    if hasattr(backends, "fp32_precision"):
+        cudnn = backends.cudnn
+        newer = [backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
+
+    def restore(flags: Any, precision: str) -> None:
+        flags.fp32_precision = "none"  # which inherits
+        if flags.fp32_precision != precision:
+            flags.fp32_precision = precision
+
+    with ExitStack() as stack:
+        for flags in newer:
+            stack.callback(restore, flags, flags.fp32_precision)
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            stack.enter_context(_set(backends.cudnn, allow_tf32=False))
+        for flags in newer:
+            flags.fp32_precision = "ieee"
+        yield
 
 
 # The fused attention kernels and cuDNN's recurrent layers have no second derivatives.
 plain_attention = SharedSetting(lambda: sdpa_kernel(SDPBackend.MATH))
-plain_recurrence = SharedSetting(_without_cudnn)
+plain_recurrence = SharedSetting(lambda: _set(torch.backends.cudnn, enabled=False))
+# TF32 keeps 10 bits, and Lanczos cannot converge on products that coarse.
+full_precision = SharedSetting(_without_tf32)
+_repeatable = SharedSetting(lambda: _set(torch.backends.cudnn, deterministic=True, benchmark=False))
+# Compiled code has no second derivative, and would be compiled again for every copy.
+_eager = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
 
 _threads_lock = threading.Lock()
 _threads_before: list[int] = []
@@ -54,8 +88,11 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def recording() -> Iterator[None]:
-    """Record a graph in the tensors' own precision, whatever the caller has switched on or off."""
+    """Record a graph, repeatably and in the tensors' own dtype, whatever the caller has set."""
     with ExitStack() as stack:
+        stack.enter_context(_repeatable)
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(_eager)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for device in ("cpu", "cuda"):

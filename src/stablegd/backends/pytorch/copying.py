@@ -1,0 +1,237 @@
+"""Copy and pickle a module so that the result runs on its own layers, and on no other's.
+
+`copy.deepcopy` shares functions, so a copied `lambda h: self.block(h)` still calls the original's
+block. Here a function that can reach a layer is rebuilt around the copies of what it captured.
+"""
+
+import copy
+import dis
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from stablegd.base.errors import InputError
+
+# How far a captured value is searched for layers. Running the copy shows any that lie beyond.
+_DEPTH, _BREADTH = 5, 1000
+_ATOMS = frozenset({type(None), bool, int, float, str})
+
+
+def private_copy(module: nn.Module) -> nn.Module:
+    """Copy a user's module, without `torch.compile` or the history of tensors that it keeps."""
+    try:
+        with _WithoutHistory():
+            copied = duplicate(module, {})
+    except (RuntimeError, TypeError, copy.Error) as error:
+        raise InputError(
+            f"The module cannot be copied ({error}). Remove whatever copy.deepcopy refuses, such "
+            "as an open file or a lock."
+        ) from error
+    ours, theirs = ([*each.parameters(), *each.buffers()] for each in (copied, module))
+    if len(ours) != len(theirs) or set(map(id, ours)) & set(map(id, theirs)):
+        raise InputError(
+            "A copy of the module lacks or shares some of its tensors. Make its __deepcopy__ or "
+            "__getstate__ copy every parameter and buffer."
+        )
+    parts = {id(part) for part in (*module.modules(), *theirs)}
+    for kind in {type(layer) for layer in module.modules()}:
+        if _reaches(kind.forward, lambda value: id(value) in parts):
+            raise InputError(
+                f"{kind.__name__}.forward reaches a part of the module through a global or "
+                "enclosing variable, so a copy would run the original's. Reach it through self."
+            )
+    return copied
+
+
+def duplicate(module: nn.Module, stand_ins: Mapping[int, Tensor]) -> nn.Module:
+    """Return a deep copy, in which `stand_ins` take the places of the tensors with those ids."""
+    copier = _Copier(stand_ins)
+    copied: nn.Module = copier.copied(module)
+    for weight in module.parameters():
+        if (new := copier.memo.get(id(weight), weight)) is not weight and new.requires_grad:
+            for hook in gradient_hooks(weight):
+                new.register_hook(copier.copied(hook))
+    copier.rebind_all()
+    return copied
+
+
+def gradient_hooks(weight: Tensor) -> list[Callable[..., Any]]:
+    """Return what `weight.register_hook` was given, which PyTorch neither copies nor pickles."""
+    return list((weight._backward_hooks or {}).values())
+
+
+class PickledModule:
+    """Unpickles as the module. PyTorch itself refuses to pickle one with a parametrization."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = self._module
+        if any(map(parametrize.is_parametrized, module.modules())):
+            module = duplicate(module, {id(weight): weight for weight in module.parameters()})
+        layers = [layer for layer in module.modules() if parametrize.is_parametrized(layer)]
+        for layer in layers:
+            layer.__class__ = parametrize.type_before_parametrizations(layer)
+            layer._load_state_dict_pre_hooks.clear()  # weight_norm's is a local function
+        return _unpickled, (module, layers, [gradient_hooks(w) for w in module.parameters()])
+
+
+def _unpickled(module: nn.Module, parametrized: list[Any], hooks: list[list[Any]]) -> nn.Module:
+    for layer in parametrized:
+        parametrize._inject_new_class(layer)
+        for name in layer.parametrizations:
+            parametrize._inject_property(layer, name)
+    for weight, own in zip(module.parameters(), hooks, strict=True):
+        for hook in own:
+            weight.register_hook(hook)  # type: ignore[no-untyped-call]
+    return module
+
+
+class _WithoutHistory(TorchFunctionMode):
+    """deepcopy refuses a tensor with a history, such as a pruned weight or a kept output."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+class _Copier:
+    """deepcopy's memo lists every object that it made, and so every place that holds a function."""
+
+    def __init__(self, stand_ins: Mapping[int, Tensor]) -> None:
+        self.memo: dict[int, Any] = dict(stand_ins)
+        self._functions: dict[int, FunctionType] = {}
+        self._cells: dict[int, CellType] = {}
+
+    def copied(self, value: Any) -> Any:
+        return self._rebound(copy.deepcopy(_uncompiled(value), self.memo))
+
+    def rebind_all(self) -> None:
+        done = {id(self.memo)}  # under which deepcopy keeps the originals alive
+        while waiting := self.memo.keys() - done:
+            done |= waiting
+            for key in waiting:
+                if id(made := self.memo[key]) != key:
+                    self._rebind_within(made)
+
+    def _rebind_within(self, made: Any) -> None:
+        if isinstance(made, dict | list):
+            for key, value in list(made.items() if isinstance(made, dict) else enumerate(made)):
+                if type(value) not in _ATOMS and (new := self._rebound(value)) is not value:
+                    made[key] = new
+        elif isinstance(made, functools.partial):
+            state = *self._rebound((made.func, made.args)), made.keywords, vars(made)
+            made.__setstate__(state)  # type: ignore[attr-defined]
+        elif isinstance(getattr(made, "__dict__", None), dict) and not isinstance(made, MethodType):
+            if isinstance(made, nn.Module):
+                vars(made).pop("_compiled_call_impl", None)
+            self._rebind_within(vars(made))
+
+    def _rebound(self, value: Any) -> Any:
+        """Return what should stand in the copy where deepcopy has put `value`."""
+        if (plain := _uncompiled(value)) is not value:
+            return plain if isinstance(value, nn.Module) else self.copied(plain)
+        if type(value) is tuple:
+            return tuple(map(self._rebound, value))
+        if isinstance(value, MethodType):
+            return MethodType(self._rebound(value.__func__), value.__self__)
+        if isinstance(value, BuiltinMethodType) and id(value.__self__) in self.memo:
+            return getattr(self.memo[id(value.__self__)], value.__name__)
+        if isinstance(value, FunctionType):
+            if id(value) not in self._functions and self._holds_part(value):
+                self._rebuild(value)
+            return self._functions.get(id(value), value)
+        return value
+
+    def _holds_part(self, value: Any) -> bool:
+        return _reaches(value, lambda x: id(x) in self.memo or isinstance(x, nn.Module))
+
+    def _rebuild(self, old: FunctionType) -> None:
+        def own(value: Any) -> Any:
+            return self.copied(value) if self._holds_part(value) else value
+
+        cells = [cell for cell in old.__closure__ or () if self._holds_part(cell)]
+        empty = [cell for cell in cells if id(cell) not in self._cells]
+        self._cells |= {id(cell): CellType() for cell in empty}
+        closure = tuple(self._cells.get(id(cell), cell) for cell in old.__closure__ or ())
+        named = {name: x for name, x in _globals_of(old).items() if self._holds_part(x)}
+        scope = dict(old.__globals__) if named else old.__globals__
+        new = FunctionType(old.__code__, scope, old.__name__, None, closure)
+        self._functions[id(old)] = self._functions[id(new)] = new  # first, as it may call itself
+        vars(new).update(vars(old))
+        scope.update({name: self.copied(value) for name, value in named.items()})
+        for cell in empty:
+            self._cells[id(cell)].cell_contents = self.copied(cell.cell_contents)
+        new.__defaults__ = tuple(map(own, old.__defaults__ or ())) or None
+        new.__kwdefaults__ = {name: own(x) for name, x in (old.__kwdefaults__ or {}).items()}
+
+
+def _uncompiled(value: Any) -> Any:
+    if isinstance(value, nn.Module) and "_orig_mod" in value._modules:
+        return _uncompiled(value._modules["_orig_mod"])
+    if isinstance(value, FunctionType) and _home(value).startswith("torch._dynamo"):
+        return getattr(value, "_torchdynamo_orig_callable", value)
+    return value
+
+
+def _reaches(start: Any, wanted: Callable[[Any], bool]) -> bool:
+    level, seen = {id(start): start}, dict[int, Any]()
+    for _ in range(_DEPTH + 1):
+        if any(map(wanted, level.values())):
+            return True
+        seen |= level
+        held = (x for value in level.values() for x in _held_by(value) if type(x) not in _ATOMS)
+        level = {id(x): x for x in held if id(x) not in seen}
+    return False
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, FunctionType):
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        return *(value.__closure__ or ()), *defaults, *_globals_of(value).values()
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # it is empty
+            return (value.cell_contents,)
+    elif isinstance(value, MethodType | BuiltinMethodType):
+        return (value.__self__,)
+    elif isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    elif isinstance(value, dict | list | tuple) and len(value) <= _BREADTH:
+        return list(value.values() if isinstance(value, dict) else value)
+    elif not isinstance(value, type | ModuleType | Tensor):
+        attributes = getattr(value, "__dict__", {}).values()
+        return [x for x in attributes if isinstance(x, nn.Module | Tensor)]
+    return ()
+
+
+def _home(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__"))
+
+
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    """Return the global variables that a function reads, unless it is PyTorch's or Python's."""
+    package, scope = _home(function).partition(".")[0], function.__globals__
+    if package == "torch" or package in sys.stdlib_module_names:
+        return {}
+    return {name: scope[name] for name in _global_names(function.__code__) if name in scope}
+
+
+@functools.lru_cache(1024)
+def _global_names(code: CodeType) -> frozenset[str]:
+    def names(code: CodeType) -> Iterator[str]:
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "LOAD_GLOBAL":
+                yield instruction.argval
+            elif isinstance(instruction.argval, CodeType):
+                yield from names(instruction.argval)
+
+    return frozenset(names(code))
