@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 from torch_cases import dense_hessian
 
@@ -104,6 +106,45 @@ def test_each_measurement_is_returned_with_its_top_eigenvalues_and_trace():
     assert monitor.eigenvectors["0.weight"].shape == (2, 4, 3)
     vectors = np.hstack([part.reshape(2, -1) for part in monitor.eigenvectors.values()])
     np.testing.assert_allclose(vectors @ dense, np.diag(values) @ vectors, atol=1e-3)
+
+
+class Indirect(nn.Module):
+    def __init__(self, block, call):
+        super().__init__()
+        self.block = block
+        self.run = lambda h: call(self.block, h)
+
+    def forward(self, h):
+        return self.run(h)
+
+
+class Nested(nn.Sequential):
+    def forward(self, inputs):
+        return super().forward(torch.cat(list(inputs["parts"].values()), dim=1))
+
+
+@pytest.mark.parametrize("kind", ["lambda", "checkpoint", "pruned", "compiled", "nested"])
+def test_a_module_that_is_awkward_to_copy_has_the_plain_ones_curvature(kind):
+    (plain, X, y), loss = classifier(), nn.CrossEntropyLoss()
+    plain.insert(1, nn.BatchNorm1d(4).double())
+    module, batch = copy.deepcopy(plain), (X, y)
+    if kind == "lambda":
+        module = Indirect(module, lambda block, h: block(h))
+    elif kind == "checkpoint":
+        module = Indirect(module, partial(checkpoint, use_reentrant=False))
+    elif kind == "pruned":
+        prune.identity(module[0], "weight")
+    elif kind == "compiled":
+        module[0] = torch.compile(module[0], backend="eager")
+    else:
+        module = Nested(*module)
+        batch = {"inputs": {"parts": {"z": X[:, :1], "a": X[:, 1:]}}, "labels": y}
+    before = copy.deepcopy(module.state_dict())
+    monitor = sg.Monitor(
+        module, torch.optim.SGD(module.parameters()), loss, [batch], tolerance=1e-8
+    )
+    assert_matches_dense(monitor.table().iloc[0], plain, loss, [(X, y)])
+    assert all(torch.equal(value, before[name]) for name, value in module.state_dict().items())
 
 
 def exhaust_the_cpu():

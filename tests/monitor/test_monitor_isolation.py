@@ -143,8 +143,8 @@ def numbered(rows):
 
 def probe_rows(loader, rows):
     probe = draw_probe(loader, rows, 0)
-    assert all(np.array_equal(X[:, 0], y) for X, y in probe)
-    return torch.cat([y for _, y in probe]).tolist()
+    assert all(np.array_equal(X[:, 0], y) for X, y, _ in probe)
+    return torch.cat([y for _, y, _ in probe]).tolist()
 
 
 def test_the_probe_is_bounded_and_spread_over_sorted_data():

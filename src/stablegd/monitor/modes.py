@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 
-def norm_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """Return the layers that may keep running statistics, by name."""
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, _NormBase)}
+def norm_layers(module: nn.Module) -> list[nn.Module]:
+    """Return the layers that may keep running statistics."""
+    return [layer for layer in module.modules() if isinstance(layer, _NormBase)]
 
 
 class Modes:
@@ -19,22 +19,21 @@ class Modes:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._before: dict[str, list[Tensor]] = {}
+        self._before: dict[nn.Module, list[Tensor]] = {}
 
     def before_step(self) -> None:
         """Note the running statistics, ahead of the step that will be measured."""
         self._before = {
-            name: [buffer.clone() for buffer in layer.buffers()]
-            for name, layer in norm_layers(self._module).items()
+            layer: [buffer.clone() for buffer in layer.buffers()]
+            for layer in norm_layers(self._module)
         }
 
-    def names(self) -> set[str]:
-        """Return the names of the layers that train."""
-        return {
-            name
-            for name, layer in norm_layers(self._module).items()
-            if layer.training or not all(map(_same, self._before.get(name, ()), layer.buffers()))
-        }
+    def in_training(self) -> list[bool]:
+        """Say for each of `norm_layers` whether it trains."""
+        return [
+            layer.training or not all(map(_same, self._before.get(layer, ()), layer.buffers()))
+            for layer in norm_layers(self._module)
+        ]
 
 
 def _same(before: Tensor, now: Tensor) -> bool:

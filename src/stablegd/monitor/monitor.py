@@ -130,6 +130,7 @@ class Monitor:
                 else draw_probe(loader, rows, self._seed, whole=bool(norm_layers(self._module)))
             )
         self._modes = Modes(self._module)
+        self._layouts: dict[object, dict[object, Any]] = {}
         self._last: _Record | None = None  # the last that was measured
         self._records: list[_Record] = []
         self._unmeasured: list[list[Update]] = []  # each step's groups, since then
@@ -264,7 +265,12 @@ class Monitor:
         quiet = np.errstate(all="ignore")
         with forked_generators(self._loss_function), recording(), single_threaded_blas(), quiet:
             snapshot = Snapshot(
-                self._module, self._optimiser, self._loss_function, self._probe, self._modes.names()
+                self._module,
+                self._optimiser,
+                self._loss_function,
+                self._probe,
+                self._modes.in_training(),
+                self._layouts,
             )
             model, size = snapshot.model, snapshot.model.parameters.size
             record.loss, record.batch_statistics = snapshot.loss(), snapshot.batch_statistics

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
-from stablegd.backends.pytorch.datasets import LABEL_KEYS
+from stablegd.backends.pytorch.datasets import without_labels
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
 from stablegd.monitor.generators import forked_generators
@@ -29,8 +29,11 @@ Loader = DataLoader[Any] | Sequence[Any]
 
 
 class Batch(NamedTuple):
+    """`keys` is the inputs without their tensors, since packing loses a dict's order."""
+
     inputs: Packed
     targets: torch.Tensor
+    keys: object
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,11 @@ def draw_probe(loader: Loader, rows: int, seed: int, whole: bool = False) -> lis
     probe: list[Batch] = []
     with _reading(loader, seed):
         for batch in _batches(loader, rows, generator, whole):
-            inputs, targets = _checked(batch)
+            inputs, targets, keys = _checked(batch)
             if whole and probe and len(inputs) > rows:
                 break
             kept = np.sort(generator.permutation(len(inputs))[:rows])
-            probe.append(Batch(inputs[kept], targets.detach()[kept.tolist()]))
+            probe.append(Batch(inputs[kept], targets.detach()[kept.tolist()], keys))
             if not (rows := rows - len(kept)):
                 break
     if not probe:
@@ -170,15 +173,22 @@ def _shallow_copy(item: Any) -> Any:
 
 
 def _checked(batch: Any) -> Batch:
-    if isinstance(batch, Mapping) and (keys := [key for key in LABEL_KEYS if key in batch]):
-        batch = {key: batch[key] for key in batch if key != keys[0]}, batch[keys[0]]
+    if isinstance(batch, Mapping):
+        batch = without_labels(batch)
     if isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], torch.Tensor):
-        # A DataLoader turns a tuple of inputs into a list.
-        given = tuple(batch[0]) if isinstance(batch[0], list) else batch[0]
-        inputs = as_rows(given, "A batch's X")
+        inputs = as_rows(_rebuilt(batch[0], lambda leaf: leaf), "A batch's X")
         if batch[1].shape[:1] == (len(inputs),):
-            return Batch(inputs, batch[1])
+            return Batch(inputs, batch[1], _rebuilt(batch[0], lambda leaf: None))
     raise InputError(
         "A batch must be a pair (inputs, targets) or a dict with 'labels', and its targets a "
         f"tensor with one entry for each row. {_REMEDY}"
     )
+
+
+def _rebuilt(inputs: Any, change: Callable[[Any], Any]) -> Any:
+    """Change each tensor of nested inputs, and restore the tuples that a DataLoader made lists."""
+    if isinstance(inputs, Mapping):
+        return {key: _rebuilt(part, change) for key, part in inputs.items()}
+    if isinstance(inputs, list | tuple):
+        return tuple(_rebuilt(part, change) for part in inputs)
+    return change(inputs)

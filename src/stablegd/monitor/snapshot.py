@@ -7,7 +7,7 @@ mean of single rows' losses. With BatchNorm in training, each batch has its own 
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
+from stablegd.backends.pytorch.copying import private_copy
 from stablegd.backends.pytorch.entry import from_torch
 from stablegd.backends.pytorch.loss import TorchLoss
 from stablegd.backends.pytorch.model import TorchModel
@@ -26,6 +27,7 @@ from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, form_of
 from stablegd.models.protocol import Operator
+from stablegd.monitor.modes import norm_layers
 from stablegd.monitor.probe import Batch, StepLoss
 from stablegd.spectrum.risk import graph_bytes, sum_of_parts, uses_batch
 
@@ -40,6 +42,10 @@ _PIECE_BYTES = 8 << 20
 class Snapshot:
     """Use it inside `recording`. A FloatingPointError from it means that training has diverged.
 
+    Args:
+        in_training: For each of `norm_layers`, whether it uses batch statistics.
+        layouts: What the adapter's checks have found, which is kept here for the next snapshot.
+
     Attributes:
         model: The copy. Only what the optimiser updates is trained.
         weights: The user's own parameters that make up `model.parameters`, by name and in order.
@@ -51,22 +57,29 @@ class Snapshot:
         optimiser: torch.optim.Optimizer,
         loss_function: LossFunction | StepLoss,
         probe: list[Any],
-        in_training: Collection[str],
+        in_training: Sequence[bool],
+        layouts: dict[object, dict[object, Any]],
     ) -> None:
         duplicate = _private_copy(module, optimiser, in_training)
-        originals = dict(module.named_parameters())
-        trained = (name for name, weight in duplicate.named_parameters() if weight.requires_grad)
-        self.weights = {name: originals[name] for name in trained}
+        pairs = zip(duplicate.named_parameters(), module.parameters(), strict=True)
+        self.weights = {name: original for (name, own), original in pairs if own.requires_grad}
         if isinstance(loss_function, StepLoss):
-            self._module: nn.Module = _BatchLosses(duplicate, loss_function, probe)
-            self.model = from_torch(self._module)
-            self._pieces = list(_step_pieces(self.model, probe))
-            return
-        rows = sum(len(batch.inputs) for batch in probe)
+            duplicate, rows = _BatchLosses(duplicate, loss_function, probe), 1
+        else:
+            rows = sum(len(batch.inputs) for batch in probe)
         # Rows are cut between batches, below, and so the adapter must not cut them again.
         self._module, self.model = duplicate, from_torch(duplicate, chunk_rows=rows)
+        network = self.model.network
+        # The checks are repeated only if the layers, their modes or the trained weights change.
+        kinds = [type(layer).__name__ for layer in duplicate.modules()]
+        shapes = [(name, weight.shape) for name, weight in self.weights.items()]
+        network.layouts = layouts.setdefault((*kinds, *in_training, *shapes, network.dtype), {})
+        if isinstance(loss_function, StepLoss):
+            self._pieces = list(_step_pieces(self.model, probe))
+            return
+        for batch in probe:
+            network.note_key_order(batch.keys)
         if isinstance(loss_function, nn.Module):
-            network = self.model.network
             loss_function = copy.deepcopy(loss_function).to(network.device, network.dtype)
         self._pieces = list(_pieces(self.model, loss_function, probe, 1 / rows))
 
@@ -157,22 +170,10 @@ def plain_module(module: nn.Module) -> nn.Module:
 
 
 def _private_copy(
-    module: nn.Module, optimiser: torch.optim.Optimizer, in_training: Collection[str]
+    module: nn.Module, optimiser: torch.optim.Optimizer, in_training: Sequence[bool]
 ) -> nn.Module:
-    """Copy the module with only the named layers in training, and freeze what is not updated."""
-    # deepcopy refuses a tensor with a history, such as an output kept from the last forward pass.
-    detached = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in [*vars(layer).values(), *layer.buffers(recurse=False)]
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        duplicate = copy.deepcopy(module, detached)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"The module cannot be copied ({error}). Remove whatever copy.deepcopy refuses."
-        ) from error
+    """Copy the module with only some normalisation in training, and freeze what is not updated."""
+    duplicate = private_copy(module)
     updated = {id(weight) for group in optimiser.param_groups for weight in group["params"]}
     if not any(id(weight) in updated for weight in module.parameters()):
         raise InputError("The optimiser updates none of the module's parameters. Pass its own.")
@@ -182,8 +183,8 @@ def _private_copy(
         weight.requires_grad_(original.requires_grad and id(original) in updated)
         if not weight.isfinite().all():
             raise FloatingPointError("A parameter is not finite.")
-    for name, layer in duplicate.named_modules():
-        layer.training = name in in_training
+    for layer in duplicate.modules():
+        layer.training = False
         if isinstance(layer, nn.SyncBatchNorm):
             layer.__class__ = _LocalBatchNorm  # type: ignore[assignment]
         if "_original_forward" in vars(layer):  # accelerate wraps it in autocast
@@ -192,6 +193,8 @@ def _private_copy(
             layer.sparse = False  # the same gradient, in a form that has a derivative
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in duplicate.parameters()):
         duplicate.float()
+    for layer, training in zip(norm_layers(duplicate), in_training, strict=True):
+        layer.training = training
     return duplicate
 
 
@@ -227,7 +230,7 @@ def _step_pieces(model: TorchModel, probe: list[tuple[Any, int]]) -> Iterator[_P
 def _loss_by_batch(model: TorchModel, function: LossFunction, batches: list[Batch]) -> TorchLoss:
     """Give every row its batch's loss. The targets are built in, so those passed are ignored."""
     dtype, device = model.network.dtype, model.network.device
-    targets = [y.to(device, dtype if y.is_floating_point() else None) for _, y in batches]
+    targets = [y.to(device, dtype if y.is_floating_point() else None) for _, y, _ in batches]
 
     def by_row(outputs: Tensor, _: Tensor) -> Tensor:
         losses = []
