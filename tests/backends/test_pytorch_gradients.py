@@ -247,3 +247,11 @@ def test_a_batch_norm_model_pickles_with_its_own_running_statistics():
     plain_loop(module)
     expected = module.eval()(X).detach().numpy()[:, 0]
     assert_close(pickle.loads(pickle.dumps(model)).predict(X), expected)
+
+
+def test_no_curvature_is_given_for_a_training_loss_that_is_not_understood():
+    centred = nn.Sequential(Wrapped(lambda at, x: x - at.training * x.mean(0)), perceptron())
+    with pytest.raises(sg.InputError, match="mixes rows other than in a BatchNorm"):
+        sg.curvature(sg.from_torch(centred), X, Y)
+    with pytest.raises(sg.InputError, match="derivatives of the loss"):
+        sg.curvature(sg.from_torch(perceptron()), X, Y, lambda f, y: (f - y).detach() * (f - y))

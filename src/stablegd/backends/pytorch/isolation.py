@@ -74,8 +74,8 @@ class _Strangers(TorchFunctionMode):
     """Notes the tensors that a pass uses, and neither owns nor makes."""
 
     def __init__(self, own: list[Tensor], network: Network) -> None:
-        self._known = WeakIdKeyDictionary(dict.fromkeys(own))  # type: ignore[no-untyped-call]
-        self._before = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._known = WeakIdKeyDictionary(dict.fromkeys(own))
+        self._before = WeakIdKeyDictionary()
         self._originals, self.trained = network.originals, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

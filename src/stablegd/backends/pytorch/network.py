@@ -62,7 +62,7 @@ class Network:
         )
         self.buffers: Mapping[str, Packed] = {}
         self.__setstate__({})
-        self.originals.update(dict.fromkeys(module.parameters()))  # type: ignore[no-untyped-call]
+        self.originals.update(dict.fromkeys(module.parameters()))
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("layouts", "originals")}
@@ -72,7 +72,7 @@ class Network:
         self.swappable = True
         self.key_orders: dict[frozenset[str], list[str]] = {}
         self.layouts: dict[object, Any] = {}
-        self.originals = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.originals = WeakIdKeyDictionary()
         vars(self).update(state)
 
     def __repr__(self) -> str:

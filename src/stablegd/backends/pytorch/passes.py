@@ -46,6 +46,12 @@ class Passes:
         as_trained: bool = False,
     ) -> None:
         self.network, self.layout, self._rows, self._order = network, layout, rows, order
+        if as_trained and layout.training.mixes_by_hand:
+            raise InputError(
+                "In training mode the module mixes rows other than in a BatchNorm layer, so the "
+                "derivatives of its training loss are not known. Use PyTorch's BatchNorm, or call "
+                "module.eval() for those of evaluation mode. To train it, give a step_size."
+            )
         whole, n = as_trained and layout.training.normalises, len(rows)
         size = n if whole and layout.training.mixes_rows else layout.chunk_rows
         self.chunks = [slice(start, min(start + size, n)) for start in range(0, n, size)]

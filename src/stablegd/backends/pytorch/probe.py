@@ -58,6 +58,7 @@ class TrainingMode:
         differs: Its outputs differ from those of evaluation mode, for whatever reason.
         recomputes: Its backward pass repeats part of the forward pass, and with it any noise.
         normalises: A layer normalises by the statistics of its input, and not by its running ones.
+        mixes_by_hand: Rows are mixed by something other than PyTorch's normalisation layers.
     """
 
     random: bool = False
@@ -66,6 +67,7 @@ class TrainingMode:
     differs: bool = False
     recomputes: bool = False
     normalises: bool = False
+    mixes_by_hand: bool = False
 
     @property
     def uses_batch(self) -> bool:
@@ -293,7 +295,6 @@ def _training_mode(
         return TrainingMode()
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     require_self_contained(network, network.copy(), network.batch(rows))
-    other = network.module_at(parameters, share_frozen=True)
     watcher = _RecomputationWatcher()  # type: ignore[no-untyped-call]
     with seeded(0, device):
         before = generator_states(device)
@@ -302,16 +303,25 @@ def _training_mode(
         if random and outputs.requires_grad:
             with watcher:
                 outputs.sum().backward()  # type: ignore[no-untyped-call]
-    with seeded(0, device):
-        beside_others = network.call(other, network.batch(rows[[0, 0, 2, 2, 4]]))
+
+    def without_norms(batch: Packed) -> Floats:
+        other = network.module_at(parameters, share_frozen=True)
+        for layer in other.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.training = False
+        with seeded(0, device):
+            return as_array(network.call(other, network.batch(batch))[::2])
+
+    by_hand = not agree(without_norms(rows), without_norms(rows[[0, 0, 2, 2, 4]]), network.dtype)
     norms = any(isinstance(layer, _BatchNorm) and layer.training for layer in module.modules())
     return TrainingMode(
         random,
-        norms or not agree(as_array(outputs[::2]), as_array(beside_others[::2]), network.dtype),
+        norms or by_hand,
         any(n in buffers and not _unchanged(buffers[n], b) for n, b in module.named_buffers()),
         not agree(as_array(outputs), as_array(evaluated), network.dtype),
         watcher.recomputes or device.type != "cpu",  # a device's backward pass has its own thread
         any(isinstance(layer, _NormBase) and layer.training for layer in module.modules()),
+        by_hand,
     )
 
 
