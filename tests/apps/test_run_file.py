@@ -60,7 +60,7 @@ def path(tmp_path):
     [
         {"keep_neighbours": True, "test": (X[:3], Y[:3]), "dtype": "float32"},
         {"neighbours": None, "step_size": "auto", "momentum": "auto", "weight_decay": 0.1},
-        {"neighbours": sg.LeaveOneOut([1, 5]), "loss": sg.PseudoHuber(0.3)},
+        {"neighbours": sg.LeaveOneOut([1, 5]), "loss": sg.PseudoHuber(0.3), "evaluate_every": 3},
         {"neighbours": sg.ReplaceOne(X[:2] + 1, Y[:2]), "model": sg.ThreeLayerNet.random(3, 4)},
         {
             "neighbours": TimeSeriesSplit(2),

@@ -335,7 +335,7 @@ def test_theory_declines_and_says_why(module, algorithm, named):
     run = train(module, algorithm, steps=7, evaluate_every=3)
     found = {bound.name: bound for bound in sg.bounds(run, constants=sg.Constants(1, 1, 1, 1))}
     assert not any(bound.applies for bound in found.values())
-    failed = [h for h in found["weakly_convex_gap"].hypotheses if h.status == "fails"]
+    failed = [h for h in found["weakly_convex_gap"].hypotheses if h.status == "failed"]
     assert any(named in hypothesis.detail for hypothesis in failed)
     with pytest.raises(sg.InputError, match=named):
         sg.estimate_leave_one_out(run)

@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats, as_positive
+from stablegd.base.rows import is_lazy
 from stablegd.models.examples import read_examples
 from stablegd.models.losses import Logistic
 from stablegd.models.protocol import Model
 from stablegd.models.smoothness import HasDerivativeBounds, HasKinks, Support
-from stablegd.theory.bound import ROUNDING, Bound, Hypothesis, Quantity, checked, shown_above
+from stablegd.theory.bound import (
+    ROUNDING,
+    Bound,
+    Hypothesis,
+    Quantity,
+    any_failed,
+    checked,
+    shown_above,
+)
 from stablegd.theory.declared import Declared, checked_comparator
 from stablegd.training.neighbours import ReplaceOne
 from stablegd.training.run import Run, beyond_plain_descent
@@ -48,7 +57,9 @@ class Setting:
         self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
         self.first_step = float(run.step_sizes[0]) if run.steps else 0.0
         self.refusals: list[Hypothesis] = []
-        if extra := beyond_plain_descent(run) or (run.automatic_steps and "automatic step sizes"):
+        beyond = beyond_plain_descent(run)
+        self.plain_descent = beyond is None
+        if extra := beyond or (run.automatic_steps and "automatic step sizes"):
             self.refusals.append(
                 self.fact(
                     "The run is plain descent on the mean loss, with step sizes given in advance",
@@ -69,12 +80,12 @@ class Setting:
                 )
             )
         inputs, targets = run.X, run.y.reshape(self.n, -1)
-        self.sample = Support.of_sample(run.start, inputs, targets)
+        self.sample = _support(run.start, inputs, targets)
         if isinstance(run.neighbours, ReplaceOne):
             fresh = read_examples(run.start, run.neighbours.X, run.neighbours.y, run.loss)
             inputs = np.concatenate([inputs, fresh.inputs])
             targets = np.concatenate([targets, fresh.targets])
-        seen = Support.of_sample(run.start, inputs, targets)
+        seen = _support(run.start, inputs, targets)
         if max_target is None and isinstance(run.loss, Logistic):
             max_target = seen.target
 
@@ -116,6 +127,14 @@ class Setting:
             f"Declared as {declared:.4g}.",
             f"The sample reaches {shown_above(seen)}; declare at least that.",
         )
+
+    def rules_out(self, form: Sequence[Hypothesis]) -> bool:
+        """Say whether a formula with these conditions on the problem has no meaning for the run.
+
+        Beyond plain descent none has. Such a run may not even have a risk for each step, and its
+        steps are not gradients, so they refute no constant.
+        """
+        return not self.plain_descent or any_failed(form)
 
     def fact(self, statement: str, true: bool, detail: str = "", remedy: str = "") -> Hypothesis:
         """Judge a condition that does not depend on the step."""
@@ -173,3 +192,12 @@ class Setting:
             # An overflow times zero is NaN, and infinity is the safe reading of it.
             {name: float(np.fmin(value, np.inf)) for name, value in (constants or {}).items()},
         )
+
+
+def _support(model: Model, inputs: Floats, targets: Floats) -> Support:
+    """A Dataset may augment its rows, so what was read of it bounds nothing."""
+    return (
+        Support(np.inf, np.inf, np.inf)
+        if is_lazy(inputs)
+        else Support.of_sample(model, inputs, targets)
+    )

@@ -9,7 +9,7 @@ from stablegd.base.arrays import Floats
 from stablegd.models.protocol import Model
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.bound import Bound, Hypothesis, any_failed
+from stablegd.theory.bound import Bound, Hypothesis
 from stablegd.theory.penalised import risk_at
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.shallow import PAPER, formulas
@@ -75,7 +75,7 @@ def shallow_bounds(setting: Setting) -> list[Bound]:
     """Evaluate Theorem 1 and Lemmas 1, 3 and 4, and the width that Theorem 1 needs."""
     run, risks = setting.run, setting.run.train_risk
     form = paper_form(setting)
-    if any_failed(form):
+    if setting.rules_out(form):
         return [setting.bound(result, None, form) for result in _RESULTS]
 
     constants = ShallowConstants.of(run.start, setting.population)
@@ -139,7 +139,7 @@ def shallow_risk_bounds(setting: Setting) -> list[Bound]:
     run = setting.run
     teacher, variance = setting.declared.comparator, setting.declared.noise_variance
     form = paper_form(setting)
-    if any_failed(form):
+    if setting.rules_out(form):
         results = [_PATH, _OPTIMISATION, _GAP_BEFORE_TRAINING, _TRUE_RISK]
         if teacher is not None and variance is not None:
             results.append(_EXCESS_RISK)

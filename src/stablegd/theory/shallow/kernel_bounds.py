@@ -12,7 +12,7 @@ from stablegd.base.arrays import Floats, chunks
 from stablegd.models.shallow import ShallowConstants
 from stablegd.spectrum.limit import limit_kernel
 from stablegd.spectrum.tangent import tangent_kernel
-from stablegd.theory.bound import Bound, Hypothesis, any_failed
+from stablegd.theory.bound import Bound, Hypothesis
 from stablegd.theory.penalised import risk_at
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.shallow import PAPER, formulas
@@ -59,7 +59,7 @@ def kernel_bounds(setting: Setting) -> list[Bound]:
     if max(input_norm, start_error) > _SIZES[1] or 0 < input_norm < _SIZES[0]:
         statement = "The data are of a size at which the kernel can be computed"
         form.append(setting.fact(statement, False, remedy="Standardise the inputs and targets."))
-    if any_failed(form):
+    if setting.rules_out(form):
         return [setting.bound(result, None, form) for result in _RESULTS]
 
     constants = ShallowConstants.of(run.start, setting.sample)

@@ -35,9 +35,9 @@ from stablegd.theory.weak.premises import (
     Finding,
     Premises,
     declared_premises,
-    derivable,
     premises_of,
     risk_rounding,
+    unfounded,
     unless_refuted,
 )
 from stablegd.training.run import Run
@@ -103,7 +103,7 @@ def weak_convexity_bounds(setting: Setting) -> list[Bound]:
     """Evaluate Theorems 1 and 5, and the constants that they assume."""
     run, n, premises = setting.run, setting.n, premises_of(setting, population=True)
     if premises is None:
-        return [setting.bound(result, None, derivable(setting)) for result in _GENERAL_RESULTS]
+        return [setting.bound(result, None, unfounded(setting)) for result in _GENERAL_RESULTS]
 
     averaged, constants = setting.in_expectation(), premises.constants
     for_every_sample: list[Hypothesis] = []
@@ -203,14 +203,14 @@ def optimisation_bounds(setting: Setting) -> list[Bound]:
     results = [_PATH, _TRAINING_RISK, TRUE_RISK]
     if declared.nonconvexity is not None:
         results.append(_GENERALISED)
-    points = checkpoint_points(run)
-    if setting.comparator is not None:
-        points.append(declared_point(run, setting.comparator))
     # All but the gap concern this sample alone, so its own maxima serve.
     sample, population = (premises_of(setting, population=whole) for whole in (False, True))
     if sample is None or population is None:
-        return [setting.bound(result, None, derivable(setting)) for result in results]
+        return [setting.bound(result, None, unfounded(setting)) for result in results]
 
+    points = checkpoint_points(run)
+    if setting.comparator is not None:
+        points.append(declared_point(run, setting.comparator))
     if solved := solved_point(run, sample):
         points.append(solved)
     training = training_risk_against(setting, sample, points)

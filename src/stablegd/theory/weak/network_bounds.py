@@ -16,7 +16,7 @@ from stablegd.models.layers import Layers
 from stablegd.models.smoothness import smoothness, top_second_moment
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.bound import Bound, Hypothesis, any_failed
+from stablegd.theory.bound import Bound, Hypothesis
 from stablegd.theory.penalised import Minimiser, Penalty, minimise
 from stablegd.theory.setting import Result, Setting, constant_step
 from stablegd.theory.weak import PAPER, formulas
@@ -69,7 +69,7 @@ def two_layer_hessian(setting: Setting) -> Bound:
     """Evaluate Theorem 3."""
     run, net = setting.run, setting.run.start
     form = _hessian_form(setting, "two-layer", isinstance(net, TwoLayerNet))
-    if any_failed(form):
+    if setting.rules_out(form):
         return setting.bound(_TWO_LAYERS, None, form)
 
     layers, second_moment, output_size = net.layers, top_second_moment(run.X), _output_size(run)
@@ -89,7 +89,7 @@ def three_layer_hessian(setting: Setting) -> Bound:
     """Evaluate Theorem 6."""
     run, net = setting.run, setting.run.start
     form = _hessian_form(setting, "three-layer", isinstance(net, ThreeLayerNet))
-    if any_failed(form):
+    if setting.rules_out(form):
         return setting.bound(_THREE_LAYERS, None, form)
 
     second_moment, output_size = top_second_moment(run.X), _output_size(run)
@@ -157,7 +157,7 @@ def _both_layers_bounds(setting: Setting) -> list[Bound]:
             remedy="Use a TwoLayerNet with tanh, sigmoid or erf.",
         ),
     ]
-    if any_failed(form):
+    if setting.rules_out(form):
         return [setting.bound(result, None, form) for result in (_TRAINING, _TRUE)]
 
     comparison, steady = _Comparison(setting), constant_step(run.step_sizes)

@@ -204,14 +204,25 @@ def derivable(setting: Setting) -> list[Hypothesis]:
     ]
 
 
+def unfounded(setting: Setting) -> list[Hypothesis]:
+    """Return the hypotheses to show where `premises_of` gives None."""
+    if (declared := setting.declared.constants) is None:
+        return derivable(setting)
+    return declared_premises(declared, setting.run.step_sizes).needing(*_CLAIMS)
+
+
 def premises_of(setting: Setting, *, population: bool) -> Premises | None:
     """Return the declared constants, or else derived ones, or None where `derivable` fails.
+
+    A run that is not plain descent has none.
 
     Args:
         population: Whether derived constants must cover every possible row. If not, they are those
             of the training risk itself, and only β and ε are meant.
     """
     run = setting.run
+    if not setting.plain_descent:
+        return None
     if (declared := setting.declared.constants) is not None:
         premises = _confronted(declared_premises(declared, run.step_sizes), run)
         if (curvatures := setting.declared.curvatures) is None:
