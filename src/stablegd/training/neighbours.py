@@ -284,7 +284,7 @@ def warn_of_duplicates(
         return
     for scored, absent in zip(left_out, absent_rows(neighbours, left_out), strict=True):
         trained = copies - np.bincount(ids[absent], minlength=len(copies))
-        leaked += np.count_nonzero(trained[ids[scored]])
+        leaked += int(np.count_nonzero(trained[ids[scored]]))
     if leaked:
         warnings.warn(
             f"{len(ids) - len(copies):,} row(s) repeat an earlier one, so {leaked:,} left-out "

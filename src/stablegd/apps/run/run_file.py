@@ -386,7 +386,7 @@ def _restore_loss(kind: str, scale: float) -> Loss:
     return _AbsentLoss() if kind == "custom" else _LOSSES[kind]()  # type: ignore[abstract]
 
 
-def _absent_optimizer(*_: object) -> NoReturn:
+def _absent_optimizer(*_: Any, **__: Any) -> NoReturn:
     raise InputError(
         "A run file describes its optimiser and scheduler, but holds no code. To train, build the "
         "Algorithm again."
@@ -402,10 +402,8 @@ class _AbsentOptimizer(Optimizer):
         return self.name
 
 
-def _absent_loss(*_: object) -> NoReturn:
-    raise InputError(
-        "A run file holds no code, so it lacks this loss. Pass loss= to load_run."
-    )
+def _absent_loss(*_: Any, **__: Any) -> NoReturn:
+    raise InputError("A run file holds no code, so it lacks this loss. Pass loss= to load_run.")
 
 
 class _AbsentLoss(Loss):

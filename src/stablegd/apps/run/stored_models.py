@@ -103,7 +103,8 @@ def adopt(document: Document, read: ReadArray, given: Any, weights: Floats) -> A
         if getattr(getattr(given, "parameters", None), "shape", None) != weights.shape:
             raise mismatch(f"the run's model is no module, and has {weights.size:,} parameters")
         return given.with_parameters(weights)
-    module = (given if isinstance(given, ReadsOwnRows) else from_torch(given)).module  # type: ignore[union-attr]
+    wrapped: Any = given if isinstance(given, ReadsOwnRows) else from_torch(given)
+    module = wrapped.module
     tensors = _tensors(module)
     here, there = _signature(tensors), document["tensors"]
     for name in here | there:

@@ -67,7 +67,8 @@ def loss_readings(run: Run[Any]) -> tuple[bool, Floats]:
     """
     if run._loaded is not None:
         return run._loaded.in_target_units, run._loaded.held_out_losses
-    targets, losses = run.y.reshape(len(run.y), -1), np.zeros(0)
+    targets = run.y.reshape(len(run.y), -1)
+    losses: Floats = np.zeros(0)
     if (rows := run.held_out_rows) is not None and run.held_out_predictions is not None:
         losses = run.loss.value(run.held_out_predictions.reshape(len(rows), -1), targets[rows])
     return in_target_units(run.loss, targets, run.start.n_outputs), losses
