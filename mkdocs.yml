@@ -63,6 +63,7 @@ nav:
       - The model file: model-file.md
   - Training and measuring:
       - Training: training.md
+      - Reading and saving a run: run.md
       - Curvature: curvature.md
       - Leave-one-out from a single run: single-run.md
       - PyTorch modules: pytorch.md
