@@ -107,9 +107,8 @@ def main() -> None:
             risks[side] = sides[side](steps)
             times[repeat, side] = time.perf_counter() - began
         plain, own = times.min(axis=0)
-        print(
-            f"| {job} | {plain:.2f} | {own:.2f} | {plain / own:.2f} | {risks[0]:.4f}, {risks[1]:.4f} |"
-        )
+        both = ", ".join(f"{risk:.4f}" for risk in risks)
+        print(f"| {job} | {plain:.2f} | {own:.2f} | {plain / own:.2f} | {both} |")
         if "dropout" not in job and abs(risks[1] / risks[0] - 1) > AGREEMENT:
             sys.exit("The held-out risks differ.")
 
