@@ -13,6 +13,7 @@ from plain_loops import convolutional, images, plain_loop
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
 from torch_cases import Wrapped, seeded
 
 import stablegd as sg
@@ -155,9 +156,12 @@ def test_batches_are_shuffled_epochs_with_a_short_last_one():
     assert replace(algorithm, seed=2).batch(0, 10).tolist() != first[:4]
 
 
-def test_a_replacement_takes_the_slot_of_its_row():
+@pytest.mark.parametrize(
+    "data", [{}, {"X": TensorDataset(X, Y), "y": None}, {"X": TensorDataset(X), "y": Y}]
+)
+def test_a_replacement_takes_the_slot_of_its_row(data):
     (fresh, labels), rows, module = images(2, seed=1), [7, 30], convolutional(norm=True)
-    run = train(module, SGD, sg.ReplaceOne(fresh, labels, rows))
+    run = train(module, SGD, sg.ReplaceOne(fresh, labels, rows), **data)
     for index, (row, model) in enumerate(zip(rows, run.best_neighbours, strict=True)):
         inputs, targets = X.clone(), Y.clone()
         inputs[row], targets[row] = fresh[index], labels[index]

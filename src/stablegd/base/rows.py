@@ -27,6 +27,25 @@ class LazyRow:
     form: object
 
 
+@dataclass(frozen=True)
+class Items:
+    """Packed rows as a map-style Dataset, so that they can stand among a Dataset's lazy rows."""
+
+    inputs: Packed
+    targets: Packed | None = None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int) -> Any:
+        def unpacked(rows: Packed) -> Any:
+            names = rows.dtype.names
+            return {name: unpacked(rows[name]) for name in names} if names else rows[index]
+
+        inputs = unpacked(self.inputs)
+        return inputs if self.targets is None else (inputs, self.targets[index])
+
+
 def is_lazy(rows: object) -> bool:
     """Say whether this is an array of `LazyRow` objects."""
     objects = isinstance(rows, np.ndarray) and rows.dtype == object and rows.ndim == 1

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from stablegd.backends.stepper import Rows, Split, no_rows
 from stablegd.base.arrays import Floats, Indices, as_weights, frozen
 from stablegd.base.errors import InputError
-from stablegd.base.rows import columns_of, form_of, in_precision
+from stablegd.base.rows import Items, columns_of, form_of, in_precision, is_lazy
 from stablegd.models.examples import HasOwnPrecision, ReadsOwnRows, read_examples
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
@@ -112,7 +112,14 @@ def build_problem(
     warn_of_duplicates(neighbours, inputs, targets, stacklevel=3)
     added = [no_rows()] * len(left_out)
     if isinstance(neighbours, ReplaceOne):
-        parts.append(examples(neighbours.X, neighbours.y, "ReplaceOne's ", "Xy"))
+        fresh: tuple[object, object] = neighbours.X, neighbours.y
+        if is_lazy(inputs):
+            fresh = (
+                (Items(neighbours.X, neighbours.y), None)
+                if y is None
+                else (Items(neighbours.X), neighbours.y)
+            )
+        parts.append(examples(*fresh, "ReplaceOne's ", "Xy"))
         added = list(n + np.arange(len(left_out))[:, None])
     first_test_row = sum(len(part[0]) for part in parts)
     test_inputs = None

@@ -372,7 +372,8 @@ def _summary(analysis: Analysis) -> dict[str, Any]:
             "seed": analysis.seed,
         },
         "curvature": [
-            {"kind": "measured", "step": step, **asdict(curvature)}
+            {"kind": "measured", "step": step}
+            | {name: value for name, value in asdict(curvature).items() if value is not None}
             for step, curvature in zip(run.checkpoints, analysis.curvatures, strict=True)
         ],
         "bounds": _bounds(analysis.main),

@@ -62,7 +62,9 @@ class Recipe:
         self.step_sizes = np.resize([row[0].get("lr") for row in table], steps).astype(float)
         plain = [{k: v for k, v in g.items() if isinstance(v, str | bool)} for g in groups]
         self.description = f"{kind.__name__}{names}{[sorted(k for k in g if g[k]) for g in plain]}"
-        self.settings = np.array([number for row in [unscheduled, *self._schedule] for number in _numbers(row)])
+        self.settings = np.array(
+            [number for row in [unscheduled, *self._schedule] for number in _numbers(row)]
+        )
 
     def build(
         self, module: nn.Module, weights: Sequence[Tensor], states: Sequence[RunState]

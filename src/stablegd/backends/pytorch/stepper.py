@@ -306,7 +306,7 @@ class TorchStepper(Stepper):
         if (
             each > _STACKED_RUN_BYTES[place]
             or rows > layout.chunk_rows
-            or not self._recipe.stackable
+            or not (self._recipe.stackable and network.swappable)
         ):
             return 1
         split, steps = self._split([1]), [min(2, max(1, self._steps))]
