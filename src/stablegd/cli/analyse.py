@@ -23,6 +23,7 @@ def analyse(
     example: shared.Example = None,
     target: shared.Target = None,
     task: shared.Task = None,
+    groups: shared.Groups = None,
     drop: shared.Drop = None,
     id_column: shared.IdColumn = None,
     categorical: shared.Categorical = None,
@@ -67,19 +68,24 @@ def analyse(
     if scheme is None:
         raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, loo or auto.")
 
+    target_name, group_name = shared.only("--target", target), shared.only("--groups", groups)
+    id_name = shared.only("--id", id_column)
     check_folder(out, _OUTPUTS, file)
 
     import pandas as pd
 
+    from stablegd.apps.dependence import dependence_warnings
     from stablegd.tables.numbers import is_number
     from stablegd.tables.task import prepare
 
+    read = shared.load_table(file, example, options)
     columns = partial(
         prepare,
-        shared.load_table(file, example, options),
-        target=target,
+        read,
+        target=target_name,
         drop=drop or (),
-        id_column=id_column,
+        id_column=id_name,
+        groups=group_name,
         categorical=categorical or (),
         keep=keep or (),
     )
@@ -92,6 +98,7 @@ def analyse(
             "cover only two, so they were taken as numbers. For classes, use stablegd fit."
         )
         table.notices.append(reason)
+    table.notices[:0] = map(str, dependence_warnings(read, table, "stablegd fit --time"))
     y = pd.Series(table.y, name=table.target_name)
     y.attrs["decimal"] = table.schema.decimal
 
@@ -100,6 +107,7 @@ def analyse(
             table.frame,
             y,
             task=table.task,
+            groups=table.groups,
             width=width,
             scaling=scaling,
             activation=activation,

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from stablegd.apps.report.folder import check_folder
 from stablegd.base.errors import InputError, Notice
 from stablegd.cli import options as shared
-from stablegd.cli.terminal import progress_bar, say, warnings_into
+from stablegd.cli.terminal import one_bar, say, warnings_into
 
 MODEL_NAME = "model.stablegd"
 _OUTPUTS = ("summary.json", "curves.csv", "rows.csv", "report.html", MODEL_NAME)
@@ -18,12 +18,20 @@ _MOST_NOTICES = 40
 
 
 def fit(
+    context: Context,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the model and its report.")],
     file: shared.File = None,
     example: shared.Example = None,
     target: shared.Target = None,
     task: shared.Task = None,
     groups: shared.Groups = None,
+    time: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMN",
+            help="Dates or numbers. Each row is predicted from earlier ones only, as the future is.",
+        ),
+    ] = None,
     drop: shared.Drop = None,
     id_column: shared.IdColumn = None,
     categorical: shared.Categorical = None,
@@ -33,17 +41,19 @@ def fit(
     ] = False,
     width: Annotated[
         int | None,
-        Option(min=2, help="The number of neurons, which is even.", show_default="the estimators'"),
+        Option(min=2, help="The number of neurons, which is even.", show_default="256"),
     ] = None,
     activation: Annotated[
-        str, Option(help="tanh, sigmoid, erf, softplus or gelu, or auto to choose.")
+        str,
+        Option(help="auto for a blend, or one network: tanh, sigmoid, erf, softplus or gelu."),
     ] = "auto",
     steps: Annotated[
         int | None,
-        Option(min=1, help="The most steps for each setting.", show_default="the estimators'"),
+        Option(min=1, help="The most steps for each setting.", show_default="2000"),
     ] = None,
     neighbours: Annotated[
-        str, Option(help="A number of folds, or loo to leave out one row or group at a time.")
+        str,
+        Option(help="A number of folds or time windows, or loo for one row or group at a time."),
     ] = "10",
     seed: Annotated[int, Option(min=0, help="Draws the start, the folds and the shuffles.")] = 0,
     jobs: shared.Jobs = None,
@@ -65,61 +75,84 @@ def fit(
     scheme = int(neighbours) if neighbours.isdecimal() else neighbours.lower()
     if scheme != "loo" and not (isinstance(scheme, int) and scheme >= 2):
         raise InputError(f"--neighbours is {neighbours!r}. Give 2 or more folds, or loo.")
+    target_name, id_name = shared.only("--target", target), shared.only("--id", id_column)
+    group_name, time_name = shared.only("--groups", groups), shared.only("--time", time)
+    if time_name is not None and group_name is not None:
+        raise InputError(
+            "--time and --groups cannot be combined. Give --time for the error on later rows, or "
+            "--groups for the error on new groups."
+        )
+    if time_name is not None and scheme == "loo":
+        raise InputError("--time cannot leave one row out. Give --neighbours a number of windows.")
     check_folder(out, _OUTPUTS, file)
     _protect_model(out, overwrite)
 
+    from stablegd.apps.dependence import dependence_warnings, forward_splits
     from stablegd.tables.task import prepare
 
     caught: list[Notice] = []
     with warnings_into(caught):
+        table = shared.load_table(file, example, options)
         data = prepare(
-            shared.load_table(file, example, options),
-            target=target,
+            table,
+            target=target_name,
             task=task,
             drop=drop or (),
-            id_column=id_column,
-            groups=groups,
+            id_column=id_name,
+            groups=group_name,
+            time=time_name,
             categorical=categorical or (),
             keep=keep or (),
         )
+    caught += dependence_warnings(table, data, "--time")
+    splits = None
+    if data.times is not None:
+        splits = forward_splits(data.times, int(scheme), str(data.time_name))
 
     from stablegd.apps.fit.assessment import assess
+    from stablegd.apps.fit.findings import headlines, what_the_model_holds
     from stablegd.estimators.classifier import StableClassifier
     from stablegd.estimators.regressor import StableRegressor
 
     kind = StableRegressor if data.task == "regression" else StableClassifier
     estimator = kind(activation=activation, n_jobs=jobs, random_state=seed)
-    sizes = {"width": width, "max_steps": steps, "neighbours": scheme}
+    sizes = {"width": width, "max_steps": steps, "neighbours": splits or scheme}
     estimator.set_params(**{name: size for name, size in sizes.items() if size is not None})
-    with shared.training_on(scheduler), progress_bar() as progress:
+    with shared.training_on(scheduler), one_bar() as part:
         with warnings_into(caught):
             rows = estimator.fit_encode(
                 data.frame,
                 data.y,
                 groups=data.groups,
-                progress=progress,
+                progress=part(0, 0.85),
                 checkpoint_folder=checkpoint,
             )
-            assessment = assess(estimator, rows, data.y, progress=progress, table=data)
+            assessment = assess(estimator, rows, data.y, progress=part(0.85, 0.98), table=data)
         # Reading and training may warn of more than the estimator keeps.
-        assessment = replace(assessment, notices=[*caught, *assessment.notices])
-        progress("Drawing the report", 0, None)
+        found = [*caught, *assessment.notices]
+        assessment = replace(assessment, notices=found, command=context.obj)
+        part(0.98, 1)("Drawing the report", 0, None)
         # Another fit may have finished there meanwhile.
         _protect_model(out, overwrite)
         assessment.report(out, with_model=True)
 
-    notices = list(dict.fromkeys(map(str, assessment.notices)))
+    cautions = assessment.cautions
+    notices = [text for text in dict.fromkeys(map(str, found)) if text not in cautions]
     say(f"{data.source}: {len(data.frame):,} rows, {data.task} of {data.target_name}.")
-    say("\n" + "\n\n".join(assessment.findings) + "\n")
+    for caution in cautions[:_MOST_NOTICES]:
+        say(f"\nWarning: {caution}")
+    say("\n" + "\n\n".join([*assessment.findings, *headlines(assessment)]) + "\n")
     for notice in notices[:_MOST_NOTICES]:
         say(f"Note: {notice}")
-    if len(notices) > _MOST_NOTICES:
-        say(f"The report has {len(notices) - _MOST_NOTICES:,} more notice(s).")
+    if more := len(notices[_MOST_NOTICES:]) + len(cautions[_MOST_NOTICES:]):
+        say(f"summary.json has {more:,} more notice(s).")
     say(
         ("\n" if notices else "")
         + f"Open {out / 'report.html'} for the figures and the rows to check again. "
         f"The model is {out / MODEL_NAME}, for `stablegd predict`."
     )
+    if (privacy := what_the_model_holds(assessment)) is not None:
+        say(privacy)
 
 
 def _protect_model(out: Path, overwrite: bool) -> None:

@@ -86,7 +86,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with status 1, a bad command line with 2, Ctrl-C with 130."""
     try:
         with arguments_as_flags(_FLAGS):
-            app(arguments, prog_name="stablegd")
+            typed = sys.argv[1:] if arguments is None else arguments
+            app(arguments, prog_name="stablegd", obj=("stablegd", *typed))
     except SystemExit as stop:
         busy = any(thread.name.startswith("stablegd") for thread in threading.enumerate())
         if stop.code == INTERRUPTED and busy and arguments is None:

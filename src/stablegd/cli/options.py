@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from stablegd.tables.table import Table
 
 # Every one of these defaults to None. A flag is named after its parameter, unless given here.
+# Those that name one column or sheet are lists all the same, so that `only` can refuse a second.
 File = Annotated[
     Path | None,
     Argument(metavar="[FILE]", help="A CSV, TSV, xlsx or Parquet file.", show_default=False),
@@ -26,7 +27,7 @@ Example = Annotated[
 ]
 
 Target = Annotated[
-    str | None,
+    list[str] | None,
     Option(metavar="COLUMN", help="What to predict.", show_default="the last free column"),
 ]
 Task = Annotated[str | None, Option(help="regression or classification.", show_default="inferred")]
@@ -34,10 +35,14 @@ Drop = Annotated[
     list[str] | None, Option(metavar="COLUMN", help="A column not to use. Can be repeated.")
 ]
 IdColumn = Annotated[
-    str | None, Option("--id", metavar="COLUMN", help="The column that names the rows.")
+    list[str] | None, Option("--id", metavar="COLUMN", help="The column that names the rows.")
 ]
 Groups = Annotated[
-    str | None, Option(metavar="COLUMN", help="Rows that agree in it are held out together.")
+    list[str] | None,
+    Option(
+        metavar="COLUMN",
+        help="A subject, site or batch. Its rows are held out together, and it is no input.",
+    ),
 ]
 Categorical = Annotated[
     list[str] | None,
@@ -57,7 +62,7 @@ Separator = Annotated[
 ]
 Encoding = Annotated[str | None, Option(help="Such as utf-8 or cp1250.", show_default="detected")]
 Sheet = Annotated[
-    str | None,
+    list[str] | None,
     Option("--sheet", metavar="NAME", help="A workbook's sheet.", show_default="the first table"),
 ]
 Header = Annotated[
@@ -89,15 +94,30 @@ Checkpoint = Annotated[
     Option(metavar="DIR", help="Save training there as it goes. The same command then resumes it."),
 ]
 
+_INSTEAD = {
+    "--target": "Run the command once for each, and name the other with --drop.",
+    "--groups": "Name the one with the larger groups, or join them into one column.",
+}
 _SECONDS_TO_CONNECT = 5.0
 _MARKS = {"comma": ",", "point": ".", "dot": ".", "semicolon": ";", "pipe": "|"}
 _MARKS |= {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
 
 
+def only(flag: str, names: list[str] | None) -> str | None:
+    """Return the one name that a flag was given. Keeping the last of two would hide a mistake."""
+    different = list(dict.fromkeys(names or ()))
+    if len(different) > 1:
+        raise InputError(
+            f"{flag} was given {different[0]!r} and {different[1]!r}, and takes only one. "
+            + _INSTEAD.get(flag, "Choose one.")
+        )
+    return different[0] if different else None
+
+
 def read_options(
     separator: str | None = None,
     encoding: str | None = None,
-    sheet: str | None = None,
+    sheet: list[str] | None = None,
     header: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
@@ -110,7 +130,7 @@ def read_options(
     return ReadOptions(
         separator and _MARKS.get(separator.lower(), separator),
         encoding,
-        sheet,
+        only("--sheet", sheet),
         None if line is None else int(line),
         decimal and _MARKS.get(decimal.lower(), decimal),
         dates and dates.lower(),

@@ -1,6 +1,9 @@
 """`stablegd predict`. The numerical packages are imported only once the command runs."""
 
+import json
 import os
+from collections.abc import Iterable
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,8 +33,15 @@ def predict(
     confidence: Annotated[
         float | None,
         Option(
-            help="The share of true values that the intervals aim to cover.",
+            help="The share of true values that the intervals, or sets of classes, aim to cover.",
             show_default=str(_CONFIDENCE),
+        ),
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        Option(
+            help="Predict the rarest class if its probability is at least this.",
+            show_default="the likeliest class",
         ),
     ] = None,
     id_column: shared.IdColumn = None,
@@ -43,28 +53,36 @@ def predict(
     dates: shared.Dates = None,
     missing: shared.Missing = None,
 ) -> None:
-    """Predict every row of a table, with intervals or with the probability of each class."""
+    """Predict every row of a table, with an interval, or with probabilities and a set of classes."""
     options = shared.read_options(separator, encoding, sheet_name, header, decimal, dates, missing)
     if confidence is not None and not 0 < confidence < 1:
         raise InputError(f"--confidence is {confidence:g}. Give a share below 1, such as 0.9.")
-    model = _model_file(model)
+    if threshold is not None and not 0 < threshold < 1:
+        raise InputError(
+            f"--threshold is {threshold:g}. Give a probability between 0 and 1, such as 0.2."
+        )
+    id_name, model = shared.only("--id", id_column), _model_file(model)
     place = check_file(out, (file, model))
     if out.suffix.lower() in _NOT_CSV:
         raise InputError(
             f"Predictions are CSV, not {out.suffix}. Give --out a name ending in .csv."
         )
 
+    from stablegd.apps.fit.classes import rarest_class, with_threshold
+    from stablegd.estimators.base import fitted_state
     from stablegd.estimators.model_file import read_model
     from stablegd.estimators.regressor import StableRegressor
     from stablegd.tables.spelling import listed
     from stablegd.tables.task import new_rows
 
     estimator, schema, usual_id = read_model(model)
+    if threshold is not None and isinstance(estimator, StableRegressor):
+        raise InputError("--threshold is for classes, and this model predicts a number. Omit it.")
     level, notices = confidence or _CONFIDENCE, list[Notice]()
     with warnings_into(notices):
         table = shared.load_table(file, None, options, schema)
         frame = new_rows(table, estimator.column_kinds_)
-        ids = _ids(table, id_column, usual_id, notices)
+        ids = _ids(table, id_name, usual_id, notices)
         rows = estimator.encode(frame)
         if isinstance(estimator, StableRegressor):
             lower, upper = estimator.predict_interval(rows, level).T
@@ -74,10 +92,18 @@ def predict(
             chances, labels = estimator.predict_proba(rows), estimator.classes_.astype(str)
             predictions = labels[chances.argmax(axis=1)]
             extras = [(f"probability_{c}", p) for c, p in zip(labels, chances.T, strict=True)]
-            meaning = "Each class has a column with its estimated probability."
-            if confidence is not None:
-                notices.append(
-                    Notice("--confidence was not used, since classes have no intervals.")
+            extras.append(("prediction_set", _sets(labels, estimator.predict_set(rows, level))))
+            meaning = (
+                "Each class has a column with its estimated probability. prediction_set is "
+                f"estimated to hold the true class in {100 * level:g}% of the rows."
+            )
+            if threshold is not None:
+                rare = rarest_class(fitted_state(estimator))
+                predictions = labels[with_threshold(chances, rare, threshold)]
+                meaning += (
+                    f" The prediction is {str(labels[rare])!r} in the "
+                    f"{(predictions == labels[rare]).sum():,} row(s) where its probability is at "
+                    f"least {threshold:g}."
                 )
     if len(lines := table.lines[rows.far_rows]):
         notices.append(Notice(f"The extrapolated rows are on line(s) {listed(lines, 20)}."))
@@ -86,6 +112,12 @@ def predict(
     say(f"Wrote {len(frame):,} prediction(s) to {out}. {meaning}")
     for notice in (*table.notices, *notices):
         say(f"Note: {notice}")
+
+
+def _sets(labels: Iterable[str], members: Iterable[Iterable[bool]]) -> list[str]:
+    """Join each row's labels with bars. A label that holds a bar is quoted, as in JSON."""
+    names = [json.dumps(label, ensure_ascii=False) if "|" in label else label for label in labels]
+    return ["|".join(compress(names, row)) for row in members]
 
 
 def _model_file(path: Path) -> Path:

@@ -4,9 +4,16 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from stablegd.base.errors import Notice
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+Update = Callable[[str, int, int | None], None]
+# Labels are padded, so that the bar stays in its place.
+_LABEL_WIDTH = 28
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -17,13 +24,11 @@ def say(text: str, stream: TextIO | None = None) -> None:
     print(shown.encode(encoding, "replace").decode(encoding), file=stream)
 
 
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
-    """Yield a function of (stage, done, total) that moves a bar, if stderr is a terminal."""
+def _display() -> "Progress":
     from rich import progress
     from rich.console import Console
 
-    with progress.Progress(
+    return progress.Progress(
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
@@ -31,8 +36,14 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
         console=Console(stderr=True),
         transient=True,
         disable=not sys.stderr.isatty(),
-    ) as bar:
-        current: dict[str, progress.TaskID] = {}
+    )
+
+
+@contextmanager
+def progress_bar() -> Iterator[Update]:
+    """Yield a function of (stage, done, total) that moves a bar, if stderr is a terminal."""
+    with _display() as bar:
+        current: dict[str, TaskID] = {}
 
         def update(stage: str, done: int, total: int | None) -> None:
             if stage not in current:
@@ -43,6 +54,27 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
             bar.update(current[stage], completed=done)
 
         yield update
+
+
+@contextmanager
+def one_bar() -> Iterator[Callable[[float, float], Update]]:
+    """Show one bar for a whole job. Yield a function that gives a part of it its share of the bar.
+
+    Within a part, a stage lies between its own `start` and `end`, if it has them.
+    """
+    with _display() as bar:
+        task = bar.add_task("Starting", total=1)
+
+        def part(first: float, last: float) -> Update:
+            def update(stage: str, done: int, total: int | None) -> None:
+                start, end = getattr(stage, "start", 0.0), getattr(stage, "end", 1.0)
+                share = start + (end - start) * (min(1, done / total) if total else 0)
+                reached = max(bar.tasks[0].completed, first + (last - first) * share)
+                bar.update(task, description=f"{stage:<{_LABEL_WIDTH}}", completed=reached)
+
+            return update
+
+        yield part
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from stablegd.tables.options import TrainingSchema
 from stablegd.tables.spelling import Texts, listed, truth
 from stablegd.tables.table import Table
 from stablegd.tables.target import Task, check_target, read_target
-from stablegd.tables.values import Column, as_dates, as_numbers, require_unit, unit_of
+from stablegd.tables.values import Column, as_dates, as_numbers, kind_of, require_unit, unit_of
 
 MIN_ROWS = 10
 _TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
@@ -39,6 +39,7 @@ class Prepared:
         set_aside: For each column that is neither an input nor the target, the reason.
         notices: All that was decided, in reading the file too.
         schema: What `read_table` needs in order to read a file to predict like this one.
+        times: The dates or numbers of the column `time_name`, which puts the rows in order.
     """
 
     source: str
@@ -55,6 +56,8 @@ class Prepared:
     set_aside: dict[str, str]
     notices: list[str]
     schema: TrainingSchema
+    time_name: str | None = None
+    times: NDArray[Any] | None = None
 
 
 def prepare(
@@ -65,12 +68,14 @@ def prepare(
     drop: Collection[str] = (),
     id_column: str | None = None,
     groups: str | None = None,
+    time: str | None = None,
     categorical: Collection[str] = (),
     keep: Collection[str] = (),
 ) -> Prepared:
     """Choose and convert the columns. The target defaults to the last one without another role.
 
     Args:
+        time: A column that puts the rows in order. It stays an input, unless it has another role.
         categorical: Columns to read as categories, although they hold numbers or dates.
         keep: Columns to use with their spellings as written, although they look like IDs or text.
     """
@@ -80,7 +85,9 @@ def prepare(
     id_name, group_name = (None if n is None else table.find(n) for n in (id_column, groups))
     for column, role in ((group_name, "it gives the groups"), (id_name, "it names the rows")):
         roles |= {} if column is None else {column: role}
-    name = _target_name(table, target, roles)
+    time_name = None if time is None else table.find(time)
+    clock = {} if time_name is None else {time_name: "it gives the times"}
+    name = _target_name(table, target, clock | roles)
     asked = None if task is None else choose(task, _TASKS, "--task")
     asked = asked or ("classification" if name in as_text else None)
     read = read_target(table, name, asked, as_written=name in kept)
@@ -141,6 +148,8 @@ def prepare(
         set_aside,
         notices,
         _schema(table, name, inputs),
+        time_name,
+        None if time_name is None else _times(table, time_name, notices),
     )
 
 
@@ -202,7 +211,7 @@ def _target_name(table: Table, target: str | None, roles: Mapping[str, str]) -> 
     if name in roles:
         raise InputError(
             f"{name!r} cannot be the target, since {roles[name]}. Name different columns with "
-            "--target, --drop, --id and --groups."
+            "--target, --drop, --id, --groups and --time."
         )
     return name
 
@@ -215,6 +224,23 @@ def _group_numbers(table: Table, name: str, notices: list[str]) -> Indices:
         numbers[alone] = len(distinct) + np.arange(alone.sum())
         notices.append(f"{alone.sum():,} row(s) have no {name!r}, so each is a group of its own.")
     return numbers
+
+
+def _times(table: Table, name: str, notices: list[str]) -> NDArray[Any]:
+    column = Column.of(table, name)
+    if (kind := kind_of(column)) == "text":
+        raise InputError(
+            f"--time needs dates or numbers, and {name!r} holds text such as "
+            f"{listed(table.text(name), 1)}. Name another column, or write dates as 2024-03-01."
+        )
+    times, said = as_dates(column) if kind == "date" else as_numbers(column)
+    if (missing := pd.isna(times)).any():
+        raise InputError(
+            f"{table.source} has no {name!r} on line(s) {listed(table.lines[missing])}, and --time "
+            "needs one for every row. Fill them in, or remove those rows."
+        )
+    notices += [notice for notice in said if notice not in notices]
+    return times
 
 
 def _booleans_as_digits(column: Column) -> Column:

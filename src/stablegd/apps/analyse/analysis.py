@@ -125,6 +125,7 @@ def analyse(
     y: ArrayLike,
     *,
     task: Literal["regression", "classification"] | None = None,
+    groups: ArrayLike | None = None,
     width: int = 1024,
     scaling: float = 0.5,
     activation: str = "tanh",
@@ -147,6 +148,8 @@ def analyse(
         X: A DataFrame or an array (n, columns). It may hold text, dates and missing cells.
         y: (n,), numbers or two classes. Rows are matched with X by position.
         task: By default, text or two different values are classes, and other numbers a quantity.
+        groups: (n,). Rows with one label are held out together, so the held-out risk is measured:
+            by folds of whole groups, or with "loo" by leaving out one group at a time.
         width: The number of neurons, which is even.
         scaling: The output is divided by width^scaling.
         activation: "tanh", "sigmoid", "erf", "softplus" or "gelu".
@@ -199,6 +202,7 @@ def analyse(
             n_jobs,
             progress,
             folder,
+            groups,
         )
         run, estimate = experiment.train_main(step_size, steps)
         no_certificate = why_not_certifiable(run)
@@ -214,7 +218,7 @@ def analyse(
     if len(unconverged := run.checkpoints[[not found.converged for found in curvatures]]):
         at = ", ".join(map(str, unconverged))
         notices.append(f"The eigenvalues did not converge at step(s) {at}, and are approximate.")
-    score = partial(target.score, units=experiment.duplicates)
+    score = partial(target.score, units=experiment.units)
     scores = score(main.held_out.predictions[:, None]), score(linear), score(constant)
     checks = estimate, certified, no_certificate, curvatures
     return Analysis(data, main, safe, *checks, *scores, steps, seed, notices)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stablegd.apps.report.words import argument
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.estimators.networks import StageProgress
@@ -21,7 +22,7 @@ from stablegd.theory.bound import Bound
 from stablegd.theory.evaluate import bounds
 from stablegd.theory.weak.bounds import mean_of_steps
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
-from stablegd.training.neighbours import KFold, LeaveOneOut, distinct_row_ids
+from stablegd.training.neighbours import KFold, LeaveGroupOut, LeaveOneOut, distinct_row_ids
 from stablegd.training.run import Run
 from stablegd.training.steps import learning_step_size
 from stablegd.training.train import train
@@ -95,6 +96,8 @@ def analyse_run(run: Run[TwoLayerNet], estimate: LeaveOneOutEstimate) -> Analyse
     """Evaluate the bounds. The estimate is used only for a run without neighbours."""
     source: Any = estimate if run.neighbours is None else run
     name = f"{run.neighbours.folds} folds" if isinstance(run.neighbours, KFold) else "leave-one-out"
+    if isinstance(run.neighbours, LeaveGroupOut):
+        name = f"{run.neighbours.groups.max() + 1:,} folds of whole groups"
     kind: Kind = "estimated" if source is estimate else "measured"
     best = source.best_step
     if source is estimate:
@@ -126,6 +129,7 @@ class Experiment:
     n_jobs: int | None
     progress: StageProgress
     checkpoint_folder: Path | None
+    groups: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         n, width = len(self.X), self.start.width
@@ -136,10 +140,28 @@ class Experiment:
         )
         self.notices: list[str] = []
         count = _FOLDS if isinstance(self.neighbours, str) else self.neighbours
-        self.folds = KFold(count, self.seed)
         self.duplicates = distinct_row_ids(self.X, self.y[:, None])
-        self.fold_of_row = self.folds.assign(self.duplicates)
+        self.folds: KFold | LeaveGroupOut = KFold(count, self.seed)
+        if self.groups is None:
+            self.units, self.fold_of_row = self.duplicates, self.folds.assign(self.duplicates)
+        else:
+            self.units = self._group_numbers(self.groups)
+            folds = KFold(min(count, int(self.units.max()) + 1), self.seed).assign(self.units)
+            self.folds = LeaveGroupOut(self.units if self.neighbours == "loo" else folds)
+            self.fold_of_row = self.folds.groups
         self._usual_step = learning_step_size(self.start, self.loss, self.X)
+
+    def _group_numbers(self, groups: ArrayLike) -> Indices:
+        numbers = LeaveGroupOut(groups).groups
+        if len(numbers) != len(self.X):
+            raise InputError(
+                f"groups has {len(numbers)} labels for {len(self.X)} rows. Give one for each row."
+            )
+        if (count := numbers.max() + 1) < 2:
+            raise InputError(f"The rows form one group. Give {argument('groups')} at least 2.")
+        if count < _FOLDS:
+            self.notices.append(f"With only {count} groups, the held-out error is very uncertain.")
+        return numbers
 
     def train_main(
         self, step_size: float | None, steps: int
@@ -167,7 +189,8 @@ class Experiment:
                 run, seed=self.seed, n_jobs=self.n_jobs, progress=told
             )
 
-        if repeats := len(self.X) - len(np.unique(self.duplicates)):
+        repeats = len(self.X) - len(np.unique(self.duplicates))
+        if repeats and self.groups is None:
             notice = (
                 f"{repeats:,} row(s) repeat an earlier one, and each shares a fold with its twins."
             )
@@ -176,7 +199,8 @@ class Experiment:
                     f" A twin left in flatters leave-one-out, so {_FOLDS} folds were used instead."
                 )
             self.notices.append(notice)
-        wanted = self.neighbours == "auto" and not repeats
+        independent = not repeats and self.groups is None
+        wanted = self.neighbours == "auto" and independent
         at_once = wanted and len(self.X) * steps <= _CHEAP_ROW_STEPS
         run, estimate = estimate_through(steps if at_once else min(_FIRST_STEPS, steps))
         if wanted:
@@ -194,7 +218,7 @@ class Experiment:
                 f"The leave-one-out estimate failed its audit after step {trusted:,}, so the "
                 f"held-out risk was measured with {_FOLDS} folds."
             )
-        scheme = LeaveOneOut() if self.neighbours == "loo" and not repeats else self.folds
+        scheme = LeaveOneOut() if self.neighbours == "loo" and independent else self.folds
         run = descend("measured", steps=steps, neighbours=scheme, patience=_PATIENCE)
         self._refuse_divergence(run)
         self._note_unsteadiness(run)

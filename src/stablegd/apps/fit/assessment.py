@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,90 +12,81 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from stablegd.apps.fit import figures
-from stablegd.apps.fit.diagnostics import LEVEL, coverage, reliability, shuffle_columns
-from stablegd.apps.report.drawing import render
-from stablegd.apps.report.folder import sheet, summary_json, write_files
-from stablegd.apps.report.words import argument, number
-from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs
-from stablegd.base.arrays import Floats, Indices, as_floats
+from stablegd.apps.fit import findings
+from stablegd.apps.fit.classes import by_class, rarest_class, threshold_table
+from stablegd.apps.fit.comparison import compare
+from stablegd.apps.fit.diagnostics import LEVEL, coverage, margin, reliability
+from stablegd.apps.fit.effects import main_effects
+from stablegd.apps.fit.files import report_files
+from stablegd.apps.fit.importance import measure_importance
+from stablegd.apps.fit.measurements import Measurements, scored_rows
+from stablegd.apps.report.folder import write_files
+from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs, boosting_outputs
+from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.base import Fitted, as_progress, as_target, fitted_state
+from stablegd.estimators.encoder import Encoded
+from stablegd.estimators.intervals import held_out_intervals
 from stablegd.estimators.model_file import Estimator, model_bytes
-from stablegd.estimators.networks import StageProgress
-from stablegd.estimators.target import Score
+from stablegd.estimators.predictor import Stage, StageProgress
 from stablegd.tables.task import Prepared
-
-# With momentum the risk ripples, so a run that is still improving need not end on its lowest point.
-_LATE = 0.9
-_SUSPECTS_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Assessment:
+class Assessment(Measurements):
     """How well a fitted estimator does. All is measured on held-out rows, unless called estimated.
 
     Attributes:
         estimator: The estimator, as it was when assessed.
         target_name: The name of y, or "y" if it had none.
         score: The estimator's risk and error, with their estimated standard errors.
-        baselines: The scores of a "linear" model and of a "constant", on the same folds.
+        baselines: The scores of a "linear" model, a "constant" and "boosting", on the same folds.
+            Boosting is left out if there are very many classes.
+        metrics: A line for the "model" and for each baseline, with `r2` and `mae`, or with
+            `balanced_accuracy`, `auc` and `average_precision`. `lead` is how much lower the
+            model's risk is than that line's, and `lead_se` is its estimated standard error.
         importance: One line for each column in use, the most important first. `rise` is how much
             the RMSE or the log-loss rises when the column is shuffled, and `deviation` is the
-            standard deviation of that over the repeats.
+            standard deviation of that over the repeats. Of over 200 columns, all but 40 have NaN.
+        joint_importance: The same for each set of strongly correlated `columns`, shuffled together.
+            The columns with NaN above are one set, which is marked `screened_out`.
         shuffled_rows: The number of rows behind `importance`. A large table is sampled.
         repeats: The number of times that each column was shuffled.
-        rows: Each training row's `given` target, `held_out_prediction` and `suspicion`, in the
-            order given, and with the index of X or y if they had one.
+        effects: For the main sets of `columns`, the model's estimated mean `predictions` at some
+            `values` of the first, and their `shape` in words. For classes they are the probability
+            of the class `label`.
+        rows: Each training row's `given` target, `held_out_prediction`, `suspicion` and for classes
+            `probability_LABEL`, in the order given, and with the index of X or y if they had one.
+            A row that was never held out has only the first.
+        suspects: `rows` by falling suspicion: the first are those to check again.
+        inputs: The columns of X, or None if X was already encoded. There are then no `effects`.
+        confusion: Rows of each given class (down) by held-out prediction (across), or None.
+        by_class: Each class's `rows`, how many were `found`, its `recall` and `precision`, and its
+            `auc` and `average_precision` against the other classes. None for numbers.
+        thresholds: For each of a few values of a `threshold` on the rarest class's probability, the
+            rows `found` and `missed`, the `false_alarms`, `recall` and `precision`, or None.
         calibration: One line for each bin of predictions from `low` to `high`, with its `rows`,
             the share of hits that was `claimed`, the measured `share`, and that share's estimated
-            95% `share_range`. A hit is a class that came true, or an error within `half_width`.
+            95% `share_range`. A hit is a class that came true, or a value within its held-out
+            interval. The intervals have the median `width`.
         half_width: The margin that covers 90% of the held-out errors, or None for classes.
+        still_falling: Whether the leading network reached the limit on steps with its best step
+            near the end.
         notices: What was filled in, set aside or doubtful, as `Notice`s, with the warnings first.
         table: The file's lines, IDs and unused columns, if `stablegd fit` read the rows from one.
+        command: The words of that command.
     """
 
-    estimator: Estimator
-    target_name: str
-    score: Score
-    baselines: dict[str, Score]
-    importance: pd.DataFrame
-    shuffled_rows: int
-    repeats: int
-    rows: pd.DataFrame
-    calibration: pd.DataFrame
-    half_width: float | None
-    notices: list[Notice]
-    table: Prepared | None
-
     @property
-    def suspects(self) -> pd.DataFrame:
-        """`rows` by falling suspicion: the first are those to check again."""
-        return self.rows.iloc[_by_suspicion(self)]
-
-    @property
-    def confusion(self) -> Indices | None:
-        """Rows of each given class (down) by held-out prediction (across). None for numbers."""
-        fitted = fitted_state(self.estimator)
-        if fitted.target.classes is None:
-            return None
-        counts = np.zeros((len(fitted.target.classes),) * 2, np.intp)
-        given = fitted.target.class_numbers[fitted.sample.distinct_of_row]
-        np.add.at(counts, (given, self.estimator.held_out_probabilities_.argmax(axis=1)), 1)
-        return counts
-
-    @property
-    def still_falling(self) -> bool:
-        """Whether training reached the limit on steps with its best step near the end."""
-        model = self.estimator
-        return bool(model.n_iter_ >= model.max_steps and model.best_step_ >= _LATE * model.n_iter_)
+    def cautions(self) -> list[str]:
+        """What could mislead, in plain sentences. The warnings among `notices` are included."""
+        return findings.cautions(self)
 
     @property
     def findings(self) -> list[str]:
-        """What error to expect and where training stopped, in plain sentences."""
-        task = [] if self.table is None else [self.table.task_reason]
-        return [*task, _error_to_expect(self), _where_it_stopped(self)]
+        """What error to expect and what was trained, in plain sentences."""
+        return findings.findings(self)
 
     def report(self, folder: str | os.PathLike[str], *, with_model: bool = False) -> None:
         """Write report.html, summary.json, curves.csv and rows.csv, all of them or none.
@@ -104,7 +95,7 @@ class Assessment:
             folder: It is made if need be. Files of those names in it are replaced.
             with_model: Whether to write or replace model.stablegd too, for `stablegd predict`.
         """
-        files = _files(self)
+        files = report_files(self)
         if with_model:
             read = () if self.table is None else (self.table.schema, self.table.id_name)
             # It is moved into place last, so a folder that has a new model has its report too.
@@ -112,7 +103,7 @@ class Assessment:
         write_files(Path(folder), files)
 
     def __repr__(self) -> str:
-        return "\n\n".join(self.findings)
+        return "\n\n".join([*(f"Warning: {text}" for text in self.cautions), *self.findings])
 
 
 def assess(
@@ -125,7 +116,7 @@ def assess(
 ) -> Assessment:
     """Measure a fitted estimator's error, baselines, calibration, columns and suspect rows.
 
-    No network is trained again: each row is judged by the one that never saw it, and the folds and
+    The model is not trained again: each row is judged by the one that never saw it, and the folds and
     groups are those of the fit.
 
     Args:
@@ -143,60 +134,107 @@ def assess(
     given = as_target(y, len(inputs))
     given = as_floats(given, "y") if fitted.target.classes is None else given
     _require_training_data(fitted, inputs, given)
-    distinct, folds = sample.distinct_of_row, sample.fold_of_row
-    target, outputs = fitted.target[distinct], fitted.outputs[distinct]
-    units, blocks = sample.units[distinct], fitted.encoder.blocks
+    scored = scored_rows(fitted)
+    distinct = sample.distinct_of_row[scored]
+    target, units = (
+        fitted.target[distinct],
+        np.unique(sample.units[distinct], return_inverse=True)[1],
+    )
+    rare = None if target.classes is None else rarest_class(fitted)
 
     with single_threaded_blas():
-        progress("Fitting a linear model", 0, None)
-        # Logistic regression's default penalty suits columns of variance 1.
-        columns = inputs[:, :-1] * fitted.encoder.norm
-        linear, constant, doubts = baseline_outputs(columns, target, folds)
-        progress("Shuffling the columns", 0, None)
-        count, intact, shuffled = shuffle_columns(
-            fitted.predictor, folds, inputs, outputs, target, [*blocks.values()], fitted.seed
-        )
+        progress(Stage("Fitting the baselines", 0, 0.5), 0, None)
+        baselines, doubts = _baselines(fitted, inputs)
+        progress(Stage("Shuffling the columns", 0.5, 1), 0, None)
+        importance = measure_importance(fitted, inputs)
 
-    if target.scale is None:
-        linear = np.clip(linear, LEAST_LOG_PROBABILITY, -LEAST_LOG_PROBABILITY)
-        unit, rises = 1.0, shuffled - intact
-        half_width = None
-        bins = reliability(estimator.held_out_probabilities_, target.class_numbers)
-    else:
-        unit, rises = target.scale.spread, np.sqrt(2 * shuffled) - np.sqrt(2 * intact)
-        half_width, bins = coverage(estimator.held_out_predictions_, given)
-    importance = pd.DataFrame(
-        {"rise": unit * rises.mean(axis=1), "deviation": unit * rises.std(axis=1, ddof=1)},
-        pd.Index(list(blocks), name="column"),
-    )
-    rows = pd.DataFrame(
-        {
-            "given": given,
-            "held_out_prediction": estimator.held_out_predictions_,
-            "suspicion": estimator.suspicion_,
-        },
-        next((data.index for data in (X, y) if isinstance(data, pd.DataFrame | pd.Series)), None),
-    )
     name = getattr(y, "name", None) if table is None else table.target_name
     notices = [*map(Notice, [] if table is None else table.notices), *estimator.notices_, *doubts]
-    return Assessment(
+    outputs = {"model": fitted.outputs[distinct], **baselines}
+    assessment = Assessment(
         estimator=copy.copy(estimator),
         target_name="y" if name is None else str(name),
-        score=target.score(outputs, units),
-        baselines={
-            "linear": target.score(linear, units),
-            "constant": target.score(constant, units),
-        },
-        importance=importance.sort_values("rise", ascending=False, kind="stable"),
-        shuffled_rows=count,
-        repeats=rises.shape[1],
-        rows=rows,
-        calibration=pd.DataFrame(bins),
-        half_width=half_width,
+        score=target.score(outputs["model"], units),
+        baselines={kind: target.score(found, units) for kind, found in baselines.items()},
+        metrics=compare(outputs, target, units, rare),
+        importance=importance.alone,
+        joint_importance=importance.joint,
+        shuffled_rows=importance.rows,
+        repeats=importance.repeats,
+        rows=_rows(estimator, given, X, y),
+        inputs=_given_columns(fitted, X) if table is None else table.frame,
         # Warnings come first, or the routine notices would bury them.
         notices=sorted(notices, key=lambda notice: type(notice) is Notice),
         table=table,
+        **(_of_values(estimator, given) if rare is None else _of_classes(estimator, rare)),
     )
+    if assessment.inputs is None or not findings.has_skill(assessment):
+        return assessment
+    with single_threaded_blas():
+        effects = main_effects(fitted, inputs, assessment.inputs, importance.joint, rare)
+    return replace(assessment, effects=effects)
+
+
+def _baselines(fitted: Fitted, inputs: Floats) -> tuple[dict[str, Floats], list[Notice]]:
+    """Return each baseline's outputs for the rows that were held out."""
+    sample, distinct = fitted.sample, fitted.sample.distinct_of_row
+    # Logistic regression's default penalty suits columns of variance 1.
+    columns, target = inputs[:, :-1] * fitted.encoder.norm, fitted.target[distinct]
+    data = columns, target, sample.fold_of_row, lambda fold: sample.trained(fold)[distinct]
+    linear, constant, doubts = baseline_outputs(*data)
+    boosting, limits = boosting_outputs(*data, fitted.seed)
+    found = {"linear": linear, "constant": constant, "boosting": boosting}
+    most, scored = -LEAST_LOG_PROBABILITY if target.scale is None else np.inf, scored_rows(fitted)
+    outputs = {name: np.clip(v[scored], -most, most) for name, v in found.items() if v is not None}
+    return outputs, doubts + limits
+
+
+def _of_values(estimator: Estimator, given: Floats) -> dict[str, Any]:
+    fitted = fitted_state(estimator)
+    scored = scored_rows(fitted)
+    predictions = estimator.held_out_predictions_[scored]
+    with single_threaded_blas():
+        intervals = held_out_intervals(fitted, LEVEL)[fitted.sample.distinct_of_row[scored]]
+    bins, widths = coverage(predictions, given[scored], intervals)
+    calibration = pd.DataFrame(bins).assign(width=widths)
+    return {"calibration": calibration, "half_width": margin(predictions, given[scored])}
+
+
+def _of_classes(estimator: Estimator, rare: int) -> dict[str, Any]:
+    fitted = fitted_state(estimator)
+    scored = scored_rows(fitted)
+    chances = estimator.held_out_probabilities_[scored]
+    given = fitted.target.class_numbers[fitted.sample.distinct_of_row[scored]]
+    return {
+        "calibration": pd.DataFrame(reliability(chances, given)),
+        "half_width": None,
+        "by_class": by_class(chances, given).set_axis(pd.Index(estimator.classes_, name="class")),
+        "thresholds": threshold_table(chances, given, rare),
+    }
+
+
+def _rows(estimator: Estimator, given: Any, X: Any, y: Any) -> pd.DataFrame:
+    columns = {
+        "given": given,
+        "held_out_prediction": estimator.held_out_predictions_,
+        "suspicion": estimator.suspicion_,
+    }
+    for place, label in enumerate(getattr(estimator, "classes_", ())):
+        columns[f"probability_{label}"] = estimator.held_out_probabilities_[:, place]
+    indexes = (data.index for data in (X, y) if isinstance(data, pd.DataFrame | pd.Series))
+    return pd.DataFrame(columns, next(indexes, None))
+
+
+def _given_columns(fitted: Fitted, X: Any) -> pd.DataFrame | None:
+    """Return X under the names that the encoder knows its columns by."""
+    if isinstance(X, Encoded):
+        return None
+    if hasattr(X, "to_pandas"):
+        X = X.to_pandas()
+    if isinstance(X, pd.DataFrame):
+        return X.rename(columns=str)
+    frame = pd.DataFrame(X.toarray() if hasattr(X, "toarray") else X)
+    return frame.set_axis(list(fitted.encoder.descriptions), axis=1)
 
 
 def _require_training_data(fitted: Fitted, inputs: Floats, given: Any) -> None:
@@ -220,181 +258,5 @@ def _require_training_data(fitted: Fitted, inputs: Floats, given: Any) -> None:
     if not same:
         raise InputError(f"y is not the target that the estimator learnt from. {remedy}")
     outputs = fitted.predictor.predict_held_out(inputs, sample.fold_of_row)
-    if not np.allclose(outputs, fitted.outputs[distinct]):
+    if not np.allclose(outputs, fitted.outputs[distinct], equal_nan=True):
         raise InputError(f"X is not the table that the estimator learnt from. {remedy}")
-
-
-def _by_suspicion(assessment: Assessment) -> Indices:
-    return np.argsort(-assessment.estimator.suspicion_, kind="stable")
-
-
-def _folds_phrase(assessment: Assessment) -> str:
-    fitted, table = fitted_state(assessment.estimator), assessment.table
-    units, folds = fitted.sample.units, fitted.predictor.n_folds
-    grouped = units.max() + 1 < len(units) if table is None else table.groups is not None
-    if assessment.estimator.neighbours == "loo":
-        return "leave-one-group-out" if grouped else "leave-one-out"
-    return f"{folds:,} folds of whole groups" if grouped else f"{folds:,} folds"
-
-
-def _error_to_expect(assessment: Assessment) -> str:
-    network, (linear, constant) = assessment.score, assessment.baselines.values()
-    classified = assessment.half_width is None
-    ours, linears, constants = (
-        f"{s.error:.1%} ± {s.error_se:.1%}"
-        if classified
-        else figures.plus_minus(s.error, s.error_se)
-        for s in (network, linear, constant)
-    )
-    name, how = assessment.target_name, f"measured by {_folds_phrase(assessment)}"
-    if classified:
-        text = (
-            f"Expect about {ours} of new rows to get the wrong {name} ({how}). On the same folds "
-            f"a linear model gets {linears} wrong, and always choosing the commonest class gets "
-            f"{constants}. The three log-losses, which judge the probabilities, are "
-            f"{number(network.risk)}, {number(linear.risk)} and {number(constant.risk)}."
-        )
-    else:
-        text = (
-            f"Expect an error of about {ours} in {name} on new rows (root mean square, {how}). "
-            f"On the same folds a linear model gets {linears}, and a constant gets {constants}."
-        )
-    text += " Each ± is an estimated standard error."
-    measure = "By log-loss" if classified else "On this table"
-    if network.risk >= min(constant.risk, linear.risk):
-        rival = "a constant" if network.risk >= constant.risk else "the linear model"
-        return f"{text} {measure} the network is no better than {rival}."
-    if network.risk + network.risk_se >= min(constant.risk, linear.risk):
-        rival = "a constant" if constant.risk < linear.risk else "the linear model"
-        return f"{text} {measure} the network leads {rival} by less than one standard error."
-    return text
-
-
-def _where_it_stopped(assessment: Assessment) -> str:
-    best, steps = assessment.estimator.best_step_, assessment.estimator.n_iter_
-    if assessment.still_falling:
-        limit = argument("max_steps")
-        return (
-            f"The error on held-out rows was still falling at the limit of {steps:,} steps. The "
-            f"model is that of step {best:,}, and more steps ({limit}) may give a better one."
-        )
-    if best == 0:
-        return (
-            f"In {steps:,} steps, training never lowered the error on held-out rows, so the model "
-            "is the untrained one and predicts the same for every row."
-        )
-    return (
-        f"The model is that of step {best:,}, where the error on held-out rows was lowest. "
-        f"Training went on to step {steps:,} without improving on it."
-    )
-
-
-def _summary(assessment: Assessment) -> dict[str, Any]:
-    """Return the findings, the measurements and the settings. Every key is spelt out."""
-    estimator, table, confusion = assessment.estimator, assessment.table, assessment.confusion
-    fitted = fitted_state(estimator)
-    search, labels = fitted.predictor.search, fitted.target.classes
-    classes = [] if labels is None else [str(label) for label in labels]
-    error = "error_rate" if classes else "rmse"
-    columns = fitted.encoder.descriptions
-    if table is not None:
-        aside = {name: f"Set aside: {why.rstrip('.')}." for name, why in table.set_aside.items()}
-        done = columns | aside
-        columns = {name: done[name] for name in table.schema.columns if name in done}
-
-    def held_out(score: Score) -> dict[str, float]:
-        return {
-            "held_out_risk": score.risk,
-            "held_out_risk_se": score.risk_se,
-            f"held_out_{error}": score.error,
-            f"held_out_{error}_se": score.error_se,
-        }
-
-    return {
-        "source": "X" if table is None else table.source,
-        "rows": len(assessment.rows),
-        "features": list(estimator.column_kinds_),
-        "target": assessment.target_name,
-        "task": "classification" if classes else "regression",
-        **({} if confusion is None else {"classes": classes, "confusion": confusion.tolist()}),
-        "best_step": estimator.best_step_,
-        "steps": estimator.n_iter_,
-        "still_falling": assessment.still_falling,
-        "train_risk": search.train_risk[estimator.best_step_],
-        "held_out_kind": "measured",
-        **held_out(assessment.score),
-        "baselines": {
-            name: {"kind": "measured", **held_out(score)}
-            for name, score in assessment.baselines.items()
-        },
-        "calibration": {
-            "kind": "measured",
-            **({} if classes else {"level": LEVEL, "half_width": assessment.half_width}),
-            "bins": assessment.calibration.to_dict("records"),
-        },
-        "importance": {
-            "kind": "measured",
-            "measure": "log_loss" if classes else "rmse",
-            "rows": assessment.shuffled_rows,
-            "repeats": assessment.repeats,
-            "columns": assessment.importance.reset_index().to_dict("records"),
-        },
-        "columns": columns,
-        "findings": assessment.findings,
-        "notices": list(dict.fromkeys(map(str, assessment.notices))),
-        "settings": {
-            "width": search.width,
-            "activation": search.best.name,
-            "weight_decay": search.best.weight_decay,
-            "loss": fitted.target.loss.name,
-            "steps": estimator.max_steps,
-            "neighbours": _folds_phrase(assessment),
-            "seed": fitted.seed,
-        },
-        "trials": [
-            {
-                "kind": "measured",
-                "activation": result.name,
-                "weight_decay": result.weight_decay,
-                "held_out_risk": result.held_out_risk,
-                "best_step": result.best_step,
-            }
-            for result in search.candidates
-        ],
-    }
-
-
-def _row_names(assessment: Assessment) -> tuple[tuple[str, Any], tuple[str, Any] | None]:
-    """Name the rows by their lines and IDs in a file, or else by their positions and index."""
-    table, index = assessment.table, assessment.rows.index
-    if table is not None:
-        return ("line", table.lines), None if table.id_name is None else (table.id_name, table.ids)
-    positions = pd.RangeIndex(len(index))
-    labels = str(index.name or "index"), [str(label) for label in index]
-    return ("row", positions), None if index.equals(positions) else labels
-
-
-def _files(assessment: Assessment) -> dict[str, str | bytes]:
-    predictor, table = fitted_state(assessment.estimator).predictor, assessment.table
-    summary, (places, ids), rows = _summary(assessment), _row_names(assessment), assessment.rows
-    if assessment.half_width is None:
-        rows = rows.astype({"given": str, "held_out_prediction": str})
-    train, held_out = predictor.search.train_risk, predictor.search.held_out_risk
-    curves = [("train_risk", train), ("held_out_risk", held_out), ("gap", held_out - train)]
-    page = render(
-        "fit.html",
-        assessment=assessment,
-        summary=summary,
-        predictor=predictor,
-        places=places,
-        ids=ids,
-        given_text=rows["given"].to_numpy() if table is None else table.given,
-        suspects=_by_suspicion(assessment)[:_SUSPECTS_SHOWN],
-        figures=figures,
-    )
-    return {
-        "summary.json": summary_json(summary),
-        "curves.csv": sheet([("step", range(len(train))), *curves]),
-        "rows.csv": sheet([places, *((name, rows[name]) for name in rows.columns)], ids, ids_at=1),
-        "report.html": page,
-    }

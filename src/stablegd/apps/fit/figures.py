@@ -1,111 +1,104 @@
-"""How a fit's numbers are shown: its figures, and values beside their errors.
-
-No figure holds the user's text, which the page sets as HTML.
-"""
+"""How a fit's numbers are shown: its charts, and values beside their errors."""
 
 import math
-from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+import pandas as pd
 
-from stablegd.apps.fit.diagnostics import LEVEL, Bin
-from stablegd.apps.report import drawing
+from stablegd.apps.fit.effects import Effect
+from stablegd.apps.report.charts import Axis, Chart
 from stablegd.apps.report.words import number
 from stablegd.base.arrays import Floats, Indices
-from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY
 from stablegd.estimators.predictor import SearchResult
 
-# More points than this are drawn as a picture, which keeps the page small.
-_MOST_SHAPES = 1500
 # On a linear axis, a risk that falls by more than this factor would lie along the bottom.
 _LOGARITHMIC_FALL = 20
+_LONGEST_CELL = 24
 
 
-def risks(search: SearchResult, linear: float, constant: float, folds: str) -> Figure:
-    """Training and held-out risk by step, with the baselines and the step that was kept."""
-    best = search.best.best_step
-    figure, (panel,) = drawing.panels("Risk by step")
-    label = f"held-out rows (measured by {folds})"
-    panel.plot(search.held_out_risk, color=BLUE, lw=2, label=label)
-    panel.plot(search.train_risk, color=SKY, lw=2, label="training rows (measured)")
-    panel.plot(
-        best, search.held_out_risk[best], "o", color=BLUE, ms=8, label=f"kept: step {best:,}"
-    )
-    panel.axhline(linear, color="black", lw=1, label="linear model, held out (measured)")
-    panel.axhline(constant, color=GREY, lw=1, alpha=0.5, label="constant, held out (measured)")
+def risks(search: SearchResult, model: float, constant: float) -> Chart:
+    """The leading network's risks by step, with the step that was kept and the model's own risk."""
+    best, held_out = search.best.best_step, search.held_out_risk
+    steps = np.arange(len(held_out))
+    ticks = [(step, f"{step:,}") for step in (0, *(10**n for n in range(9))) if step <= steps[-1]]
     # Overfitting can run far above the start, which would flatten the part that matters.
-    start = max(search.held_out_risk[0], constant)
-    lowest = search.held_out_risk[best]
+    start, lowest = max(held_out[0], constant), min(held_out[best], model)
+    top, label = min(max(held_out.max(), constant), 2 * start), "risk (measured)"
+    up = Axis.over(label, [0, top])
     if 0 < _LOGARITHMIC_FALL * lowest < start:
-        panel.set_yscale("log")
-        panel.set_ylim(lowest / 10, 2 * start)
-    else:
-        panel.set_ylim(0, min(1.05 * panel.get_ylim()[1], 2 * start))
-    panel.set_ylabel("risk (mean loss)")
-    drawing.step_axis(panel, len(search.train_risk) - 1, first=0)
-    drawing.legend_below(panel, columns=2)
-    return figure
+        powers = range(math.ceil(math.log10(lowest / 10)), math.floor(math.log10(top)) + 1)
+        marks = [(10.0**n, f"{10.0**n:g}") for n in powers[:: 1 + len(powers) // 8]]
+        up = Axis(label, lowest / 10, top, marks, "log")
+    chart = Chart("Risk by step", Axis("step", 0, max(2, steps[-1]), ticks, "steps"), up)
+    ends = [0, chart.across.high]
+    chart.line(steps, search.train_risk, "pale", "training rows")
+    chart.line(steps, held_out, "", "held-out rows")
+    chart.dots([best], [held_out[best]], "", f"kept: step {best:,}")
+    chart.line(ends, [model] * 2, "guide", "the whole model, held out")
+    chart.line(ends, [constant] * 2, "faint", "a constant, held out")
+    return chart
 
 
-def predicted_against_given(
-    given: Floats, predicted: Floats, half_width: float, suspects: Indices
-) -> Figure:
-    """Each row's held-out prediction against its given value, and the error against the first."""
-    figure, (left, right) = drawing.panels(
-        "Predicted against actual", "Error by prediction", height=5.2
-    )
-    _scatter(left, given, predicted, suspects)
-    ends = [min(given.min(), predicted.min()), max(given.max(), predicted.max())]
-    left.plot(ends, ends, color="black", lw=1, label="a perfect prediction")
-    left.set(xlabel="given value", ylabel="held-out prediction")
-
-    _scatter(right, predicted, given - predicted, suspects)
-    label = f"holds {LEVEL:.0%} of the rows"
-    right.axhspan(-half_width, half_width, color=SKY, alpha=0.2, lw=0, label=label)
-    right.axhline(0, color="black", lw=1)
-    right.set(xlabel="held-out prediction", ylabel="given value − prediction")
-    for panel in (left, right):
-        panel.locator_params(nbins=6)
-        drawing.legend_below(panel)
-    return figure
+def predicted_against_given(given: Floats, predicted: Floats, suspects: Indices) -> list[Chart]:
+    """Each row's given value, and its error, against its held-out prediction, where it has one."""
+    scored, charts = ~np.isnan(predicted), []
+    both = np.r_[given[scored], predicted[scored]]
+    ends = [both.min(), both.max()]
+    with np.errstate(over="ignore"):
+        errors = np.nan_to_num(given - predicted)
+    for title, values, up, guide in (
+        ("Predicted against actual", given, Axis.over("given value", both), ends),
+        ("Error by prediction", errors, Axis.over("given − predicted", [0, *errors]), [0, 0]),
+    ):
+        chart = Chart(title, Axis.over("held-out prediction", both), up)
+        chart.dots(predicted[scored], values[scored], "crowd", "a row (measured)")
+        chart.dots(predicted[suspects], values[suspects], "marked small", "most suspect")
+        chart.line(ends, guide, "guide", "no error")
+        charts.append(chart)
+    return charts
 
 
-def reliability(bins: Sequence[Bin]) -> Figure:
+def reliability(bins: pd.DataFrame) -> Chart:
     """How often a class was the given one, against the probability that it was given."""
-    figure, (left, right) = drawing.panels("Reliability", "Rows behind each point", height=4.6)
-    claimed, shares = np.array([(b.claimed, b.share) for b in bins]).T
-    errors = np.abs(np.array([b.share_range for b in bins]).T - shares)
-    left.plot([0, 1], [0, 1], color="black", lw=1, label="perfect calibration")
-    label = "measured, with an estimated 95% range"
-    left.errorbar(claimed, shares, errors, fmt="o", color=BLUE, capsize=3, label=label)
-    left.set(ylabel="share that came true", ylim=(-0.03, 1.03))
-    left.yaxis.set_major_formatter(PercentFormatter(1))
-    drawing.legend_below(left)
-
-    middles, width = [(b.low + b.high) / 2 for b in bins], bins[0].high - bins[0].low
-    right.bar_label(right.bar(middles, [b.rows for b in bins], 0.9 * width, color=SKY, zorder=2))
-    right.set_ylabel("rows")
-    right.margins(y=0.1)
-    for panel in (left, right):
-        panel.set(xlabel="held-out probability", xlim=(-0.03, 1.03))
-        panel.xaxis.set_major_formatter(PercentFormatter(1))
-    return figure
+    labels = "held-out probability", "share that came true"
+    chart = Chart("Reliability", *(Axis.over(label, [0, 1], percent=True) for label in labels))
+    low, high = np.array([*bins["share_range"]]).T
+    chart.line([0, 1], [0, 1], "guide", "perfect calibration")
+    chart.ranges(bins["claimed"], low, high, "pale", "95% range (estimated)")
+    chart.dots(bins["claimed"], bins["share"], "", "measured")
+    return chart
 
 
-def _scatter(panel: Axes, across: Floats, up: Floats, suspects: Indices) -> None:
-    many = len(across) > _MOST_SHAPES
-    size, alpha = (3, 0.35) if many else (4, 0.55)
-    label = "a held-out row (measured)"
-    panel.plot(
-        across, up, "o", color=BLUE, ms=size, mew=0, alpha=alpha, rasterized=many, label=label
-    )
-    label = f"the {len(suspects)} most suspect"
-    panel.plot(
-        across[suspects], up[suspects], "o", color=BOUND_COLOURS[0], ms=8, mfc="none", label=label
-    )
+def effect_curve(effect: Effect, response: str) -> Chart:
+    """The mean prediction against a number or a date."""
+    name, values = effect.columns[0], effect.values
+    across = Axis.over(name, values)
+    if effect.kind == "date":
+        low, high = values[0], values[-1]
+        marks = [low + share * (high - low) for share in (0.1, 0.9)]
+        length = 10 if high - low > 3 * 86_400 else 16
+        across = Axis(name, across.low, across.high, [(t, date_text(t)[:length]) for t in marks])
+    up = Axis.over(response, effect.predictions, percent=effect.label is not None)
+    chart = Chart(name, across, up)
+    chart.line(values, effect.predictions, "")
+    chart.dots(values, effect.predictions, "small")
+    return chart
+
+
+def date_text(seconds: float) -> str:
+    return (datetime(1970, 1, 1) + timedelta(seconds=seconds)).isoformat(" ", "seconds")
+
+
+def cell_text(cell: Any) -> str:
+    """Write an input shortly."""
+    if pd.isna(cell):
+        return ""
+    if isinstance(cell, float | np.floating):
+        return f"{cell:.7g}"
+    text = str(cell).removesuffix(" 00:00:00")
+    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"
 
 
 def plus_minus(value: float, spread: float) -> str:

@@ -1,15 +1,14 @@
-"""Figures, and the page that shows them, which needs no other file, no script and no network."""
+"""Matplotlib figures, and a page that embeds them."""
 
 import io
 from base64 import b64encode
 
-import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from stablegd.apps.report import words
+from stablegd.apps.report.page import render_page
 from stablegd.base.plotting import dress
 
 
@@ -49,21 +48,8 @@ def as_svg(figure: Figure) -> bytes:
 
 
 def render(template: str, **values: object) -> str:
-    """Fill in a template. All of the user's text is escaped, and none of it enters a figure."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("stablegd.apps.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        number=words.number,
-        count="{:,}".format,
-        percent="{:.0%}".format,
-        image=_data_address,
-    )
-    return environment.get_template(template).render(**values)
+    """Fill in a template that has figures. None of the user's text enters one."""
+    return render_page(template, values, image=_data_address)
 
 
 def _data_address(figure: Figure) -> str:

@@ -1,0 +1,214 @@
+"""The files of a fit's report: the page, summary.json, curves.csv and rows.csv."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stablegd import __version__
+from stablegd.apps.fit import figures, findings
+from stablegd.apps.fit.diagnostics import LEVEL
+from stablegd.apps.fit.importance import STRONG_CORRELATION
+from stablegd.apps.fit.measurements import (
+    Measurements,
+    has_uneven_classes,
+    listed_suspects,
+    rarest_label,
+    row_names,
+    scored_rows,
+)
+from stablegd.apps.report.folder import Column, sheet, summary_json
+from stablegd.apps.report.page import render_page
+from stablegd.estimators.base import fitted_state
+from stablegd.estimators.target import Score
+
+# These change no result, so summary.json is the same with and without them.
+_WHERE_AND_HOW = ("--out", "--jobs", "--checkpoint", "--scheduler")
+_INPUTS_SHOWN = 8
+
+
+def report_files(assessment: Measurements) -> dict[str, str | bytes]:
+    search, summary = fitted_state(assessment.estimator).predictor.search, _summary(assessment)
+    train, held_out = search.train_risk, search.held_out_risk
+    curves = [("train_risk", train), ("held_out_risk", held_out), ("gap", held_out - train)]
+    return {
+        "summary.json": summary_json(summary),
+        "curves.csv": sheet([("step", range(len(train))), *curves]),
+        "rows.csv": _rows_csv(assessment),
+        "report.html": _page(assessment, summary),
+    }
+
+
+def _rows_csv(assessment: Measurements) -> str:
+    """A row that was never held out has empty cells, but for its name and its given target."""
+    (places, ids), rows = row_names(assessment), assessment.rows
+    scored, columns = scored_rows(fitted_state(assessment.estimator)), list[Column]()
+    for place, (name, cells) in enumerate(rows.items()):
+        labels = assessment.by_class is not None and place < 2
+        values = np.array([*map(str, cells)] if labels else cells, dtype=object)
+        columns.append((str(name), np.where(scored | (place == 0), values, np.array(None))))
+    return sheet([places, *columns], ids, ids_at=1)
+
+
+def _page(assessment: Measurements, summary: dict[str, Any]) -> str:
+    (places, ids), table = row_names(assessment), assessment.table
+    # The first column of each set, so that one set does not fill the table
+    sets = assessment.joint_importance["columns"]
+    shown = sorted((rank, place, n) for place, s in enumerate(sets) for rank, n in enumerate(s))
+    values = {
+        "assessment": assessment,
+        "summary": summary,
+        "predictor": fitted_state(assessment.estimator).predictor,
+        "places": places,
+        "ids": ids,
+        "given_text": assessment.rows["given"].to_numpy() if table is None else table.given,
+        "suspects": listed_suspects(assessment),
+        "inputs": [] if assessment.inputs is None else [n for *_, n in shown[:_INPUTS_SHOWN]],
+        "command": assessment.command and shlex.join(assessment.command),
+        "strong": STRONG_CORRELATION,
+        "figures": figures,
+        "findings": findings,
+    }
+    return render_page("fit.html", values)
+
+
+def _settings_typed(command: Sequence[str]) -> str:
+    """Return the command without the flags that say where and how it ran."""
+    kept, words = [], iter(command)
+    for word in words:
+        if word in _WHERE_AND_HOW:
+            next(words, None)
+        elif word.partition("=")[0] not in (*_WHERE_AND_HOW, "--overwrite"):
+            kept.append(word)
+    return shlex.join(kept)
+
+
+def _summary(assessment: Measurements) -> dict[str, Any]:
+    """Return the findings, the measurements and the settings. Every key is spelt out."""
+    estimator, table, confusion = assessment.estimator, assessment.table, assessment.confusion
+    fitted = fitted_state(estimator)
+    search, labels = fitted.predictor.search, fitted.target.classes
+    classes = [] if labels is None else [str(label) for label in labels]
+    error = "error_rate" if classes else "rmse"
+    columns = fitted.encoder.descriptions
+    if table is not None:
+        aside = {name: f"Set aside: {why.rstrip('.')}." for name, why in table.set_aside.items()}
+        done = columns | aside
+        columns = {name: done[name] for name in table.schema.columns if name in done}
+
+    def held_out(score: Score) -> dict[str, float]:
+        return {
+            "held_out_risk": score.risk,
+            "held_out_risk_se": score.risk_se,
+            f"held_out_{error}": score.error,
+            f"held_out_{error}_se": score.error_se,
+        }
+
+    def usual(name: str) -> dict[str, float]:
+        line = assessment.metrics.loc[name].drop(["lead", "lead_se"])
+        return {f"held_out_{key}": value for key, value in line.items()}
+
+    (place_name, places), command = row_names(assessment)[0], assessment.command
+    return {
+        "source": "X" if table is None else table.source,
+        "rows": len(assessment.rows),
+        "features": list(estimator.column_kinds_),
+        "target": assessment.target_name,
+        "task": "classification" if classes else "regression",
+        **({} if confusion is None else {"classes": classes, "confusion": confusion.tolist()}),
+        "best_step": estimator.best_step_,
+        "steps": estimator.n_iter_,
+        "still_falling": assessment.still_falling,
+        "train_risk": search.train_risk[estimator.best_step_],
+        "held_out_kind": "measured",
+        **held_out(assessment.score),
+        "baselines": {
+            name: {"kind": "measured", **held_out(score), **usual(name)}
+            for name, score in assessment.baselines.items()
+        },
+        "calibration": {
+            "kind": "measured",
+            **({} if classes else {"level": LEVEL, "half_width": assessment.half_width}),
+            "bins": assessment.calibration.to_dict("records"),
+        },
+        "importance": {
+            "kind": "measured",
+            "measure": "log_loss" if classes else "rmse",
+            "rows": assessment.shuffled_rows,
+            "repeats": assessment.repeats,
+            "columns": assessment.importance.reset_index().to_dict("records"),
+            "joint": assessment.joint_importance.to_dict("records"),
+        },
+        "columns": columns,
+        "findings": findings.findings(assessment),
+        "notices": list(dict.fromkeys(map(str, assessment.notices))),
+        "settings": {
+            "width": search.width,
+            "activation": search.best.name,
+            "weight_decay": search.best.weight_decay,
+            "loss": fitted.target.loss.name,
+            "steps": estimator.max_steps,
+            "neighbours": findings.folds_phrase(assessment),
+            "seed": fitted.seed,
+        },
+        "trials": [
+            {
+                "kind": "measured",
+                "activation": result.name,
+                "weight_decay": result.weight_decay,
+                "held_out_risk": result.held_out_risk,
+                "best_step": result.best_step,
+            }
+            for result in search.candidates
+        ],
+        **usual("model"),
+        "held_out_rows": scored_rows(fitted).sum(),
+        "cautions": findings.cautions(assessment),
+        **_class_summary(assessment),
+        "effects": [
+            {"kind": "estimated", "columns": effect.columns, "shape": effect.shape}
+            | ({} if effect.label is None else {"class": effect.label})
+            | {
+                "values": [*map(figures.date_text, effect.values)]
+                if effect.kind == "date"
+                else effect.values,
+                "predictions": effect.predictions,
+            }
+            for effect in assessment.effects
+        ],
+        "suspects": [
+            {place_name: places[row], "suspicion": estimator.suspicion_[row]}
+            | ({"class": str(assessment.rows["given"].iloc[row])} if classes else {})
+            for rows in listed_suspects(assessment)
+            for row in rows
+        ],
+        "members": [
+            {
+                "kind": "measured",
+                "name": m.name,
+                "weight": m.weight,
+                "held_out_risk": m.held_out_risk,
+            }
+            for m in search.members
+        ],
+        "log_scale": search.log_scale,
+        "model_holds_inputs": fitted.predictor.holds_inputs,
+        "version": __version__,
+        "command": None if command is None else _settings_typed(command),
+    }
+
+
+def _class_summary(assessment: Measurements) -> dict[str, Any]:
+    if assessment.by_class is None or assessment.thresholds is None:
+        return {}
+    classes = assessment.by_class.rename(index=str).reset_index().to_dict("records")
+    return {
+        "uneven_classes": has_uneven_classes(assessment),
+        "by_class": {"kind": "measured", "classes": classes},
+        "thresholds": {
+            "kind": "measured",
+            "class": rarest_label(assessment),
+            "table": assessment.thresholds.to_dict("records"),
+        },
+    }

@@ -1,0 +1,254 @@
+"""What a fit's measurements mean, in sentences: what could mislead, and what error to expect."""
+
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+
+from stablegd.apps.fit.diagnostics import LEVEL
+from stablegd.apps.fit.effects import main_sets
+from stablegd.apps.fit.figures import beside, plus_minus
+from stablegd.apps.fit.measurements import (
+    Measurements,
+    has_uneven_classes,
+    listed_suspects,
+    rarest_label,
+    row_names,
+    scored_rows,
+)
+from stablegd.apps.report.words import argument, number
+from stablegd.base.errors import Notice
+from stablegd.estimators.base import fitted_state
+from stablegd.estimators.target import Score
+
+_RIVALS = {"constant": "a constant", "linear": "the linear model", "boosting": "boosting"}
+# A lead of less than this share of the risk is no lead, however steady it is.
+_SLIGHT = 0.01
+# A class is called missed below this recall, and intervals too narrow below this coverage.
+_POOR_RECALL, _POOR_COVERAGE = 0.8, 0.8
+_NEARLY_PERFECT = 0.001
+_MOST_NAMED = 5
+
+
+def cautions(found: Measurements) -> list[str]:
+    """Return the warnings, and what the measurements add to them."""
+    warned = [str(notice) for notice in found.notices if type(notice) is not Notice]
+    return list(dict.fromkeys([*_doubts(found), *warned]))
+
+
+def findings(found: Measurements) -> list[str]:
+    task = [] if found.table is None else [found.table.task_reason]
+    classes = [_each_class(found)] if has_uneven_classes(found) else []
+    return [*task, *classes, _error_to_expect(found), _what_was_trained(found)]
+
+
+def headlines(found: Measurements) -> list[str]:
+    """Name the main columns and the most suspect rows, which the page shows as tables."""
+    lines, ((kind, places), _) = [], row_names(found)
+    if has_skill(found) and (sets := main_sets(found.joint_importance)):
+        names = "; ".join(name_set(columns) for columns in sets[:_MOST_NAMED])
+        lines.append(f"The columns that matter most: {names}.")
+    parts = []
+    for rows in filter(len, listed_suspects(found)[:_MOST_NAMED]):
+        label = "" if found.by_class is None else f" (given as {found.rows['given'].iloc[rows[0]]})"
+        shown = rows[: 3 if label else _MOST_NAMED]
+        parts.append(", ".join(str(places[row]) for row in shown) + label)
+    return lines + ([f"The most suspect rows: {kind}(s) {'; '.join(parts)}."] if parts else [])
+
+
+def what_the_model_holds(found: Measurements) -> str | None:
+    if not fitted_state(found.estimator).predictor.holds_inputs:
+        return None
+    return (
+        "The model file holds the inputs of training rows, so share it only as you would the "
+        f"table. {argument('activation', 'gelu')} trains one network instead, whose file does not."
+    )
+
+
+def name_set(columns: Sequence[str]) -> str:
+    """Name a column with those that go with it."""
+    first, *others = columns
+    if len(others) > 3:
+        return f"{first} (with {others[0]}, {others[1]} and {len(others) - 2:,} more)"
+    return f"{first} (with {', '.join(others)})" if others else first
+
+
+def folds_phrase(found: Measurements) -> str:
+    fitted, scheme = fitted_state(found.estimator), found.estimator.neighbours
+    count, grouped = fitted.predictor.n_folds, fitted.sample.grouped
+    if found.table is not None and found.table.time_name is not None:
+        return f"forward validation over {count:,} windows of {found.table.time_name}"
+    if isinstance(scheme, str) and scheme == "loo":
+        return "leave-one-group-out" if grouped else "leave-one-out"
+    if not isinstance(scheme, numbers.Integral):
+        return f"{count:,} given splits"
+    return f"{count:,} folds of whole groups" if grouped else f"{count:,} folds"
+
+
+def has_skill(found: Measurements) -> bool:
+    """Whether the model leads a constant by more than a standard error."""
+    return _lead(found, "constant") > 1
+
+
+def _lead(found: Measurements, rival: str) -> float:
+    """Return the model's lead in standard errors, which is 0 if the lead is slight."""
+    lead, error = (float(found.metrics[key][rival]) for key in ("lead", "lead_se"))
+    if abs(lead) <= _SLIGHT * found.baselines[rival].risk:
+        return 0.0
+    return lead / error if error else math.copysign(math.inf, lead)
+
+
+def _nothing_was_learnt(found: Measurements) -> bool:
+    constant = found.baselines["constant"]
+    best = min(found.baselines.values(), key=lambda score: score.risk)
+    least = max(best.risk_se, _SLIGHT * constant.risk)
+    return not has_skill(found) and constant.risk - best.risk <= least
+
+
+def _doubts(found: Measurements) -> Iterator[str]:
+    if not has_skill(found):
+        yield (
+            "The model does not clearly beat a constant, so its predictions, main columns and "
+            "suspect rows may mean nothing."
+        )
+    elif found.score.risk < _NEARLY_PERFECT * found.baselines["constant"].risk:
+        yield (
+            f"The predictions are nearly perfect, and rest most on "
+            f"{name_set(found.joint_importance['columns'][0])}. Check that no input is worked out "
+            f"from {found.target_name}, or known only after it."
+        )
+    if found.by_class is None:
+        bins = found.calibration
+        for one in bins[bins["share"] < _POOR_COVERAGE].to_dict("records"):
+            if one["share_range"][1] < LEVEL:
+                low, high = (beside(one[end], found.score.error) for end in ("low", "high"))
+                yield (
+                    f"For predictions from {low} to {high}, the {LEVEL:.0%} intervals covered only "
+                    f"{one['share']:.0%} of the held-out rows."
+                )
+    elif has_uneven_classes(found):
+        missed = found.by_class[found.by_class["recall"] < _POOR_RECALL].sort_values("recall")
+        if len(missed):
+            rows, hits = missed["rows"].iloc[0], missed["found"].iloc[0]
+            label = str(missed.index[0])
+            advice = " A lower threshold finds more (`stablegd predict --threshold`)."
+            yield (
+                f"The classes are uneven, so {found.score.error:.1%} wrong sounds better than it "
+                f"is: {rows - hits:,} of the {rows:,} rows of {label!r} are missed."
+                + (advice if label == rarest_label(found) else "")
+            )
+
+
+def _each_class(found: Measurements) -> str:
+    assert found.by_class is not None
+    classes = found.by_class[found.by_class["rows"] > 0].sort_values("rows", kind="stable")
+    recalls = [
+        f"{one['recall']:.0%} for {str(label)!r} ({one['found']:,.0f} of {one['rows']:,.0f})"
+        for label, one in classes[: 2 * _MOST_NAMED].iterrows()
+    ]
+    more = f", with {len(classes) - len(recalls):,} commoner classes" * (
+        len(classes) > len(recalls)
+    )
+    text = (
+        f"The measured recall, the share of a class that is found, is {', '.join(recalls)}{more}."
+    )
+    auc, precision = (found.metrics[key] for key in ("auc", "average_precision"))
+    if math.isnan(auc["model"]):
+        return text
+    whose = f"For {rarest_label(found)!r}" if len(found.by_class) == 2 else "Averaged over classes"
+    return (
+        f"{text} {whose}, the AUC is {auc['model']:.3f} and the average precision is "
+        f"{precision['model']:.3f}, where a constant gets {precision['constant']:.3f}."
+    )
+
+
+def _error_to_expect(found: Measurements) -> str:
+    classified, baselines = found.by_class is not None, found.baselines
+
+    def error(score: Score) -> str:
+        if classified:
+            return f"{score.error:.1%} ± {score.error_se:.1%}"
+        return plus_minus(score.error, score.error_se)
+
+    name, how = found.target_name, f"measured by {folds_phrase(found)}"
+    rows = "new rows"
+    if found.table is not None and found.table.time_name is not None:
+        rows = "the next rows in time"
+    boosting = f"boosting gets {error(baselines['boosting'])}, " if "boosting" in baselines else ""
+    if classified:
+        text = (
+            f"Expect about {error(found.score)} of {rows} to get the wrong {name} ({how}). On the "
+            f"same folds a linear model gets {error(baselines['linear'])} wrong, {boosting}and "
+            f"always choosing the commonest class gets {error(baselines['constant'])}. The model's "
+            f"log-loss, which judges the probabilities, is {number(found.score.risk)}."
+        )
+    else:
+        r2, mae = (found.metrics[key]["model"] for key in ("r2", "mae"))
+        text = (
+            f"Expect an error of about {error(found.score)} in {name} on {rows} (root mean square, "
+            f"{how}). R² is {r_squared(r2)}, and the mean absolute error is {number(mae)}. On the "
+            f"same folds a linear model gets {error(baselines['linear'])}, {boosting}and a "
+            f"constant gets {error(baselines['constant'])}."
+        )
+    text += " Each ± is an estimated standard error."
+    verdict = _verdict(found)
+    return (
+        f"{text} {'By log-loss' if classified else 'On this table'} {verdict}" if verdict else text
+    )
+
+
+def r_squared(value: float) -> str:
+    """Write R² with enough digits to show how far from 1 it is."""
+    if math.isnan(value):
+        return "undefined"
+    places = 2 if value < 0.9 else 3 if value < 0.999 else 5
+    return f"{round(value, places) + 0.0:.{places}f}"
+
+
+def _verdict(found: Measurements) -> str:
+    if _nothing_was_learnt(found):
+        return "nothing was learnt: no model is clearly better than a constant."
+    leads = {_RIVALS[name]: _lead(found, name) for name in _RIVALS if name in found.baselines}
+    if level := [rival for rival, lead in leads.items() if lead <= 0]:
+        return f"the model is no better than {' or '.join(level)}."
+    if close := [rival for rival, lead in leads.items() if lead < 2]:
+        return f"the model's lead over {' and '.join(close)} is small enough to be chance."
+    return ""
+
+
+def _what_was_trained(found: Measurements) -> str:
+    fitted = fitted_state(found.estimator)
+    search, best, steps = (
+        fitted.predictor.search,
+        found.estimator.best_step_,
+        found.estimator.n_iter_,
+    )
+    members, sentences = [member for member in search.members if member.weight > 0], []
+    if unscored := int((~scored_rows(fitted)).sum()):
+        sentences.append(f"{unscored:,} row(s) were never held out, and so have no score.")
+    if search.log_scale:
+        sentences.append(f"{found.target_name} is modelled on the log scale.")
+    limit = argument("max_steps")
+    if [member.name for member in members] != [search.best.name]:
+        parts = ", ".join(f"{member.weight:.0%} {member.name}" for member in members)
+        sentences.insert(0, f"The model is a blend, weighted by held-out error: {parts}.")
+        if found.still_falling and search.best.name in {member.name for member in members}:
+            sentences.append(
+                f"The held-out error of its {search.best.name} network was still falling at the "
+                f"limit of {steps:,} steps, so more steps ({limit}) may help."
+            )
+    elif found.still_falling:
+        sentences.append(
+            f"The error on held-out rows was still falling at the limit of {steps:,} steps. The "
+            f"model is that of step {best:,}, and more steps ({limit}) may give a better one."
+        )
+    elif best == 0:
+        sentences.append(
+            f"In {steps:,} steps, training never lowered the error on held-out rows, so the model "
+            "is the untrained one and predicts the same for every row."
+        )
+    else:
+        sentences.append(
+            f"The model is that of step {best:,}, where the error on held-out rows was lowest. "
+            f"Training went on to step {steps:,} without improving on it."
+        )
+    return " ".join(sentences)
