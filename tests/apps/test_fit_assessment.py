@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from commands import read_csv
+from sklearn import metrics
 from small_fits import blobs, classifier, curve, mixed, regressor
 
 import stablegd as sg
@@ -59,9 +60,85 @@ def test_labels_of_any_type_are_reported_with_typed_notices(tmp_path, unrendered
     assert summary["classes"] == ["False", "True"]
     assert summary["notices"] == [str(notice) for notice in found.notices]
     assert "(`max_steps`)" in summary["findings"][-1]
-    assert list(rows) == ["row", "given", "held_out_prediction", "suspicion"]
+    assert list(rows) == [
+        "row",
+        "given",
+        "held_out_prediction",
+        "suspicion",
+        "probability_False",
+        "probability_True",
+    ]
     assert rows["given"] == [str(label) for label in y]
     assert assess(sg.load_model(tmp_path / "model.stablegd"), X, y).score == found.score
+
+
+def test_effects_have_the_true_shapes_and_twin_columns_are_shuffled_together(tmp_path):
+    generator = np.random.default_rng(0)
+    X = pd.DataFrame(generator.uniform(-1, 1, (200, 4)), columns=["up", "down", "dip", "noise"])
+    X["twin"], X["kind"] = X["up"] * 7 + 1, generator.choice(["a", "<b>"], 200)
+    y = 2 * X["up"] - X["down"] + 2 * X["dip"] ** 2 + (X["kind"] == "a")
+    y += 0.1 * generator.normal(size=200)
+    model = regressor(activation="gelu", width=32, max_steps=200).fit(X, y)
+    found = assess(model, X, y)
+    effects = {effect.columns[0]: effect for effect in found.effects}
+    assert {name: effect.shape for name, effect in effects.items()} == {
+        "up": "rises",
+        "down": "falls",
+        "dip": "falls, then rises",
+        "kind": "is highest for 'a' and lowest for '<b>'",
+    }
+    # Moved without its twin, the column would show only part of its slope.
+    assert np.polyfit(effects["up"].values, effects["up"].predictions, 1)[0] == pytest.approx(
+        2, 0.1
+    )
+    assert np.mean(effects["kind"].predictions) == pytest.approx(y.mean(), abs=0.15)
+    first = found.joint_importance.iloc[0]
+    assert first["columns"] == ["up", "twin"]
+    assert first["rise"] + found.score.error == pytest.approx(2**0.5 * 2 * X["up"].std(), rel=0.1)
+    assert first["rise"] > 1.5 * found.importance["rise"][["up", "twin"]].max()
+
+    usual, predicted = found.metrics.loc["model"], model.held_out_predictions_
+    assert usual["r2"] == pytest.approx(metrics.r2_score(y, predicted))
+    assert usual["mae"] == pytest.approx(metrics.mean_absolute_error(y, predicted))
+    assert found.baselines["boosting"].error < found.baselines["linear"].error
+    assert found.cautions == []
+    found.report(tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"{X['dip'][found.suspects.index[0]]:.7g}<" in page
+    assert '<td class="own">&lt;b&gt;</td>' in page
+
+
+def test_even_classes_give_a_constant_that_is_half_wrong_under_leave_one_out():
+    X, y = np.random.default_rng(0).normal(size=(50, 2)), np.arange(50) % 2
+    found = assess(classifier(neighbours="loo", max_steps=5).fit(X, y), X, y)
+    constant = found.baselines["constant"]
+    assert (constant.error, constant.risk) == pytest.approx((0.5, np.log(2)))
+    assert "nothing was learnt" in found.findings[0]
+    assert "does not clearly beat a constant" in found.cautions[0]
+
+
+def test_models_that_all_equal_the_constant_learnt_nothing():
+    X, y = np.repeat(np.arange(30.0), 2)[:, None], np.tile([0.0, 1.0], 30)
+    found = assess(regressor().fit(X, y, groups=X[:, 0]), X, y)
+    errors = [score.error for score in (found.score, *found.baselines.values())]
+    assert errors == pytest.approx([0.5] * 4, rel=1e-3)
+    assert "nothing was learnt" in found.findings[0]
+    assert found.effects == []
+
+
+def test_a_wide_table_is_screened_and_its_page_does_not_grow(tmp_path):
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(63, 600))
+    X[:, 500:520] = X[:, [500]] + 0.1 * generator.normal(size=(63, 20))
+    found = assess(regressor(max_steps=20).fit(X, X[:, 500]), X, X[:, 500])
+    assert (len(found.importance), found.importance["rise"].count()) == (600, 40)
+    joint = found.joint_importance
+    assert joint["columns"][0] == [f"x{column}" for column in range(500, 520)]
+    assert sorted(name for names in joint["columns"] for name in names) == sorted(
+        found.importance.index
+    )
+    found.report(tmp_path)
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<tr") < 170
 
 
 @pytest.mark.parametrize(("estimator", "data"), [(regressor, curve), (classifier, blobs)])

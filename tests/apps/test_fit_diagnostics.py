@@ -6,20 +6,22 @@ from scipy import stats
 from sklearn.calibration import calibration_curve
 from small_fits import Lines, networks
 
-from stablegd.apps.fit import diagnostics
-from stablegd.apps.fit.diagnostics import coverage, reliability, shuffle_columns
+from stablegd.apps.fit import importance
+from stablegd.apps.fit.diagnostics import coverage, margin, reliability
 from stablegd.apps.fit.figures import beside, plus_minus
+from stablegd.apps.fit.importance import correlated_sets, shuffle_columns
+from stablegd.apps.report.charts import Axis, Chart
 from stablegd.estimators.target import Target
 from stablegd.models.losses import Squared
 
 
 @pytest.mark.parametrize("kind", [networks, Lines])
 def test_shuffles_average_to_the_risk_over_every_pair_of_rows(monkeypatch, kind):
-    monkeypatch.setattr(diagnostics, "_MOST_REPEATS", 2000)
+    monkeypatch.setattr(importance, "_MOST_REPEATS", 2000)
     generator = np.random.default_rng(0)
     X, folds, predictor = generator.normal(size=(12, 4)), np.arange(12) % 3, kind(3, 4, generator)
     outputs = np.vstack([predictor.predict(X[[row]], fold) for row, fold in enumerate(folds)])
-    y, blocks = outputs + 0.1, [slice(0, 1), slice(1, 3)]
+    y, blocks = outputs + 0.1, [slice(0, 1), np.array([1, 3])]
     rows, intact, shuffled = shuffle_columns(
         predictor, folds, X, outputs, Target(y, Squared()), blocks, 0
     )
@@ -34,7 +36,7 @@ def test_shuffles_average_to_the_risk_over_every_pair_of_rows(monkeypatch, kind)
 
 
 def test_a_large_table_is_sampled_and_an_ignored_column_still_scores_nothing(monkeypatch):
-    monkeypatch.setattr(diagnostics, "_BUDGET", 10_000)
+    monkeypatch.setattr(importance, "_BUDGET", 10_000)
     generator = np.random.default_rng(1)
     X, y = generator.normal(size=(2000, 2)), generator.normal(size=(2000, 1))
     predictor, folds = networks(2, 2, generator, gains=[1, 0]), np.arange(2000) % 2
@@ -71,10 +73,45 @@ def test_with_many_classes_the_likeliest_one_is_judged():
 def test_coverage_shows_noise_that_grows_with_the_prediction():
     generator = np.random.default_rng(3)
     predictions = generator.uniform(size=1000)
-    _, bins = coverage(predictions, predictions * (1 + generator.normal(size=1000)))
+    given = predictions * (1 + generator.normal(size=1000))
+    even = predictions[:, None] + margin(predictions, given) * np.array([-1, 1])
+    bins, _ = coverage(predictions, given, even * (1 + 1e-12 * np.sign(even) * [-1, 1]))
     assert sum(b.rows * b.share for b in bins) == pytest.approx(900)
     assert bins[-1].share_range[1] < 0.9 < bins[0].share_range[0]
-    assert [b.rows for b in coverage(np.zeros(1000), predictions)[1]] == [1000]
+    assert [b.rows for b in coverage(np.zeros(1000), predictions, even)[0]] == [1000]
+
+    bins, widths = coverage(predictions, given, np.outer(predictions, [-0.645, 2.645]))
+    assert all(abs(b.share - 0.9) < 0.06 for b in bins)
+    assert widths == pytest.approx(3.29 * np.array([0.1, 0.3, 0.5, 0.7, 0.9]), abs=0.1)
+
+
+def test_columns_share_a_set_if_their_ranks_or_their_categories_agree():
+    generator = np.random.default_rng(5)
+    a, b, c = generator.normal(size=(3, 300))
+    kinds = np.eye(3)[generator.integers(3, size=300)]
+    X = np.c_[a, b, -np.exp(4 * a), kinds, b + c, kinds[:, ::-1]]
+    assert abs(np.corrcoef(a, X[:, 2])[0, 1]) < 0.8 > stats.spearmanr(b, b + c)[0] > 0.6
+    places = {"a": [0], "b": [1], "exp": [2], "kind": [3, 4, 5], "sum": [6], "code": [7, 8, 9]}
+    sets = correlated_sets(X, {name: np.array(place) for name, place in places.items()})
+    assert sets == [("a", "exp"), ("b",), ("kind", "code"), ("sum",)]
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [(0, 1), (-3, -3), (0, 0), (1990, 2020), (2e5, 2e5 + 1), (1e-12, 3e-12), (-1e308, 1.7e308)],
+)
+def test_an_axis_of_any_size_has_ticks_that_say_where_they_are(ends):
+    axis = Axis.over("x", ends)
+    assert 2 <= len(axis.ticks) <= 6
+    for value, text in axis.ticks:
+        assert float(text.replace(",", "")) == pytest.approx(value, rel=1e-9, abs=0)
+        assert 0 <= axis.place(value) <= 1
+
+
+def test_a_chart_draws_low_values_at_the_left_and_at_the_bottom():
+    chart = Chart("", Axis.over("x", [0, 10]), Axis.over("y", [5, 7]))
+    chart.line([0, 5, 10], [5, 7, 6], "")
+    assert chart.marks[0].paths == ["M40 960L500 40L960 500"]
 
 
 def test_values_are_written_to_the_precision_of_their_error():

@@ -3,7 +3,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-from stablegd.apps.scores import baseline_outputs
+from stablegd.apps.scores import baseline_outputs, boosting_outputs
 from stablegd.estimators.target import Target
 from stablegd.models.losses import Logistic, Softmax, Squared
 
@@ -25,6 +25,36 @@ def test_baselines_are_scikit_learns_cross_validated_predictions():
     logits = cross_val_predict(LogisticRegression(), X, y > 0, cv=split, method="decision_function")
     signs = Target(np.sign(y)[:, None], Logistic())
     assert baseline_outputs(X, signs, folds)[0][:, 0] == pytest.approx(logits)
+
+
+def test_baselines_learn_only_from_the_rows_that_a_fold_trained_on():
+    time = np.arange(90.0)
+    folds, target = (time // 30 - 1).astype(int), Target(time[:, None], Squared())
+
+    def trained(fold):
+        return folds < fold
+
+    _, constant, _ = baseline_outputs(time[:, None], target, folds, trained)
+    assert constant[[30, 60], 0].tolist() == [14.5, 29.5]
+    trees, _ = boosting_outputs(time[:, None], target, folds, trained, 0)
+    # Trees cannot go above the targets that they saw.
+    assert 25 < trees[30:60].max() < 29.5 < 55 < trees[60:].max() < 59.5
+    assert np.isnan(np.c_[constant, trees][:30]).all()
+
+
+def test_boosting_finds_a_step_among_many_columns_and_keeps_to_its_budget():
+    X, rows = np.random.default_rng(0).normal(size=(80, 150)), np.arange(80)
+    signs = np.sign(X[:, [140]])
+    folds = rows % 2
+    logits, _ = boosting_outputs(X, Target(signs, Logistic()), folds, lambda f: folds != f, 0)
+    assert np.mean(np.sign(logits) == signs) > 0.9
+
+    noise = Target(X[:, :1], Squared())
+    outputs, (notice,) = boosting_outputs(X[:, 1:4], noise, rows, lambda f: rows != f, 0)
+    assert "80 folds were merged into 10" in str(notice)
+    assert np.mean((outputs - noise.values) ** 2) > noise.values.var()
+    many = Target(np.eye(40)[rows % 40], Softmax())
+    assert boosting_outputs(X, many, rows, lambda f: rows != f, 0)[0] is None
 
 
 def test_a_class_that_a_fold_never_saw_gets_a_small_finite_probability():

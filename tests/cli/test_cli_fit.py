@@ -1,15 +1,19 @@
-import base64
 import json
 import os
 import re
+import shlex
 
 import numpy as np
 import pandas as pd
 import pytest
 from commands import QUICK, command, numbers, read_csv, refusal, write_csv
+from rich.progress import Progress
 from sklearn.metrics import confusion_matrix, log_loss
 
+import stablegd
+from stablegd.cli import terminal
 from stablegd.estimators.model_file import load_model
+from stablegd.estimators.predictor import Stage
 from stablegd.estimators.regressor import StableRegressor
 
 HOSTILE = "=<script>alert(1)</script>$x_价"
@@ -95,9 +99,56 @@ def test_the_page_stands_alone_and_keeps_text_as_text(out):
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page
     assert "=&lt;script&gt;alert(1)&lt;/script&gt;$x_价18" in page
-    figures = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
-    assert len(figures) == page.count("src=") == 2
-    assert not any(b"alert" in base64.b64decode(figure) for figure in figures)
+    assert not re.search(r"src=|href=|url\(", page)
+    # Two of the predictions, one of the column's effect, and one of the risk
+    assert page.count('role="img"') == 4
+
+
+def test_the_version_and_the_command_are_recorded(out, table):
+    found, page = summary(out), (out / "report.html").read_text(encoding="utf-8")
+    settings = ["--id", "tag", "--drop", "junk", *QUICK]
+    assert shlex.split(found["command"]) == ["stablegd", "fit", str(table), *settings]
+    assert found["version"] == stablegd.__version__
+    assert f"stablegd {stablegd.__version__}," in page
+    assert f"--out {out} --id tag" in page
+
+
+def test_the_help_shows_the_estimators_defaults(capsys):
+    assert command("fit", "--help") == 0
+    shown, model = " ".join(capsys.readouterr().out.split()), StableRegressor()
+    for flag, default in (("--width", model.width), ("--steps", model.max_steps)):
+        assert re.search(rf"{flag} .*?default: \(?(\w+)", shown)[1] == str(default)
+
+
+def test_a_blend_is_described_and_says_whether_its_file_holds_inputs(tmp_path, capsys):
+    X = np.random.default_rng(0).uniform(-2, 2, (60, 2))
+    y = np.sin(3 * X[:, 0]) + 3 * (np.arange(60) == 17)
+    file = write_csv(tmp_path / "t.csv", {"wave": X[:, 0], "noise": X[:, 1], "y": y})
+    assert command("fit", file, "--out", tmp_path / "a", *QUICK, "--activation", "auto") == 0
+    said, found = capsys.readouterr().out, summary(tmp_path / "a")
+    assert sum(member["weight"] for member in found["members"]) == pytest.approx(1)
+    assert found["members"][0]["name"] in found["findings"][-1]
+    assert found["model_holds_inputs"]
+    assert re.search("holds the inputs.*--activation gelu", said)
+    assert "matter most: wave" in said
+    assert "suspect rows: line(s) 19," in said
+    assert command("fit", file, "--out", tmp_path / "b", *QUICK, "--activation", "gelu") == 0
+    assert "holds the inputs" not in capsys.readouterr().out
+
+
+def test_one_bar_runs_forward_through_every_part(monkeypatch):
+    monkeypatch.setattr(terminal, "_display", lambda: bar)
+    bar, seen = Progress(disable=True), []
+    with terminal.one_bar() as part:
+        for update, *told in [
+            (part(0, 0.8), Stage("first", 0, 0.5), 50, 100),
+            (part(0, 0.8), Stage("second", 0.5, 1), 50, 100),
+            (part(0, 0.8), Stage("second", 0.5, 1), 0, 100),
+            (part(0.8, 1), "last", 0, None),
+        ]:
+            update(*told)
+            seen += [task.percentage for task in bar.tasks]
+    assert seen == pytest.approx([20, 60, 60, 80])
 
 
 @pytest.mark.parametrize("labels", [["-1", "1"], ["NA", "None", "<b>"], [*"abcdefghijklmnopqrstu"]])
@@ -172,6 +223,12 @@ def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, capsys, monkeyp
         (["--width", "15"], "even width"),
         (["--activation", "relu"], "gelu"),
         (["--groups", "nowhere"], "no column 'nowhere'"),
+        (["--target", "price", "--target", "noise"], "takes only one"),
+        (["--groups", "junk", "--groups", "tag"], "takes only one"),
+        (["--time", "noise", "--groups", "junk"], "cannot be combined"),
+        (["--time", "noise", "--neighbours", "loo"], "number of windows"),
+        (["--time", "tag"], "needs dates or numbers"),
+        (["--time", "price", "--target", "price"], "it gives the times"),
         (["--example", "diabetes"], "either"),
     ],
 )
@@ -185,7 +242,7 @@ def test_the_input_is_never_replaced(table, tmp_path, capsys):
     assert "would replace" in refusal(capsys, "fit", file, "--out", tmp_path, "--overwrite")
 
 
-def test_a_network_that_trails_the_linear_model_is_said_to(table, tmp_path, capsys):
+def test_a_model_that_trails_the_linear_model_is_said_to(table, tmp_path, capsys):
     assert command("fit", table, "--out", tmp_path, *QUICK, "--steps", "1") == 0
     found = summary(tmp_path)
     assert found["held_out_rmse"] > found["baselines"]["linear"]["held_out_rmse"]

@@ -90,10 +90,12 @@ def test_a_model_saved_from_arrays_gives_a_probability_for_each_class(tmp_path, 
     save_model(model.fit(X, np.repeat([-1, 0, 1], 10)), tmp_path / "m")
     columns = predicted(tmp_path / "m", "-1.5,1\n1.5,1\n", tmp_path, "--confidence", "0.9")
     assert columns.pop("prediction") == ["-1", "1"]
+    sets = model.predict_set([[-1.5, 1], [1.5, 1]], 0.9)
+    assert columns.pop("prediction_set") == ["|".join(map(str, model.classes_[s])) for s in sets]
     assert list(columns) == ["probability_-1", "probability_0", "probability_1"]
     chances = model.predict_proba([[-1.5, 1], [1.5, 1]])
     assert [numbers(cells) for cells in columns.values()] == chances.T.tolist()
-    assert "--confidence was not used" in capsys.readouterr().out
+    assert "true class in 90% of the rows" in capsys.readouterr().out
 
 
 def test_bad_input_gives_one_line_and_changes_no_file(folder, tmp_path, capsys):
@@ -108,6 +110,8 @@ def test_bad_input_gives_one_line_and_changes_no_file(folder, tmp_path, capsys):
         ([folder, lacking, "--out", out], "no column 'made'"),
         ([folder, wordy, "--out", out], "line 2"),
         ([folder, file, "--out", out, "--confidence", "90"], "such as 0.9"),
+        ([folder, file, "--out", out, "--threshold", "20"], "such as 0.2"),
+        ([folder, file, "--out", out, "--threshold", "0.2"], "is for classes"),
         ([folder, file, "--out", file], "would replace"),
         ([folder, file, "--out", link], "would replace"),
         ([folder, file, "--out", tmp_path], "is a folder"),

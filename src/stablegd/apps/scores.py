@@ -110,7 +110,7 @@ def _logistic(columns: Floats, target: Target, new: Floats) -> tuple[Floats, Flo
 def _boost(columns: Floats, target: Target, new: Floats) -> Floats:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    # On small tables, fewer and smaller trees than the default do as well in a fraction of the time.
+    # On small tables, fewer and smaller trees than the default do about as well, far sooner.
     settings = {
         "max_iter": _ROUNDS,
         "learning_rate": 0.15,

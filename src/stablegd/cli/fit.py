@@ -29,7 +29,7 @@ def fit(
         list[str] | None,
         Option(
             metavar="COLUMN",
-            help="Dates or numbers. Each row is predicted from earlier ones only, as the future is.",
+            help="Dates or numbers. Each row is predicted from earlier rows only.",
         ),
     ] = None,
     drop: shared.Drop = None,

@@ -53,7 +53,7 @@ def predict(
     dates: shared.Dates = None,
     missing: shared.Missing = None,
 ) -> None:
-    """Predict every row of a table, with an interval, or with probabilities and a set of classes."""
+    """Predict every row of a table, with an interval or with probabilities and a class set."""
     options = shared.read_options(separator, encoding, sheet_name, header, decimal, dates, missing)
     if confidence is not None and not 0 < confidence < 1:
         raise InputError(f"--confidence is {confidence:g}. Give a share below 1, such as 0.9.")

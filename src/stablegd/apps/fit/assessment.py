@@ -116,8 +116,8 @@ def assess(
 ) -> Assessment:
     """Measure a fitted estimator's error, baselines, calibration, columns and suspect rows.
 
-    The model is not trained again: each row is judged by the one that never saw it, and the folds and
-    groups are those of the fit.
+    The model is not trained again: each row is judged by the copy that never saw it, and the
+    folds and groups are those of the fit.
 
     Args:
         estimator: A `StableRegressor` or `StableClassifier`, fitted without `sample_weight`.

@@ -52,9 +52,9 @@ class Effect:
 def main_effects(
     fitted: Fitted, inputs: Floats, frame: pd.DataFrame, joint: pd.DataFrame, rare: int | None
 ) -> list[Effect]:
-    """Return the effects of the first few sets in `joint`, from the rows as encoded and as given."""
+    """Return the effects of the first few sets in `joint`, from the encoded and given rows."""
     generator, places = np.random.default_rng(fitted.seed), input_numbers(fitted)
-    rows, effects = inputs[generator.permutation(len(inputs))[:_ROWS]], []
+    rows, effects = inputs[_typical_rows(fitted)], []
     for columns in main_sets(joint)[:_MOST_EFFECTS]:
         kind = fitted.encoder.kinds[columns[0]]
         cells = {"text": texts_of, "date": seconds_of, "number": numbers_of}[kind](
@@ -82,6 +82,15 @@ def main_sets(joint: pd.DataFrame) -> list[list[str]]:
     """Return the sets of columns whose rise is neither slight nor within the shuffles' scatter."""
     least = np.maximum(joint["deviation"], _MAIN * joint["rise"].abs().max())
     return list(joint["columns"][(joint["rise"] > least) & ~joint["screened_out"]])
+
+
+def _typical_rows(fitted: Fitted) -> Indices:
+    """Choose rows evenly by their prediction. A random few would shift every curve up or down."""
+    outputs = fitted.outputs[fitted.sample.distinct_of_row]
+    scored = np.flatnonzero(~np.isnan(outputs[:, 0]))
+    order = scored[np.lexsort([outputs[scored, 0], outputs[scored].argmax(axis=1)])]
+    count = min(_ROWS, len(order))
+    return np.asarray(order[((np.arange(count) + 0.5) * len(order) / count).astype(np.intp)])
 
 
 def _grid(

@@ -60,16 +60,20 @@ def what_the_model_holds(found: Measurements) -> str | None:
         return None
     return (
         "The model file holds the inputs of training rows, so share it only as you would the "
-        f"table. {argument('activation', 'gelu')} trains one network instead, whose file does not."
+        f"table. To avoid that, train one network, with {argument('activation', 'gelu')}."
     )
 
 
 def name_set(columns: Sequence[str]) -> str:
     """Name a column with those that go with it."""
-    first, *others = columns
-    if len(others) > 3:
-        return f"{first} (with {others[0]}, {others[1]} and {len(others) - 2:,} more)"
-    return f"{first} (with {', '.join(others)})" if others else first
+    return f"{columns[0]} ({companions(columns)})" if columns[1:] else columns[0]
+
+
+def companions(columns: Sequence[str]) -> str:
+    """Name all of a set but its first column."""
+    if len(others := columns[1:]) > 3:
+        return f"with {others[0]}, {others[1]} and {len(others) - 2:,} more"
+    return f"with {', '.join(others)}" if others else ""
 
 
 def folds_phrase(found: Measurements) -> str:
@@ -130,7 +134,7 @@ def _doubts(found: Measurements) -> Iterator[str]:
         if len(missed):
             rows, hits = missed["rows"].iloc[0], missed["found"].iloc[0]
             label = str(missed.index[0])
-            advice = " A lower threshold finds more (`stablegd predict --threshold`)."
+            advice = " A lower threshold finds more: see --threshold in stablegd predict."
             yield (
                 f"The classes are uneven, so {found.score.error:.1%} wrong sounds better than it "
                 f"is: {rows - hits:,} of the {rows:,} rows of {label!r} are missed."
@@ -208,6 +212,8 @@ def _verdict(found: Measurements) -> str:
     if _nothing_was_learnt(found):
         return "nothing was learnt: no model is clearly better than a constant."
     leads = {_RIVALS[name]: _lead(found, name) for name in _RIVALS if name in found.baselines}
+    if ahead := [rival for rival, lead in leads.items() if lead < -2]:
+        return f"the model is no better than {' or '.join(ahead)}, and is clearly behind."
     if level := [rival for rival, lead in leads.items() if lead <= 0]:
         return f"the model is no better than {' or '.join(level)}."
     if close := [rival for rival, lead in leads.items() if lead < 2]:

@@ -46,7 +46,8 @@ def measure_importance(fitted: Fitted, inputs: Floats) -> Importance:
     if rest := tuple(name for name in names if name not in chosen):
         sets.append(rest)
     shuffles = list(dict.fromkeys([*((name,) for name in chosen), *sets]))
-    blocks = [np.concatenate([places[name] for name in together]) for together in shuffles]
+    slices = fitted.encoder.blocks
+    blocks = [np.concatenate([places[n] for n in s]) if s[1:] else slices[s[0]] for s in shuffles]
     count, intact, shuffled = shuffle_columns(
         fitted.predictor, sample.folds[distinct], inputs, outputs, target, blocks, fitted.seed
     )
@@ -58,9 +59,8 @@ def measure_importance(fitted: Fitted, inputs: Floats) -> Importance:
     )
     alone = found[: len(chosen)].set_axis(chosen).reindex(pd.Index(names, name="column"))
     alone = alone.sort_values("rise", ascending=False, kind="stable")
-    rank = {name: place for place, name in enumerate(alone.index)}
     joint = found.iloc[[shuffles.index(together) for together in sets]].copy()
-    joint.insert(0, "columns", pd.Series([sorted(s, key=rank.__getitem__) for s in sets]).array)
+    joint.insert(0, "columns", pd.Series([list(together) for together in sets]).array)
     joint["screened_out"] = [together is rest for together in sets]
     joint = joint.sort_values("rise", ascending=False, kind="stable", ignore_index=True)
     return Importance(alone, joint, count, rises.shape[1])
@@ -74,7 +74,8 @@ def input_numbers(fitted: Fitted) -> dict[str, Indices]:
 def _screen(inputs: Floats, outputs: Floats, places: Mapping[str, Indices]) -> list[str]:
     """Choose the columns that the predictions follow most closely, along a line or a bend."""
     closeness = np.maximum(correlations(inputs, outputs), correlations(np.abs(inputs), outputs))
-    return sorted(places, key=lambda name: -closeness[places[name]].max())[:_SCREENED]
+    chosen = set(sorted(places, key=lambda name: -closeness[places[name]].max())[:_SCREENED])
+    return [name for name in places if name in chosen]
 
 
 def correlated_sets(inputs: Floats, places: Mapping[str, Indices]) -> list[tuple[str, ...]]:
