@@ -130,7 +130,7 @@ def test_analyse_holds_groups_out_as_fit_does(tmp_path, capsys, unrendered):
     assert leaky["held_out_rmse"] < 0.7 * y.std() < 0.8 * y.std() < grouped["held_out_rmse"]
 
     found = sg.analyse(X, y, groups=SUBJECTS % 3, neighbours="loo", width=8, steps=3)
-    errors = [y[SUBJECTS % 3 == g] - y[SUBJECTS % 3 != g].mean() for g in range(3)]
+    errors = [y[g == SUBJECTS % 3] - y[g != SUBJECTS % 3].mean() for g in range(3)]
     assert found.constant.error == pytest.approx(np.sqrt(np.mean(np.concatenate(errors) ** 2)))
     assert any("only 3 groups" in notice for notice in found.notices)
     for groups, cause in (([0] * 120, "one group"), ([0, 1], "2 labels for 120 rows")):

@@ -159,6 +159,10 @@ class Experiment:
             )
         if (count := numbers.max() + 1) < 2:
             raise InputError(f"The rows form one group. Give {argument('groups')} at least 2.")
+        self.notices.append(
+            "The held-out error is for new groups. The leave-one-out estimate, the certificate and "
+            "the bounds take the rows as independent, so they say nothing about new groups."
+        )
         if count < _FOLDS:
             self.notices.append(f"With only {count} groups, the held-out error is very uncertain.")
         return numbers
