@@ -80,8 +80,9 @@ def main_effects(
 
 def main_sets(joint: pd.DataFrame) -> list[list[str]]:
     """Return the sets of columns whose rise is neither slight nor within the shuffles' scatter."""
+    joint = joint[~joint["screened_out"]]
     least = np.maximum(joint["deviation"], _MAIN * joint["rise"].abs().max())
-    return list(joint["columns"][(joint["rise"] > least) & ~joint["screened_out"]])
+    return list(joint["columns"][joint["rise"] > least])
 
 
 def _typical_rows(fitted: Fitted) -> Indices:

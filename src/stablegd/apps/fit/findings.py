@@ -213,7 +213,7 @@ def _verdict(found: Measurements) -> str:
         return "nothing was learnt: no model is clearly better than a constant."
     leads = {_RIVALS[name]: _lead(found, name) for name in _RIVALS if name in found.baselines}
     if ahead := [rival for rival, lead in leads.items() if lead < -2]:
-        return f"the model is no better than {' or '.join(ahead)}, and is clearly behind."
+        return f"the model is no better than {' or '.join(ahead)}: it is clearly worse."
     if level := [rival for rival, lead in leads.items() if lead <= 0]:
         return f"the model is no better than {' or '.join(level)}."
     if close := [rival for rival, lead in leads.items() if lead < 2]:
