@@ -73,11 +73,11 @@ def dependence_warnings(table: Table, data: Prepared, time_flag: str) -> list[Da
             f"{len(frame):,} rows. The error here is for more rows of those same subjects. For "
             f"new ones, which may be much harder to predict, give --groups {_typed(name)}."
         )
-    if (name := next((n for n in frame if _in_time_order(frame[n])), None)) is not None:
+    if (name := next((n for n in frame.columns if _in_time_order(frame[n])), None)) is not None:
         found.append(
             f"The rows are in order of {name!r}. The error here is for rows from the same period, "
             "since later rows helped to predict earlier ones. For the future, which may be much "
-            f"harder to predict, give {time_flag} {_typed(str(name))}."
+            f"harder to predict, give {time_flag} {_typed(name)}."
         )
     return [DataWarning(text) for text in found]
 
@@ -124,8 +124,8 @@ def _signs_of_a_panel(codes: Indices, others: list[Indices]) -> int:
     fixed = once_each = False
     for other in others:
         sizes, pairs = np.bincount(other), len(np.unique(codes * (n + 1) + other))
-        levels = np.count_nonzero(sizes)
-        fixed |= pairs == subjects and 2 * levels <= subjects and sizes.max() < _MOSTLY * n
+        levels, commonest = int(np.count_nonzero(sizes)), int(sizes.max())
+        fixed |= pairs == subjects and 2 * levels <= subjects and commonest < _MOSTLY * n
         once_each |= pairs == n and levels * subjects <= 2 * n
     return int(together) + int(fixed) + int(once_each)
 

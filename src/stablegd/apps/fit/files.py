@@ -105,7 +105,7 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
             f"held_out_{error}_se": score.error_se,
         }
 
-    def usual(name: str) -> dict[str, float]:
+    def usual(name: str) -> dict[str, Any]:
         line = assessment.metrics.loc[name].drop(["lead", "lead_se"])
         return {f"held_out_{key}": value for key, value in line.items()}
 

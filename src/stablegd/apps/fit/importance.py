@@ -60,7 +60,7 @@ def measure_importance(fitted: Fitted, inputs: Floats) -> Importance:
     alone = found[: len(chosen)].set_axis(chosen).reindex(pd.Index(names, name="column"))
     alone = alone.sort_values("rise", ascending=False, kind="stable")
     joint = found.iloc[[shuffles.index(together) for together in sets]].copy()
-    joint.insert(0, "columns", pd.Series([list(together) for together in sets]).array)
+    joint.insert(0, "columns", pd.Series([list(together) for together in sets], joint.index))
     joint["screened_out"] = [together is rest for together in sets]
     joint = joint.sort_values("rise", ascending=False, kind="stable", ignore_index=True)
     return Importance(alone, joint, count, rises.shape[1])

@@ -54,7 +54,8 @@ class Axis:
         numbers = np.asarray(values, dtype=float)
         if self.scale == "linear":
             return numbers
-        return np.log(np.maximum(numbers, 0.5 if self.scale == "steps" else self.low / 10))
+        least = 0.5 if self.scale == "steps" else self.low / 10
+        return np.asarray(np.log(np.maximum(numbers, least)))
 
 
 @dataclass(frozen=True)
