@@ -1,3 +1,4 @@
+import dataclasses
 import datetime
 from decimal import Decimal
 
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from small_fits import mixed
 
 from stablegd import DataWarning, ExtrapolationWarning, InputError
-from stablegd.estimators.encoder import Encoder, weighted_median
+from stablegd.estimators.encoder import Encoder, TextEncoder, weighted_median
 
 
 def fit(columns, weights=None):
@@ -88,6 +89,17 @@ DAYS = pd.Series(pd.to_datetime(["2020-01-01", "2020-01-02", None, "2020-01-04",
         DAYS.dt.to_period("D"),
         DAYS.dt.date,
         DAYS - DAYS[0],
+        DAYS.dt.strftime("%Y-%m-%d"),
+        DAYS.dt.strftime(" %Y-%m-%d %H:%M ").fillna(""),
+        pd.Series(
+            [
+                "2020-01-01T09:00+09:00",
+                datetime.date(2020, 1, 2),
+                None,
+                "2020-01-04T00:00Z",
+                "2020-01-01",
+            ]
+        ),
     ],
     ids=lambda column: str(column.dtype),
 )
@@ -166,3 +178,99 @@ def test_tables_that_cannot_be_encoded_are_refused():
         fit({"x": [1, 1]})
     with pytest.raises(InputError, match="Two columns are named 'x'"):
         fit(pd.DataFrame(np.eye(2), columns=["x", "x"]))
+
+
+def test_iso_months_are_dates():
+    assert_allclose(inputs({"x": ["1749-01", "1749-02", "1749-03"]}), inputs({"x": [0, 31, 59]}))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["2020", "2021"],
+        ["20200101", "20200102"],
+        ["2018-19", "2019-20"],
+        ["4711-01", "4711-02"],
+        ["2020-01-01", "2020-02-30"],
+        ["now", "today"],
+        ["", " "],
+        pd.Categorical(["2020-01-01", "2020-01-02"]),
+    ],
+    ids=str,
+)
+def test_codes_that_resemble_dates_and_declared_categories_stay_text(cells):
+    assert fit({"x": cells}).kinds == {"x": "text"}
+
+
+def test_a_stray_word_among_dates_is_named_by_row():
+    encoder = fit({"x": ["2020-01-01", "2020-01-02"] * 5 + ["soon"]})
+    assert "are dates, but row 10 (counting from 0) has 'soon'" in cautions(encoder)[0]
+
+
+def test_dates_that_a_model_stored_as_categories_stay_categories():
+    days = ("2020-01-01", "2020-01-02")
+    encoder = Encoder({"x": TextEncoder(days, (0.5, 0.5))}, {"x": ""}, [])
+    new = encoder.transform(pd.DataFrame({"x": [*days, "2020-01-03"]}))
+    assert_array_equal(np.sign(new.inputs[:, :2]), [[1, -1], [-1, 1], [0, 0]])
+
+
+NORMAL = np.random.default_rng(0).normal(size=200)
+
+
+@pytest.mark.parametrize(
+    ("x", "wild"),
+    [
+        (NORMAL, {7: 1000 * NORMAL[7]}),
+        (NORMAL[:15], {7: -1.7e308}),
+        (NORMAL, {3: 900.0, 7: -4e4, 50: 1e9, 51: 1e9}),
+        (1e-12 * np.exp(NORMAL), {7: 1e-9}),
+        (1000 + NORMAL, {7: 1.0}),
+        (1.0 * (NORMAL > 1), {7: 1000.0}),
+    ],
+)
+def test_wild_cells_count_as_the_median_and_are_named(x, wild):
+    spoilt, mended = x.copy(), x.copy()
+    spoilt[[*wild]], mended[[*wild]] = [*wild.values()], np.median(np.delete(x, [*wild]))
+    assert_array_equal(inputs({"x": spoilt}), inputs({"x": mended}))
+    (caution,) = cautions(fit({"x": spoilt}))
+    assert caution.startswith("'x' has ")
+    assert f"{wild[7]} in row 7" in caution
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        NORMAL,
+        np.exp(2 * NORMAL),
+        10.0 ** np.arange(30),
+        np.r_[np.zeros(199), 5000],
+        np.r_[np.zeros(195), 1, 2, 3, 4, 5000],
+        np.r_[NORMAL[:180], 1000 + NORMAL[180:]],
+        np.r_[np.full(100, 0.3), np.full(99, 0.1 + 0.2), 1],
+        np.array([1.0, 2, 3, 5000]),
+    ],
+)
+def test_skewed_sparse_clustered_and_short_columns_have_no_wild_cells(x):
+    assert cautions(fit({"x": x})) == []
+    assert_allclose(inputs({"x": x})[:, 0], (x - x.mean()) / x.std(), atol=1e-9)
+
+
+@pytest.mark.parametrize(("weight", "warned"), [(0, False), (1, True), (4, True), (40, False)])
+def test_wild_cells_depend_on_neither_order_nor_weights_standing_for_copies(weight, warned):
+    frame, weights = pd.DataFrame({"x": NORMAL}), np.arange(200) % 3
+    frame.loc[7, "x"], weights[7] = 1e4, weight
+    repeated = frame.loc[frame.index.repeat(weights)].sample(frac=1, random_state=0)
+    encoder = fit(frame, weights)
+    assert encoder.columns == fit(repeated).columns
+    assert ["10000.0 in row 7 " in text for text in cautions(encoder)] == [True] * warned
+
+
+def test_only_a_column_that_had_wild_cells_replaces_new_ones():
+    encoder, new = fit({"x": np.r_[NORMAL, 1e4]}), pd.DataFrame({"x": [np.median(NORMAL), 6, 500]})
+    rows = encoder.transform(new)
+    assert rows.inputs[2, 0] == rows.inputs[0, 0] < rows.inputs[1, 0]
+    assert "500.0 in row 2" in str(rows.notices[0])
+    assert rows.far_rows[2]
+    encoder.columns["x"] = dataclasses.replace(encoder.columns["x"], wild_margin=None)
+    assert encoder.transform(new).inputs[2, 0] > 400
+    assert fit({"x": NORMAL}).columns["x"].wild_margin is None

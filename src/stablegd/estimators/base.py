@@ -6,7 +6,6 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,21 +14,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import DataConversionWarning
-from sklearn.utils.validation import check_array, check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from stablegd.base.arrays import Floats, as_count, as_weights
+from stablegd.base.arrays import Floats, as_count
 from stablegd.base.errors import DataWarning, InputError, Notice
 from stablegd.estimators.encoder import Encoded, Encoder
 from stablegd.estimators.folds import Sample
+from stablegd.estimators.frames import as_frame, as_row_weights, as_target
 from stablegd.estimators.networks import Hyperparameters, StageProgress, train_networks
 from stablegd.estimators.predictor import Predictor
 from stablegd.estimators.target import Score, Target
 
 # With this many copies of the average row, the held-out rows no longer resemble new ones.
 _MANY_COPIES = 5
-# Sums of weights must not overflow.
-_HEAVIEST = 1e100
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,8 +134,8 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         progress = as_progress(progress)
         if not isinstance(checkpoint_folder, str | os.PathLike | None):
             raise InputError(f"checkpoint_folder is {checkpoint_folder!r}. Give a folder's path.")
-        frame = _as_frame(self, X, reset=True)
-        given, weights = as_target(y, len(frame)), _as_row_weights(sample_weight, len(frame))
+        frame = as_frame(self, X, reset=True)
+        given, weights = as_target(y, len(frame)), as_row_weights(sample_weight, len(frame))
         if np.count_nonzero(weights) < 2:
             raise InputError("There is only 1 sample to learn from. Give at least 2 rows.")
         target = self._encode_target(given, weights)
@@ -189,7 +186,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         if by_name and len(X):
             rows = encoder.transform(X.rename(columns=str))
         else:
-            frame = _as_frame(self, X, reset=False)
+            frame = as_frame(self, X, reset=False)
             rows = encoder.transform(frame.set_axis(list(encoder.descriptions), axis=1))
         _warn(rows.notices)
         return rows
@@ -225,7 +222,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         return tags
 
 
@@ -254,78 +251,3 @@ def _warn(notices: Iterable[Notice]) -> None:
         if isinstance(notice, DataWarning):
             # A copy, since a warning that a filter raises would keep its traceback.
             warnings.warn(type(notice)(*notice.args), stacklevel=4)
-
-
-def _as_frame(estimator: object, X: Any, *, reset: bool) -> pd.DataFrame:
-    """Return X with strings for column names, after recording or checking its columns."""
-    if hasattr(X, "to_pandas"):
-        X = X.to_pandas()
-    try:
-        if not isinstance(X, pd.DataFrame):
-            X = _as_array(X) if isinstance(X, list | tuple | np.ndarray) else X
-            X = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
-        elif 0 in X.shape:
-            raise ValueError(f"X has shape {X.shape}. Pass at least one row and one column.")
-        validate_data(estimator, X, reset=reset, skip_check_array=True)
-    except (TypeError, ValueError) as error:
-        raise InputError(str(error)) from None
-    if isinstance(X, pd.DataFrame):
-        return X.set_axis([str(name) for name in X.columns], axis=1)
-    frame = pd.DataFrame(X, columns=[f"x{number}" for number in range(X.shape[1])])
-    if reset and X.dtype.kind in "US":
-        # An array of strings has turned its numeric columns into text too.
-        for name, cells in zip(frame.columns, X.T, strict=True):
-            with suppress(ValueError):
-                frame[name] = cells.astype(np.float64)
-    return frame
-
-
-def as_target(y: Any, n_rows: int) -> NDArray[Any]:
-    """Return one value for each row, of the type that it was given in."""
-    if y is None:
-        raise InputError("fit requires y to be passed, but the target y is None.")
-    try:
-        values = _as_array(y)
-    except ValueError:
-        raise InputError("y is ragged. Pass one value for each row.") from None
-    if values.shape == (n_rows, 1):
-        warnings.warn(
-            "A column-vector y was passed when a 1d array was expected. Pass y.ravel().",
-            DataConversionWarning,
-            stacklevel=4,
-        )
-        values = values[:, 0]
-    if values.shape != (n_rows,):
-        raise InputError(
-            f"y has shape {values.shape}, but X has {n_rows} rows. Pass one value for each row."
-        )
-    if (missing := pd.isna(values)).any():
-        raise InputError(
-            f"y is missing (NaN or None) in row {np.argmax(missing)} (counting from 0). "
-            "Fill in the value or drop the row."
-        )
-    return values
-
-
-def _as_row_weights(sample_weight: Any, n_rows: int) -> Floats:
-    """Return one weight for each row, which is 1 by default."""
-    if sample_weight is None:
-        return np.ones(n_rows)
-    if hasattr(sample_weight, "__array__"):
-        sample_weight = np.asarray(sample_weight)
-    weights = as_weights(sample_weight, n_rows)
-    if weights.max() > _HEAVIEST:
-        raise InputError(f"sample_weight reaches {weights.max():.3g}. Scale the weights down.")
-    return weights
-
-
-def _as_array(values: Any) -> NDArray[Any]:
-    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
-        return np.where(values.mask, np.array(None), values.data)
-    array = np.asarray(values)
-    if isinstance(values, list | tuple) and array.dtype.kind == "U":
-        # NumPy turns the numbers and NaNs of a mixed list into text.
-        objects = np.asarray(values, dtype=object)
-        if not all(isinstance(cell, str) for cell in objects.flat):
-            return objects
-    return array

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import DataWarning, ExtrapolationWarning, InputError, Notice
 from stablegd.base.memory import require_memory
-from stablegd.tables.dtypes import Kind, kind_of, numbers_of, seconds_of, texts_of
+from stablegd.tables.dtypes import Kind, are_dates, kind_of, numbers_of, seconds_of, texts_of
 from stablegd.tables.spelling import Mask
 
 # Stands in for the neurons' biases.
@@ -28,6 +28,11 @@ _MOST_INDICATORS = 100
 _FAR = 0.5
 # In standard deviations. Scaled values stop here, so that nothing after them overflows.
 _LARGEST = 1e6
+# A wild cell is over this many times as far from the median as any cell that is not wild.
+_WILD = 7
+# Of the cells that differ from the median, at most one or this share are wild, and at least this
+# many are not. So the few other values of a column that is mostly zero are left alone.
+_WILD_SHARE, _FEWEST_TAME = 0.05, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +86,7 @@ class Block:
     newly_missing: Mask
     unseen: Mask
     far: Mask
+    wild: Mask
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,8 @@ class NumberEncoder:
     Attributes:
         missing: The missing cells' share of the training weight.
         scale: None if the cells that were present were all equal.
+        wild_margin: If training had wild cells, a value further than this outside [low, high]
+            counts as the median. Otherwise None, and no value does.
     """
 
     kind: Kind
@@ -99,21 +107,24 @@ class NumberEncoder:
     scale: NumericScale | None
     missing: float
     flagged: bool
+    wild_margin: float | None = None
 
     @classmethod
     def fit(cls, kind: Kind, values: Floats, weights: Floats, counts: Floats) -> Self:
         """Learn from values, not all missing. `counts` are the rows that each stands for."""
         missing = np.isnan(values)
-        median = weighted_median(values[~missing], weights[~missing])
-        distinct, place = np.unique(np.where(missing, median, values), return_inverse=True)
+        least, most, margin = _tame_range(values[~missing], counts[~missing])
+        tame = (least <= values) & (values <= most)
+        median = weighted_median(values[tame], weights[tame])
+        distinct, place = np.unique(np.where(tame, values, median), return_inverse=True)
         low, high = float(distinct[0]), float(distinct[-1])
         scale = None
-        # 0.1 + 0.2 and 0.3 differ only by rounding, which scaling would blow up.
-        if high - low > 4 * np.spacing(max(-low, high)):
+        if _varies(low, high):
             scale = NumericScale.standard(distinct, totals(place, weights))
         present, absent = totals(missing.astype(np.intp), weights, 2)
         flagged = bool(min(counts[missing].sum(), counts[~missing].sum()) >= ENOUGH_ROWS)
-        return cls(kind, low, median, high, scale, float(absent / (present + absent)), flagged)
+        share = float(absent / (present + absent))
+        return cls(kind, low, median, high, scale, share, flagged, margin)
 
     @property
     def width(self) -> int:
@@ -124,19 +135,25 @@ class NumberEncoder:
         """The block's mean squared norm over the training rows."""
         return (self.scale is not None) + self.flagged * self.missing * (1 - self.missing)
 
+    def wild(self, values: Floats) -> Mask:
+        """Say which values are taken for mistakes."""
+        margin = math.inf if self.wild_margin is None else self.wild_margin
+        return (values < self.low - margin) | (values > self.high + margin)
+
     def apply(self, column: pd.Series) -> Block:
         values = seconds_of(column) if self.kind == "date" else numbers_of(column)
         missing, nothing = np.isnan(values), np.zeros(len(values), bool)
-        parts, far = [], nothing
+        parts, far, wild = [], nothing, self.wild(values)
         if self.scale is not None:
             with np.errstate(over="ignore"):
-                scaled = self.scale.apply(np.where(missing, self.median, values))
+                scaled = self.scale.apply(np.where(missing | wild, self.median, values))
             parts.append(np.clip(scaled, -_LARGEST, _LARGEST))
             margin = _FAR * (self.high - self.low)
             far = (values < self.low - margin) | (values > self.high + margin)
         if self.flagged:
             parts.append(missing - self.missing)
-        return Block(np.column_stack(parts), nothing if self.missing else missing, nothing, far)
+        newly_missing = nothing if self.missing else missing
+        return Block(np.column_stack(parts), newly_missing, nothing, far, wild)
 
 
 @dataclass(frozen=True)
@@ -187,7 +204,8 @@ class TextEncoder:
         place = np.array([numbers.get(text, size) for text in texts], np.intp)
         table = np.vstack([np.eye(self.width) - self.shares, np.zeros(self.width)])
         unknown, missing = place == self.width, texts == ""
-        return Block(table[place], unknown & missing, unknown & ~missing, np.zeros_like(unknown))
+        nothing = np.zeros_like(unknown)
+        return Block(table[place], unknown & missing, unknown & ~missing, nothing, nothing)
 
 
 @dataclass(frozen=True)
@@ -226,6 +244,8 @@ class Encoder:
                 values = read(column if used.all() else column.where(used))[used]
                 coder = NumberEncoder.fit(kind, values, weights, counts)
                 encoder._add_number(name, coder, int(np.isnan(values).sum()))
+                if (wild := coder.wild(values)).any():
+                    encoder._note_wild(column, np.flatnonzero(used)[wild])
         if not encoder.columns:
             raise InputError(
                 f"There is no usable input column. {' '.join(map(str, encoder.notices[:5]))} "
@@ -282,6 +302,8 @@ class Encoder:
                     f"training, such as {first!r}. They count as the average category."
                 )
                 notices.append(ExtrapolationWarning(text))
+            if block.wild.any():
+                notices.append(_wild_warning(frame[name], np.flatnonzero(block.wild)))
             if block.newly_missing.any():
                 filling = "average category" if self.columns[name].kind == "text" else "median"
                 text = (
@@ -322,6 +344,11 @@ class Encoder:
             self.notices.append(Notice(f"{filled} of {name!r} with its median{flag}."))
         return None
 
+    def _note_wild(self, column: pd.Series, rows: Indices) -> None:
+        replaced = f" Replaced {len(rows):,} cell(s) far beyond all others with the median."
+        self.descriptions[str(column.name)] += replaced
+        self.notices.append(_wild_warning(column, rows))
+
     def _add_text(self, column: pd.Series, weights: Floats, counts: Floats) -> None:
         name, texts = str(column.name), texts_of(column)
         coder = TextEncoder.fit(texts, weights, counts)
@@ -338,7 +365,20 @@ class Encoder:
             self.columns[name], self.descriptions[name] = coder, f"Read as {reading}."
             self.notices.append(kind(f"Read {name!r} as {reading}."))
         if not isinstance(column.dtype, pd.CategoricalDtype):
-            self._look_for_numbers(pd.Series(texts, column.index, name=name), coder.pooled)
+            cells = pd.Series(texts, column.index, name=name)
+            self._look_for_numbers(cells, coder.pooled)
+            self._look_for_dates(cells)
+
+    def _look_for_dates(self, texts: pd.Series) -> None:
+        present = texts[texts != ""]
+        words = present[~are_dates(present)]
+        if 0 < len(words) < (1 - _MOSTLY) * len(present):
+            caution = (
+                f"Most cells of {texts.name!r} are dates, but row {words.index[0]} (counting from "
+                f"0) has {words.iloc[0]!r}, so it was treated as text. Correct the cell, or mark "
+                "it as missing."
+            )
+            self.notices.append(DataWarning(caution))
 
     def _look_for_numbers(self, texts: pd.Series, too_many: bool) -> None:
         present = texts[texts != ""]
@@ -354,6 +394,49 @@ class Encoder:
             "If it is a quantity, convert it to numbers."
         )
         self.notices.append(DataWarning(caution))
+
+
+def _varies(low: float, high: float) -> bool:
+    # 0.1 + 0.2 and 0.3 differ only by rounding, which scaling would blow up.
+    return bool(high - low > 4 * np.spacing(max(-low, high)))
+
+
+def _tame_range(values: Floats, counts: Floats) -> tuple[float, float, float | None]:
+    """Return the range of the values that are not wild and, if any are, a margin that they exceed.
+
+    Walk outwards from the median. The last few values are wild if the distance jumps many times
+    over to reach them. The longer the tail already is, the larger that jump must be, which spares
+    a column that is merely skewed.
+    """
+    distinct, place = np.unique(values, return_inverse=True)
+    sizes = np.bincount(place, counts)
+    median = weighted_median(distinct, sizes)
+    others = distinct != median
+    if sizes[others].sum() > _FEWEST_TAME:
+        with np.errstate(over="ignore"):
+            order = np.argsort(np.abs(distinct[others] - median), kind="stable")
+            outwards, sizes = distinct[others][order], sizes[others][order]
+            distances, within = np.abs(outwards - median), np.cumsum(sizes)
+            lows = np.minimum.accumulate(np.minimum(outwards, median))
+            highs = np.maximum.accumulate(np.maximum(outwards, median))
+            tails = distances / min(weighted_median(distances, sizes), np.finfo(np.float64).max)
+            jumps = np.maximum(_WILD, tails / 3) * distances
+        few = within[-1] - within <= max(1, _WILD_SHARE * within[-1])
+        cuts = (few & (within >= _FEWEST_TAME))[:-1] & (distances[1:] > jumps[:-1])
+        for cut in np.flatnonzero(cuts):
+            if _varies(low := float(lows[cut]), high := float(highs[cut])):
+                return low, high, (_WILD - 1) * float(distances[cut])
+    return float(distinct[0]), float(distinct[-1]), None
+
+
+def _wild_warning(column: pd.Series, rows: Indices, most: int = 3) -> DataWarning:
+    cells = ", ".join(f"{column.iloc[row]} in row {row}" for row in rows[:most])
+    more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
+    return DataWarning(
+        f"{column.name!r} has {cells} (counting from 0){more}, far beyond its other values in "
+        "training. Such a cell counts as the median. Correct it or, if it is right, give the "
+        "column on a log scale."
+    )
 
 
 def _require_distinct_names(frame: pd.DataFrame) -> None:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import numbers
+import re
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +17,15 @@ Kind = Literal["number", "date", "text"]
 
 _NUMBERS = (numbers.Real, decimal.Decimal, np.bool_, datetime.timedelta)
 _DATES = (datetime.date, np.datetime64)
+# A day with an optional time, or a month of a year that could hardly be a part number.
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d.*)?|(1[5-9]|2[01])\d\d-\d\d")
 
 
 def kind_of(column: pd.Series) -> Kind:
-    """Go by the dtype or, for objects, by the cells. Booleans and durations are numbers."""
+    """Go by the dtype or, for objects, by the cells.
+
+    Booleans and durations are numbers. Strings are dates if all but the blank ones are ISO dates.
+    """
     if isinstance(column.dtype, pd.CategoricalDtype):
         return "text"
     if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
@@ -29,7 +35,20 @@ def kind_of(column: pd.Series) -> Kind:
     types = set(map(type, column.dropna()))
     if all(issubclass(cell, _NUMBERS) for cell in types):
         return "number"
-    return "date" if all(issubclass(cell, _DATES) for cell in types) else "text"
+    if all(issubclass(cell, _DATES) for cell in types):
+        return "date"
+    cells = column[~_blank(column)]
+    return (
+        "date"
+        if len(cells) and all(map(_looks_like_date, cells)) and are_dates(cells).all()
+        else "text"
+    )
+
+
+def are_dates(column: pd.Series) -> NDArray[np.bool_]:
+    """Say which cells are dates, or strings that spell a real date as ISO 8601 does."""
+    likely = np.array([_looks_like_date(cell) for cell in column], bool)
+    return np.asarray(_parse_dates(column.astype(object).where(likely, None)).notna())
 
 
 def numbers_of(column: pd.Series) -> Floats:
@@ -59,9 +78,9 @@ def seconds_of(column: pd.Series) -> Floats:
         # pandas would read a bare number as nanoseconds.
         cells = column.astype(object)
         cells = cells.where(np.array([isinstance(cell, (str, *_DATES)) for cell in cells]), None)
-    dates = pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
+    dates = _parse_dates(cells)
     missing = dates.isna().to_numpy()
-    if (wrong := missing & column.notna().to_numpy()).any():
+    if missing.any() and (wrong := missing & ~_blank(column)).any():
         raise _wrong_cell(column, int(np.argmax(wrong)), "a date")
     ticks = dates.dt.tz_localize(None).to_numpy().astype("datetime64[us]").astype(np.int64)
     return np.where(missing, np.nan, ticks / 1e6)
@@ -71,6 +90,24 @@ def texts_of(column: pd.Series) -> NDArray[Any]:
     """Return strings, with "" for missing cells."""
     cells = zip(column.astype(object), column.isna(), strict=True)
     return np.array(["" if missing else _text(cell) for cell, missing in cells], dtype=object)
+
+
+def _blank(column: pd.Series) -> NDArray[np.bool_]:
+    spaces = np.array([isinstance(cell, str) and not cell.strip() for cell in column], bool)
+    return np.asarray(spaces | column.isna().to_numpy())
+
+
+def _looks_like_date(cell: object) -> bool:
+    if isinstance(cell, str):
+        return _ISO_DATE.fullmatch(cell.strip()) is not None
+    return isinstance(cell, _DATES)
+
+
+def _parse_dates(cells: pd.Series) -> pd.Series:
+    if cells.dtype == object:
+        stripped = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+        cells = pd.Series(stripped, dtype=object)
+    return pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
 
 
 def _number(cell: Any) -> float:

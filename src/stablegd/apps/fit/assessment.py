@@ -21,7 +21,8 @@ from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs
 from stablegd.base.arrays import Floats, Indices, as_floats
 from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
-from stablegd.estimators.base import Fitted, as_progress, as_target, fitted_state
+from stablegd.estimators.base import Fitted, as_progress, fitted_state
+from stablegd.estimators.frames import as_target
 from stablegd.estimators.model_file import Estimator, model_bytes
 from stablegd.estimators.networks import StageProgress
 from stablegd.estimators.target import Score
