@@ -59,6 +59,7 @@ def test_other_numbers_for_names_are_refused(names, remedy):
 
 
 @pytest.mark.parametrize("names", [["a", "b", "c"], [400, 500, 600]], ids=str)
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_a_target_left_in_the_table_gets_a_remedy(names):
     model = regressor().fit(named(names), Y)
     with pytest.raises(sg.InputError, match=r"Drop 'price' from X.* without the target"):
