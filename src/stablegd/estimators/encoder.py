@@ -409,7 +409,7 @@ def _tame_range(values: Floats, counts: Floats) -> tuple[float, float, float | N
     a column that is merely skewed.
     """
     distinct, place = np.unique(values, return_inverse=True)
-    sizes = np.bincount(place, counts)
+    sizes = totals(place, counts)
     median = weighted_median(distinct, sizes)
     others = distinct != median
     if sizes[others].sum() > _FEWEST_TAME:
