@@ -12,7 +12,7 @@ from stablegd.base.arrays import Indices, choose
 from stablegd.base.errors import InputError
 from stablegd.tables import identifiers
 from stablegd.tables.categories import as_categories, as_known_categories
-from stablegd.tables.dtypes import Kind
+from stablegd.tables.dtypes import Kind, kind_of
 from stablegd.tables.inputs import read_input
 from stablegd.tables.limits import MAX_TRAINING_ROWS
 from stablegd.tables.options import TrainingSchema
@@ -226,7 +226,12 @@ def _booleans_as_digits(column: Column) -> Column:
 
 def _frame(inputs: Mapping[str, NDArray[Any]]) -> pd.DataFrame:
     # Left to itself, pandas would turn strings with None into its own type with NaN.
-    return pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in inputs.items()})
+    frame = pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in inputs.items()})
+    # Categories that are spelt as dates must not be read as dates again.
+    dated = [
+        name for name, v in inputs.items() if v.dtype == object and kind_of(frame[name]) == "date"
+    ]
+    return frame.astype(dict.fromkeys(dated, "category"))
 
 
 def _schema(table: Table, target: str, inputs: Mapping[str, NDArray[Any]]) -> TrainingSchema:
