@@ -12,14 +12,21 @@ from stablegd.base.arrays import Indices, choose
 from stablegd.base.errors import InputError
 from stablegd.tables import identifiers
 from stablegd.tables.categories import as_categories, as_known_categories
-from stablegd.tables.dtypes import Kind
+from stablegd.tables.dtypes import Kind, kind_of
 from stablegd.tables.inputs import read_input
 from stablegd.tables.limits import MAX_TRAINING_ROWS
 from stablegd.tables.options import TrainingSchema
 from stablegd.tables.spelling import Texts, listed, truth
 from stablegd.tables.table import Table
 from stablegd.tables.target import Task, check_target, read_target
-from stablegd.tables.values import Column, as_dates, as_numbers, kind_of, require_unit, unit_of
+from stablegd.tables.values import (
+    Column,
+    as_dates,
+    as_numbers,
+    kind_of as kind_of_cells,
+    require_unit,
+    unit_of,
+)
 
 MIN_ROWS = 10
 _TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
@@ -228,7 +235,7 @@ def _group_numbers(table: Table, name: str, notices: list[str]) -> Indices:
 
 def _times(table: Table, name: str, notices: list[str]) -> NDArray[Any]:
     column = Column.of(table, name)
-    if (kind := kind_of(column)) == "text":
+    if (kind := kind_of_cells(column)) == "text":
         raise InputError(
             f"--time needs dates or numbers, and {name!r} holds text such as "
             f"{listed(table.text(name), 1)}. Name another column, or write dates as 2024-03-01."
@@ -252,7 +259,12 @@ def _booleans_as_digits(column: Column) -> Column:
 
 def _frame(inputs: Mapping[str, NDArray[Any]]) -> pd.DataFrame:
     # Left to itself, pandas would turn strings with None into its own type with NaN.
-    return pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in inputs.items()})
+    frame = pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in inputs.items()})
+    # Categories that are spelt as dates must not be read as dates again.
+    dated = [
+        name for name, v in inputs.items() if v.dtype == object and kind_of(frame[name]) == "date"
+    ]
+    return frame.astype(dict.fromkeys(dated, "category"))
 
 
 def _schema(table: Table, target: str, inputs: Mapping[str, NDArray[Any]]) -> TrainingSchema:

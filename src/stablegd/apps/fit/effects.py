@@ -11,6 +11,7 @@ from stablegd.apps.fit.comparison import probabilities_of
 from stablegd.apps.fit.importance import input_numbers
 from stablegd.base.arrays import Floats, Indices
 from stablegd.estimators.base import Fitted
+from stablegd.estimators.encoder import NumberEncoder, TextEncoder
 from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
 
 _MOST_EFFECTS, _MOST_CATEGORIES, _ROWS = 6, 8, 60
@@ -56,10 +57,8 @@ def main_effects(
     generator, places = np.random.default_rng(fitted.seed), input_numbers(fitted)
     rows, effects = inputs[_typical_rows(fitted)], []
     for columns in main_sets(joint)[:_MOST_EFFECTS]:
-        kind = fitted.encoder.kinds[columns[0]]
-        cells = {"text": texts_of, "date": seconds_of, "number": numbers_of}[kind](
-            frame[columns[0]]
-        )
+        coder = fitted.encoder.columns[columns[0]]
+        kind, cells = coder.kind, _cells(frame[columns[0]], coder)
         values, donors = _grid(cells, kind, len(columns) > 1, len(rows), generator)
         if len(values) < 2:
             continue
@@ -83,6 +82,14 @@ def main_sets(joint: pd.DataFrame) -> list[list[str]]:
     joint = joint[~joint["screened_out"]]
     least = np.maximum(joint["deviation"], _MAIN * joint["rise"].abs().max())
     return list(joint["columns"][joint["rise"] > least])
+
+
+def _cells(column: pd.Series, coder: NumberEncoder | TextEncoder) -> NDArray[Any]:
+    """Return texts, or numbers with NaN wherever the model was given the median instead."""
+    if isinstance(coder, TextEncoder):
+        return texts_of(column)
+    values = seconds_of(column) if coder.kind == "date" else numbers_of(column)
+    return np.where(coder.wild(values), np.nan, values)
 
 
 def _typical_rows(fitted: Fitted) -> Indices:

@@ -232,7 +232,7 @@ def _what_was_trained(found: Measurements) -> str:
     if unscored := int((~scored_rows(fitted)).sum()):
         sentences.append(f"{unscored:,} row(s) were never held out, and so have no score.")
     if search.log_scale:
-        sentences.append(f"{found.target_name} is modelled on the log scale.")
+        sentences.append(f"Some members model {found.target_name} on the log scale.")
     limit = argument("max_steps")
     if [member.name for member in members] != [search.best.name]:
         parts = ", ".join(f"{member.weight:.0%} {member.name}" for member in members)
