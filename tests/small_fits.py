@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 import stablegd as sg
-from stablegd.estimators.networks import Networks
-from stablegd.estimators.predictor import Predictor
+from stablegd.estimators.networks import Network
+from stablegd.estimators.predictor import Function, Predictor
 
 SETTINGS = {
     "width": 16,
@@ -32,23 +32,21 @@ def networks(n_folds, n_inputs, generator, gains=1):
         sg.TwoLayerNet(gains * generator.normal(size=(6, n_inputs)), generator.normal(size=6))
         for _ in range(n_folds)
     ]
-    return Networks(nets[0], tuple(nets), None)
+    return Predictor(Network(nets[0]), tuple(map(Network, nets)), None)
 
 
-class Lines(Predictor):
+class Line(Function):
+    def __init__(self, slopes):
+        self.slopes = slopes
+
+    def predict(self, inputs):
+        return inputs @ self.slopes
+
+
+def Lines(n_folds, n_inputs, generator):
     """A predictor that is no network: a random linear function for each fold."""
-
-    cost = 1
-
-    def __init__(self, n_folds, n_inputs, generator):
-        self.slopes = generator.normal(size=(n_folds, n_inputs, 1))
-
-    @property
-    def n_folds(self):
-        return len(self.slopes)
-
-    def predict(self, inputs, fold=None):
-        return inputs @ self.slopes[fold or 0]
+    lines = tuple(map(Line, generator.normal(size=(n_folds, n_inputs, 1))))
+    return Predictor(lines[0], lines, None)
 
 
 def curve(n=60, seed=0, noise=0.1):

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from small_fits import Lines, curve, regressor
 
 from stablegd import InputError
-from stablegd.estimators.regressor import as_level, cv_plus
+from stablegd.estimators.intervals import as_level, cv_plus
 
 
 def proposals(model, y, X_new):

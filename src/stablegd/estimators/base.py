@@ -6,7 +6,6 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,40 +16,20 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from stablegd.base.arrays import Floats, as_count
-from stablegd.base.errors import DataWarning, InputError, Notice
+from stablegd.base.errors import DataWarning, DuplicateRowsWarning, InputError, Notice
+from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.encoder import Encoded, Encoder
-from stablegd.estimators.folds import Sample
-from stablegd.estimators.frames import as_frame, as_row_weights, as_target
-from stablegd.estimators.networks import Hyperparameters, StageProgress, train_networks
-from stablegd.estimators.predictor import Predictor
-from stablegd.estimators.target import Score, Target
+from stablegd.estimators.fitted import Fitted, fit_spread
+from stablegd.estimators.folds import FEW_GROUPS, NeighboursSetting, Sample, TrainingSet
+from stablegd.estimators.frames import as_frame, as_row_weights, as_target, weight_warnings
+from stablegd.estimators.networks import Hyperparameters
+from stablegd.estimators.predictor import StageProgress
+from stablegd.estimators.search import fit_predictor, needs_nesting
+from stablegd.estimators.target import Target
+from stablegd.training.neighbours import distinct_row_ids
 
 # With this many copies of the average row, the held-out rows no longer resemble new ones.
 _MANY_COPIES = 5
-
-
-@dataclass(frozen=True, eq=False)
-class Fitted:
-    """The state of a fitted estimator, and the contents of a model file.
-
-    Attributes:
-        target: That of the sample's m distinct rows.
-        outputs: (m, k). Each of them through the model that never saw it.
-        seed: What `random_state` gave.
-    """
-
-    encoder: Encoder
-    sample: Sample
-    target: Target
-    predictor: Predictor
-    outputs: Floats
-    seed: int
-
-    @property
-    def score(self) -> Score:
-        """The weighted score of the held-out outputs."""
-        sample, used = self.sample, self.sample.used
-        return self.target[used].score(self.outputs[used], sample.units[used], sample.weights[used])
 
 
 class StableEstimator(BaseEstimator):  # type: ignore[misc]
@@ -63,7 +42,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         activation: str = "auto",
         weight_decay: float | Literal["auto"] = "auto",
         max_steps: int = 2000,
-        neighbours: int | Literal["loo"] = 10,
+        neighbours: NeighboursSetting = 10,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
@@ -85,15 +64,15 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         progress: StageProgress | None = None,
         checkpoint_folder: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Train on all rows, and stop where the neighbours' held-out risk is lowest.
+        """Train on all rows, beside neighbours whose held-out risk makes every choice.
 
         Args:
             X: An array or DataFrame (n, columns). It may hold text, dates and missing cells.
             y: The target (n,).
             sample_weight: (n,). A whole weight acts as that many copies of its row.
-            groups: (n,). Rows with one label are held out together.
+            groups: (n,). Rows with one label are held out together. A splitter is given them.
             progress: Called now and then with a stage's name, its steps so far and its most steps.
-            checkpoint_folder: Where to save training as it goes. With a whole number for
+            checkpoint_folder: Where to save the networks as they train. With a whole number for
                 `random_state`, the same call resumes from there, to the same result.
         """
         self._fit(X, y, sample_weight, groups, progress, checkpoint_folder)
@@ -145,11 +124,24 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             rows.inputs, target, weights, groups, neighbours, settings.seed
         )
         inputs, target = rows.inputs[first], target[first]
+        encoder.notices.extend(_copies_across_splits(inputs, target, sample))
         _warn([*encoder.notices, *self._sample_warnings(sample, target)])
         folder = None if checkpoint_folder is None else Path(checkpoint_folder)
-        predictor = train_networks(inputs, target, sample, settings, progress, folder)
-        outputs = predictor.predict_held_out(inputs, sample.folds)
-        self._adopt(Fitted(encoder, sample, target, predictor, outputs, settings.seed))
+        used, spread, spreads = sample.used, None, np.ones(len(inputs))
+        data = TrainingSet(inputs[used], *encoder.sources, target[used], sample.subset(used))
+        nested = needs_nesting(data, neighbours)
+        with single_threaded_blas():
+            predictor = fit_predictor(data, settings, nested, progress, folder)
+            outputs = predictor.predict_held_out(inputs, sample.folds)
+        if target.classes is None:
+            spread, spreads = fit_spread(
+                inputs, target, outputs, sample, settings.seed, settings.n_jobs
+            )
+        self._adopt(
+            Fitted(
+                encoder, sample, target, predictor, outputs, settings.seed, spread, spreads, nested
+            )
+        )
         return rows
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
@@ -161,7 +153,15 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             f"Only {distinct:,} of the {rows:,} rows are distinct. Copies are held out together, "
             "so the held-out error is that of rows never seen, and training may stop too early."
         )
-        return [] if rows < _MANY_COPIES * distinct else [DataWarning(text)]
+        found: list[Notice] = [] if rows < _MANY_COPIES * distinct else [DataWarning(text)]
+        if sample.grouped and (count := sample.n_units) < FEW_GROUPS:
+            text = (
+                f"The held-out error rests on only {count} group(s), so it is uncertain, and so is "
+                "its standard error: a new group may do much better or worse. More groups would "
+                "help more than more rows."
+            )
+            found.append(DataWarning(text))
+        return found + weight_warnings(sample.weights[sample.used])
 
     def _adopt(self, fitted: Fitted) -> None:
         """Set the fitted attributes, after a fit or from a model file."""
@@ -208,14 +208,17 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             n_jobs=self.n_jobs,
         )
 
-    def _neighbours(self) -> int | Literal["loo"]:
-        if isinstance(self.neighbours, numbers.Integral):
-            return as_count(self.neighbours, "neighbours", 2)
-        if str(self.neighbours) != "loo":
+    def _neighbours(self) -> NeighboursSetting:
+        given = self.neighbours
+        if isinstance(given, numbers.Integral):
+            return as_count(given, "neighbours", 2)
+        splits = hasattr(given, "split") or isinstance(given, Iterable)
+        if given != "loo" if isinstance(given, str) else isinstance(given, type) or not splits:
             raise InputError(
-                f"neighbours is {self.neighbours!r}. Use a number of folds, such as 10, or 'loo'."
+                f"neighbours is {given!r}. Use a number of folds, such as 10, or 'loo', or a "
+                "scikit-learn splitter, such as TimeSeriesSplit(5)."
             )
-        return "loo"
+        return given
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")
@@ -243,6 +246,23 @@ def as_progress(progress: StageProgress | None) -> StageProgress:
     if progress is not None and not callable(progress):
         raise InputError(f"progress is {progress!r}. Pass a function of (stage, done, total).")
     return progress or (lambda stage, done, total: None)
+
+
+def _copies_across_splits(inputs: Floats, target: Target, sample: Sample) -> list[Notice]:
+    """Our own folds keep copies together, and groups say themselves which rows are independent."""
+    if not sample.unused or sample.grouped:
+        return []
+    ids = distinct_row_ids(inputs, target.values)
+    leaked = sum(
+        int(np.isin(ids[sample.scored & (sample.folds == fold)], ids[sample.trained(fold)]).sum())
+        for fold in range(sample.n_folds)
+    )
+    text = (
+        f"{leaked:,} held-out row(s) have a copy among the rows that their split trains on, which "
+        "flatters the error unless new rows will repeat old ones too. Drop the copies, or give "
+        "neighbours a number of folds, which keeps them together."
+    )
+    return [DuplicateRowsWarning(text)] if leaked else []
 
 
 def _warn(notices: Iterable[Notice]) -> None:

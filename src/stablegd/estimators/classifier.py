@@ -12,9 +12,11 @@ from sklearn.base import ClassifierMixin
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import DataWarning, InputError, Notice
 from stablegd.base.memory import require_memory
-from stablegd.estimators.base import Fitted, StableEstimator
+from stablegd.estimators.base import StableEstimator
 from stablegd.estimators.encoder import listed
+from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.folds import Sample
+from stablegd.estimators.intervals import as_level, conformal_quantile, warn_if_too_few
 from stablegd.estimators.target import Target
 from stablegd.models.losses import Logistic, Softmax
 from stablegd.tables.spelling import Mask
@@ -24,26 +26,28 @@ _MIN_CLASS_ROWS = 5
 
 
 class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
-    """A two-layer network for two or more classes, stopped where its held-out risk is lowest.
+    """A blend of networks, kernels and trees for two or more classes, with its held-out error.
 
     Args:
         width: The number of hidden neurons, which must be even.
-        activation: "tanh", "sigmoid", "erf", "softplus" or "gelu". "auto" chooses.
-        weight_decay: A number of at least 0. "auto" chooses.
-        max_steps: The most steps of descent for each setting that is tried.
-        neighbours: The number of stratified folds, or "loo" to leave out one row (or group) at a
-            time.
+        activation: "auto" for the blend. "tanh", "sigmoid", "erf", "softplus" or "gelu" trains that
+            one network, and keeps no training inputs.
+        weight_decay: The networks', a number of at least 0. "auto" chooses.
+        max_steps: The most steps of descent for each network.
+        neighbours: The number of stratified folds; "loo" to leave out one row (or group) at a time;
+            or a scikit-learn splitter, or (train, test) pairs, whose test sets do not overlap.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
-        random_state: Decides the starting weights and the folds.
+        random_state: Decides the starting weights, the batches and the folds.
 
     Attributes:
         classes_: The labels as given, sorted.
-        best_step_: The step that was kept.
-        n_iter_: The number of steps taken.
+        best_step_: The step at which the leading network was kept.
+        n_iter_: The number of steps that it took.
         held_out_risk_: The measured log-loss.
         held_out_risk_se_: Its estimated standard error.
-        held_out_predictions_: (n,). Each row's label, by the network that never saw it.
-        held_out_probabilities_: (n, classes). Each row's probabilities, by that network.
+        held_out_predictions_: (n,). Each row's label, by the model that never saw it. None if a
+            splitter never tests the row, which then has NaN in the next two.
+        held_out_probabilities_: (n, classes). Each row's probabilities, by that model.
         suspicion_: (n,). 1 − the held-out probability of the given class, or 0 if the class is too
             small to have been learnt.
         column_kinds_: "number", "date" or "text", for each column in use.
@@ -69,6 +73,26 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         """
         inputs = self._encoded(X).inputs
         return _probabilities(self._fitted.predictor.predict(inputs))
+
+    def predict_set(self, X: Any, confidence: float = 0.9) -> Mask:
+        """Return each row's plausible labels, as booleans (n, classes) in the order of `classes_`.
+
+        A label is in the set if its probability is as high as the true label's was for all but
+        1 − confidence of the held-out rows (Sadinle, Lei & Wasserman 2019). Where the model is
+        right more often than the confidence asks, the sets of the most doubtful rows are empty.
+
+        Args:
+            X: Rows with the columns given to `fit`, or what `encode` returned.
+            confidence: The share of new labels that the sets are estimated to contain.
+        """
+        level, inputs = as_level(confidence), self._encoded(X).inputs
+        fitted, rows = self._fitted, self._fitted.sample.scored
+        warn_if_too_few(fitted, level, "The sets hold every class")
+        given = _surprise(fitted.outputs[rows])[
+            np.arange(rows.sum()), fitted.target[rows].class_numbers
+        ]
+        most = conformal_quantile(given, fitted.sample.weights[rows], level)
+        return np.asarray(_surprise(fitted.predictor.predict(inputs)) <= most)
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         for row, label in enumerate(y):
@@ -120,7 +144,10 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         self.classes_ = target.classes
         self.held_out_probabilities_ = chances
         self.held_out_predictions_ = target.classes[chances.argmax(axis=1)]
-        unlearnt = (given < 0) | _unlearnt_classes(fitted.sample, target)[given]
+        if (untested := fitted.sample.fold_of_row < 0).any():
+            self.held_out_predictions_ = self.held_out_predictions_.astype(object)
+            self.held_out_predictions_[untested] = None
+        unlearnt = ~untested & ((given < 0) | _unlearnt_classes(fitted.sample, target)[given])
         self.suspicion_ = np.where(unlearnt, 0.0, 1 - chances[np.arange(len(rows)), given])
 
 
@@ -129,6 +156,13 @@ def _probabilities(outputs: Floats) -> Floats:
     if outputs.shape[1] == 1:
         return np.asarray(special.expit(np.hstack([-outputs, outputs])))
     return np.asarray(special.softmax(outputs, axis=1))
+
+
+def _surprise(outputs: Floats) -> Floats:
+    """Return −ln of each probability, which keeps apart those that round to 1."""
+    if outputs.shape[1] == 1:
+        return np.asarray(-special.log_expit(np.hstack([-outputs, outputs])))
+    return np.asarray(-special.log_softmax(outputs, axis=1))
 
 
 def _unlearnt_classes(sample: Sample, target: Target) -> Mask:

@@ -265,6 +265,14 @@ class Encoder:
         return {name: slice(*ends) for name, ends in zip(self.columns, edges, strict=True)}
 
     @property
+    def sources(self) -> tuple[Indices, Mask]:
+        """For each input but the constant, its column's number, and whether it is a scaled number."""
+        coders = list(self.columns.values())
+        columns = np.repeat(np.arange(len(coders)), [coder.width for coder in coders])
+        scaled = np.array([getattr(coder, "scale", None) is not None for coder in coders])
+        return columns, scaled[columns] & (np.diff(columns, prepend=-1) > 0)
+
+    @property
     def n_inputs(self) -> int:
         """d, the constant included."""
         return sum(coder.width for coder in self.columns.values()) + 1

@@ -1,56 +1,58 @@
-"""Two-layer networks as a predictor: train a few candidates, and keep the best on held-out rows."""
+"""Two-layer networks, each stopped at the step where its neighbours' held-out risk is lowest."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, choose
-from stablegd.estimators.folds import Sample
-from stablegd.estimators.predictor import CandidateResult, Predictor, SearchResult
+from stablegd.base.errors import DuplicateRowsWarning
+from stablegd.base.threads import single_threaded_blas
+from stablegd.estimators.folds import TrainingSet
+from stablegd.estimators.predictor import (
+    CandidateResult,
+    Function,
+    Inputs,
+    MemberResult,
+    Predictor,
+    SearchResult,
+    Stage,
+    StageProgress,
+)
 from stablegd.estimators.target import Target
 from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.training.neighbours import LeaveGroupOut
+from stablegd.training.run import Run
 from stablegd.training.train import train
 
-# Called with a stage's name, the work done, and the work in all (None if unknown).
-StageProgress = Callable[[str, int, int | None], None]
-
 _PATIENCE = 200
+# In a blend, a network has this many steps to show that it may be of use.
+_TRIAL_STEPS = 300
 
 
 @dataclass(frozen=True, eq=False)
-class Networks(Predictor):
-    """One network that was trained on all rows, and one without each fold."""
-
-    full: TwoLayerNet
-    by_fold: tuple[TwoLayerNet, ...]
-    search: SearchResult
-
-    @property
-    def n_folds(self) -> int:
-        return len(self.by_fold)
+class Network(Function):
+    net: TwoLayerNet
 
     @property
     def cost(self) -> int:
-        return self.full.width
+        return self.net.width
 
-    def predict(self, inputs: Floats, fold: int | None = None) -> Floats:
-        return (self.full if fold is None else self.by_fold[fold]).layers.predict(inputs)
+    def predict(self, inputs: Floats) -> Floats:
+        return self.net.layers.predict(inputs)
 
     def predict_swapped(
-        self, inputs: Floats, fold: int, rows: Indices, donors: Indices, blocks: Iterable[slice]
+        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
     ) -> Iterator[Floats]:
         # Only one block changes, so a wide table costs no more for each column than a thin one.
-        net = self.by_fold[fold].layers
-        sums = inputs[rows] @ net.hidden.T
+        net, own, others = self.net.layers, inputs[rows], inputs[donors]
+        sums = own @ net.hidden.T
         for block in blocks:
-            change = (inputs[donors, block] - inputs[rows, block]) @ net.hidden[:, block].T
+            change = (others[..., block] - own[:, block]) @ net.hidden[:, block].T
             yield net.scale * (net.activation.value(sums + change) @ net.output)
 
 
@@ -67,7 +69,7 @@ class Hyperparameters:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class Candidate:
     """One way to start and train a network.
 
     Attributes:
@@ -86,83 +88,113 @@ class _Candidate:
     decay: float = 0.0
     width: int | None = None
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} network"
 
-_BOUNDED = _Candidate("tanh", "tanh", input_gain=1.75, initial_scale=1.5, decay=0.003)
-_UNBOUNDED = _Candidate("gelu", "gelu", input_gain=3.0, initial_scale=1.0)
+
+_BOUNDED = Candidate("tanh", "tanh", input_gain=1.75, initial_scale=1.5, decay=0.003)
+_UNBOUNDED = Candidate("gelu", "gelu", input_gain=3.0, initial_scale=1.0)
 # Large output weights keep every sum tiny, where tanh is a straight line. So a table that is simply
 # linear gets the fit that it deserves, for little extra time.
-_LINEAR = _Candidate(
+_LINEAR = Candidate(
     "linear", "tanh", input_gain=1.0, initial_scale=0.001, output_size=50.0, width=8
 )
 
 
-def train_networks(
-    inputs: Floats,
-    target: Target,
-    sample: Sample,
+def train_network(
+    candidate: Candidate,
+    data: TrainingSet,
     settings: Hyperparameters,
+    stage: Stage,
     progress: StageProgress,
     checkpoint_folder: Path | None,
-) -> Networks:
-    """Train on the sample's inputs (m, d), whose last column is the constant.
+    to_beat: float | None = None,
+) -> Predictor:
+    """Train one network and its neighbours, with checkpoints in a subfolder of its own.
 
-    Each candidate has its own subfolder of `checkpoint_folder`.
+    With `to_beat`, the risk of the blend's best member, a hopeless network is stopped early.
     """
-    used, tried = sample.used, []
-    inputs, targets = inputs[used], target.values[used]
-    for candidate in _candidates(settings, target):
-        start = TwoLayerNet.random(
-            inputs.shape[1],
-            candidate.width or settings.width,
-            settings.seed,
-            n_outputs=targets.shape[1],
-        )
-        gain, decay = candidate.input_gain, settings.weight_decay
-        hidden = start.hidden * (candidate.initial_scale / gain)
+    inputs, targets = data.inputs * candidate.input_gain, data.target.values
+    width, name = candidate.width or settings.width, candidate.name
+    start = TwoLayerNet.random(inputs.shape[1], width, settings.seed, n_outputs=targets.shape[1])
+    hidden = start.hidden * (candidate.initial_scale / candidate.input_gain)
+    decay = settings.weight_decay
+    decay = candidate.decay / len(inputs) if decay == "auto" else decay
+    basis, untouched = None, 0.0
+    if to_beat is not None and decay == 0 and inputs.shape[1] > 1.5 * len(inputs):
+        # Descent moves the hidden weights only within the rows' span, so train in a basis of it.
+        with single_threaded_blas():
+            basis = np.linalg.qr(inputs.T)[0]
+            untouched = hidden - hidden @ basis @ basis.T
+            inputs, hidden, name = inputs @ basis, hidden @ basis, f"{name}-span"
+    trial = to_beat is not None and settings.max_steps > _TRIAL_STEPS
+
+    def report(done: int, total: int) -> None:
+        progress(stage, done, settings.max_steps)
+
+    with warnings.catch_warnings():
+        # The estimator warns of copies itself, once.
+        warnings.simplefilter("ignore", DuplicateRowsWarning)
         run = train(
             TwoLayerNet(
                 hidden, start.output * candidate.output_size, candidate.activation, trained="both"
             ),
-            inputs * gain,
+            inputs,
             targets,
-            target.loss,
+            data.target.loss,
             "auto",
-            settings.max_steps,
-            LeaveGroupOut(sample.folds[used]),
+            _TRIAL_STEPS if trial else settings.max_steps,
+            data.sample.neighbours,
             momentum="auto",
-            weight_decay=candidate.decay / len(inputs) if decay == "auto" else decay,
-            sample_weight=sample.weights[used],
+            weight_decay=decay,
+            sample_weight=data.sample.weights,
             patience=_PATIENCE,
             checkpoints=[],
             keep_neighbours=True,
             dtype="float32",
             n_jobs=settings.n_jobs,
-            progress=partial(progress, f"Training ({candidate.name})"),
-            checkpoint_folder=checkpoint_folder and checkpoint_folder / candidate.name,
+            progress=report,
+            checkpoint_folder=checkpoint_folder and checkpoint_folder / (name + "-trial" * trial),
         )
-        assert run.best_model is not None
-        assert run.best_neighbours is not None
-        assert run.held_out_risk is not None
-        # The gain moves into the hidden weights, so that the networks take plain inputs.
-        full, *by_fold = (
-            TwoLayerNet(net.hidden * gain, net.output, net.activation, trained="both")
-            for net in (run.best_model, *run.best_neighbours)
+    # A narrow network costs too little to be worth stopping.
+    if trial and run.stop_reason == "completed" and (candidate.width or _may_reach(run, to_beat)):
+        folder = checkpoint_folder and checkpoint_folder / name
+        run = run.resume(
+            settings.max_steps, n_jobs=settings.n_jobs, progress=report, checkpoint_folder=folder
         )
-        risks, best = run.held_out_risk, int(np.argmin(run.held_out_risk))
-        result = CandidateResult(candidate.name, run.weight_decay, float(risks[best]), best)
-        search = SearchResult((result,), full.width, run.train_risk, risks)
-        tried.append(Networks(full, tuple(by_fold), search))
-    tried.sort(key=lambda networks: networks.search.best.held_out_risk)
-    results = tuple(networks.search.best for networks in tried)
-    return replace(tried[0], search=replace(tried[0].search, candidates=results))
+    assert run.best_model is not None
+    assert run.best_neighbours is not None
+    assert run.held_out_risk is not None
+
+    def on_plain_inputs(net: TwoLayerNet) -> Network:
+        with single_threaded_blas():
+            weights = net.hidden if basis is None else net.hidden @ basis.T + untouched
+        weights = weights * candidate.input_gain
+        return Network(TwoLayerNet(weights, net.output, net.activation, trained="both"))
+
+    full, *by_fold = map(on_plain_inputs, (run.best_model, *run.best_neighbours))
+    risks, best = run.held_out_risk, int(np.argmin(run.held_out_risk))
+    result = CandidateResult(candidate.name, run.weight_decay, float(risks[best]), best)
+    alone = MemberResult(candidate.title, 1.0, result.held_out_risk)
+    search = SearchResult((result,), width, run.train_risk, risks, (alone,))
+    return Predictor(full, tuple(by_fold), search)
 
 
-def _candidates(settings: Hyperparameters, target: Target) -> list[_Candidate]:
+def _may_reach(run: Run[TwoLayerNet], to_beat: float | None) -> bool:
+    """Say whether two more doublings of the steps would do, if each gained as much as the last."""
+    assert run.held_out_risk is not None
+    half, now = run.held_out_risk[: run.steps // 2].min(), run.held_out_risk.min()
+    return to_beat is None or bool(now**3 < 1.1 * to_beat * half**2)
+
+
+def candidates(settings: Hyperparameters, target: Target) -> list[Candidate]:
+    """Return the networks of the blend, or the one that the settings name."""
     # A boundary between classes gains from sharper bends than a smooth target does.
     unbounded = _UNBOUNDED if target.classes is None else replace(_UNBOUNDED, initial_scale=3.0)
     names = {name: name for name in ("auto", *ACTIVATIONS)}
     name = choose(settings.activation, names, "activation")
     if name == "auto":
-        return [_BOUNDED, unbounded, _LINEAR]
+        return [_LINEAR, unbounded]
     like = unbounded if math.isinf(ACTIVATIONS[name].max_value) else _BOUNDED
     return [replace(like, name=name, activation=name)]

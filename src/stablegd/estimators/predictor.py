@@ -1,17 +1,42 @@
 """All that intervals, suspects, importance and the report see of a trained model."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
 
+# Called with a stage's name, the work done, and the work in all (None if unknown).
+StageProgress = Callable[[str, int, int | None], None]
+# Some of the inputs: those of one column, or of several.
+Inputs = slice | Indices
+
+
+class Stage(str):
+    """A stage's name, which also knows the shares of the whole fit at which it starts and ends."""
+
+    start: float
+    end: float
+
+    def __new__(cls, name: str, start: float = 0.0, end: float = 1.0) -> Self:
+        stage = super().__new__(cls, name)
+        stage.start, stage.end = start, end
+        return stage
+
+    def part(self, name: str, start: float, end: float) -> Stage:
+        """Return the stage that runs between two shares of this one."""
+        length = self.end - self.start
+        return Stage(name, self.start + start * length, self.start + end * length)
+
 
 @dataclass(frozen=True)
 class CandidateResult:
-    """One model that was tried, with its lowest held-out risk and the step of that."""
+    """One network that was tried, with its lowest held-out risk and the step of that."""
 
     name: str
     weight_decay: float
@@ -19,57 +44,116 @@ class CandidateResult:
     best_step: int
 
 
+@dataclass(frozen=True)
+class MemberResult:
+    """One member of the blend, with its share of the weight and its own held-out risk."""
+
+    name: str
+    weight: float
+    held_out_risk: float
+
+
 @dataclass(frozen=True, eq=False)
 class SearchResult:
-    """What was tried, the best first, and the leading network's width and risks at every step."""
+    """What was tried.
+
+    Attributes:
+        candidates: The networks, the best first.
+        width: The leading network's, like the two risks at every step.
+        members: The heaviest first. One that was dropped early is not listed.
+        log_scale: Whether the kernels and trees model the logarithm of the target.
+    """
 
     candidates: tuple[CandidateResult, ...]
     width: int
     train_risk: Floats
     held_out_risk: Floats
+    members: tuple[MemberResult, ...]
+    log_scale: bool = False
 
     @property
     def best(self) -> CandidateResult:
         return self.candidates[0]
 
 
-class Predictor(ABC):
-    """A model of all training rows, and for each fold the same model learnt without that fold.
+class Function(ABC):
+    """One trained model, from encoded inputs (n, d) to outputs (n, k) on the scale of the loss."""
 
-    It takes encoded inputs (n, d), and gives outputs (n, k) on the scale of the loss.
-    """
-
-    search: SearchResult
+    _holds_inputs: ClassVar[bool] = False
 
     @property
-    @abstractmethod
-    def n_folds(self) -> int:
-        """Folds are numbered from 0 to one below this."""
+    def parts(self) -> tuple[Function, ...]:
+        """The models that this one is made of."""
+        return ()
 
     @property
-    @abstractmethod
+    def holds_inputs(self) -> bool:
+        """Whether the inputs of training rows can be read from it."""
+        return self._holds_inputs or any(part.holds_inputs for part in self.parts)
+
+    @property
     def cost(self) -> int:
         """The work of predicting one row, counted in neurons. It sets the number of shuffles."""
+        return max(1, sum(part.cost for part in self.parts))
 
     @abstractmethod
-    def predict(self, inputs: Floats, fold: int | None = None) -> Floats:
-        """Predict by the model that never saw `fold`, or by that of all rows."""
-
-    def predict_held_out(self, inputs: Floats, folds: Indices) -> Floats:
-        """Predict row i by the model that never saw folds[i]."""
-        by_fold = [self.predict(inputs[folds == fold], fold) for fold in np.unique(folds)]
-        outputs = np.empty((len(inputs), by_fold[0].shape[1]))
-        outputs[np.argsort(folds, kind="stable")] = np.concatenate(by_fold)
-        return outputs
+    def predict(self, inputs: Floats) -> Floats: ...
 
     def predict_swapped(
-        self, inputs: Floats, fold: int, rows: Indices, donors: Indices, blocks: Iterable[slice]
+        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
     ) -> Iterator[Floats]:
         """For each block of inputs, predict `rows` (r,) with that block from `donors` (s, r).
 
         Each result is (s, r, k). A subclass may override this with something faster.
         """
+        own = inputs[rows]
+        swapped, others = np.tile(own, (len(donors), 1, 1)), inputs[donors]
         for block in blocks:
-            swapped = np.tile(inputs[rows], (len(donors), 1))
-            swapped[:, block] = inputs[donors.ravel(), block]
-            yield self.predict(swapped, fold).reshape(*donors.shape, -1)
+            swapped[..., block] = others[..., block]
+            yield self.predict(swapped.reshape(donors.size, -1)).reshape(*donors.shape, -1)
+            swapped[..., block] = own[:, block]
+
+
+@dataclass(frozen=True, eq=False)
+class CrossFitted:
+    """A model of all training rows, and for each fold the same model learnt without that fold."""
+
+    full: Function
+    by_fold: tuple[Function, ...]
+
+    @property
+    def n_folds(self) -> int:
+        """Folds are numbered from 0 to one below this."""
+        return len(self.by_fold)
+
+    def predict(self, inputs: Floats, fold: int | None = None) -> Floats:
+        """Predict by the model that never saw `fold`, or by that of all rows."""
+        return (self.full if fold is None else self.by_fold[fold]).predict(inputs)
+
+    def predict_held_out(self, inputs: Floats, folds: Indices) -> Floats:
+        """Predict row i by the model that never saw folds[i], or NaN if there is no such model."""
+        outputs = np.full((len(inputs), self.full.predict(inputs[:1]).shape[1]), np.nan)
+        for fold in np.unique(folds[(folds >= 0) & (folds < self.n_folds)]):
+            outputs[folds == fold] = self.predict(inputs[folds == fold], fold)
+        return outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor(CrossFitted):
+    """The models that a fit kept, and how it chose them."""
+
+    search: SearchResult
+
+    @property
+    def cost(self) -> int:
+        return self.full.cost
+
+    @property
+    def holds_inputs(self) -> bool:
+        return any(function.holds_inputs for function in (self.full, *self.by_fold))
+
+    def predict_swapped(
+        self, inputs: Floats, fold: int, rows: Indices, donors: Indices, blocks: Iterable[Inputs]
+    ) -> Iterator[Floats]:
+        """`Function.predict_swapped`, by the model that never saw `fold`."""
+        return self.by_fold[fold].predict_swapped(inputs, rows, donors, list(blocks))

@@ -13,6 +13,9 @@ from stablegd.base.arrays import Floats, Indices
 from stablegd.estimators.encoder import NumericScale
 from stablegd.models.losses import Loss, Squared
 
+# A target counts as skewed if its third standardised moment is above this.
+_SKEWED = 0.3
+
 
 @dataclass(frozen=True)
 class Score:
@@ -54,6 +57,20 @@ class Target:
         """(n,). Each row's place in `classes`, or −1 if its class had no weight."""
         return np.where(self.values.any(axis=1), _likeliest(self.values), -1)
 
+    @property
+    def zero(self) -> float:
+        """Where a number of 0 lies, once standardised."""
+        assert self.scale is not None
+        return float(self.scale.apply(np.zeros(1))[0])
+
+    def floor(self, weights: Floats) -> float | None:
+        """Return the least output to give, if this is a number that is never negative and skewed."""
+        if self.scale is None or self.values.min() < self.zero:
+            return None
+        skewed = np.average(self.values[:, 0] ** 3, weights=weights) > _SKEWED
+        # The margin keeps rounding from making it negative in the target's units.
+        return self.zero + 1e-14 * abs(self.zero) if skewed else None
+
     def in_units(self, outputs: Floats) -> Floats:
         """Undo the standardising of a number."""
         assert self.scale is not None
@@ -83,5 +100,7 @@ def _mean(values: Floats, units: Indices, weights: Floats | None) -> tuple[float
     """
     shares = 1 / len(values) if weights is None else weights / weights.sum()
     mean = float(values.mean() if weights is None else shares @ values)
-    sums = np.bincount(units, shares * (values - mean))
+    sums = np.bincount(np.unique(units, return_inverse=True)[1], shares * (values - mean))
+    if len(sums) < 2:
+        return mean, math.nan
     return mean, math.sqrt(len(sums) / (len(sums) - 1) * float(sums @ sums))

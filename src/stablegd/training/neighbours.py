@@ -220,11 +220,11 @@ def as_neighbours(
         )
     try:
         if not isinstance(given, Splitter):
-            return _checked_splits(given, len(inputs))
+            return checked_splits(given, len(inputs))
         labels: Any = class_numbers(targets, n_outputs, in_target_units(loss, targets, n_outputs))
         if labels is None:
             labels = targets[:, 0] if targets.shape[1] == 1 else targets
-        return _checked_splits(given.split(inputs, labels), len(inputs))
+        return checked_splits(given.split(inputs, labels), len(inputs))
     except InputError:
         raise
     except (TypeError, ValueError) as error:
@@ -235,7 +235,8 @@ def as_neighbours(
         ) from error
 
 
-def _checked_splits(pairs: Iterable[tuple[ArrayLike, ArrayLike]], n: int) -> Splits:
+def checked_splits(pairs: Iterable[tuple[ArrayLike, ArrayLike]], n: int) -> Splits:
+    """Return (train, test) pairs as `Splits`, if they test each of n rows at most once."""
     tests, unused, tested = list[Indices](), list[Indices](), np.zeros(n, bool)
     for number, (train_rows, test_rows) in enumerate(pairs):
         train = _within(distinct_rows(train_rows, f"Split {number}'s training set"), n)

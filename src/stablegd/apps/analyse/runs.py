@@ -13,7 +13,7 @@ from stablegd.apps.report.words import argument
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
-from stablegd.estimators.networks import StageProgress
+from stablegd.estimators.predictor import StageProgress
 from stablegd.models.losses import Loss
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.stability.estimate import LeaveOneOutEstimate, estimate_leave_one_out

@@ -21,10 +21,11 @@ from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs
 from stablegd.base.arrays import Floats, Indices, as_floats
 from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
-from stablegd.estimators.base import Fitted, as_progress, fitted_state
+from stablegd.estimators.base import as_progress, fitted_state
+from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.frames import as_target
 from stablegd.estimators.model_file import Estimator, model_bytes
-from stablegd.estimators.networks import StageProgress
+from stablegd.estimators.predictor import StageProgress
 from stablegd.estimators.target import Score
 from stablegd.tables.task import Prepared
 

@@ -1,0 +1,103 @@
+"""Weigh models by their held-out outputs, which is stacking (Breiman 1996)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize
+
+from stablegd.base.arrays import Floats, Indices
+from stablegd.estimators.folds import TrainingSet
+from stablegd.estimators.predictor import CrossFitted, Function, Inputs
+from stablegd.tables.spelling import Mask
+
+# The pull towards equal weights, worth about this many rows.
+_PULL = 10.0
+# A member with less than this share of the weight is not worth keeping.
+_LEAST_SHARE = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Blend(Function):
+    """f(x) = offset + Σⱼ weightsⱼ·membersⱼ(x), and no less than `floor` if there is one."""
+
+    members: tuple[Function, ...]
+    weights: Floats
+    offset: Floats
+    floor: float | None = None
+
+    @property
+    def parts(self) -> tuple[Function, ...]:
+        return self.members
+
+    def predict(self, inputs: Floats) -> Floats:
+        return self._sum([member.predict(inputs) for member in self.members], (len(inputs),))
+
+    def predict_swapped(
+        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
+    ) -> Iterator[Floats]:
+        each = [member.predict_swapped(inputs, rows, donors, blocks) for member in self.members]
+        for _ in blocks:
+            yield self._sum([next(outputs) for outputs in each], donors.shape)
+
+    def _sum(self, outputs: list[Floats], shape: tuple[int, ...]) -> Floats:
+        total = np.tile(self.offset, (*shape, 1))
+        for weight, output in zip(self.weights, outputs, strict=True):
+            total += weight * output
+        return total if self.floor is None else np.maximum(total, self.floor)
+
+
+def fit_weights(outputs: Floats, data: TrainingSet, rows: Mask) -> tuple[Floats, Floats]:
+    """Return weights w ≥ 0 (members,) and an offset (k,), from held-out outputs (members, m, k).
+
+    They minimise the summed loss on `rows`, plus λ·(‖w − w̄‖² + (Σw − 1)²/10). The sum is left
+    nearly free, so that noise shrinks a number to its mean and logits find their temperature. Only
+    classes get an offset, since a number's mean is 0 already.
+    """
+    count, k, loss = len(outputs), outputs.shape[2], data.target.loss
+    start = np.append(np.full(count, 1 / count), np.zeros(k))
+    if not rows.any():
+        return start[:count], start[count:]
+    outputs, y, weights = outputs[:, rows], data.target.values[rows], data.sample.weights[rows]
+    # Scaled to sum to the effective number of rows.
+    weights = weights / weights.max()
+    weights *= weights.sum() / (weights @ weights)
+    classes = data.target.classes is not None
+    unit = 0.3 if classes else max(1e-12, (loss.value(outputs, y) @ weights).min() / weights.sum())
+
+    def objective(point: Floats) -> tuple[float, Floats]:
+        w, offset = point[:count], point[count:]
+        f = np.tensordot(w, outputs, 1) + offset
+        slopes = loss.first(f, y) * (weights / unit)[:, None]
+        apart, excess = w - w.mean(), w.sum() - 1
+        pull = _PULL * (apart @ apart + (excess**2 + offset @ offset) / 10)
+        of_w = np.tensordot(outputs, slopes, 2) + 2 * _PULL * (apart + excess / 10)
+        of_offset = slopes.sum(axis=0) + _PULL * offset / 5
+        return float(loss.value(f, y) @ weights / unit + pull), np.append(of_w, of_offset)
+
+    bounds = [(0, None)] * count + [(None, None) if classes else (0, 0)] * k
+    point = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds).x
+    return point[:count], point[count:]
+
+
+def blend(
+    members: Sequence[CrossFitted], outputs: Floats, data: TrainingSet, floor: float | None = None
+) -> tuple[CrossFitted, Floats]:
+    """Return the blend and its members' weights. A fold's are learnt without that fold's rows."""
+    sample = data.sample
+
+    def without(fold: int | None) -> tuple[Blend, Floats]:
+        rows = sample.scored & sample.trained(fold)
+        weights, offset = fit_weights(outputs, data, rows)
+        kept = weights > _LEAST_SHARE * weights.sum()
+        if kept.any() and (weights[~kept] > 0).any():
+            weights[kept], offset = fit_weights(outputs[kept], data, rows)
+        weights[~kept] = 0
+        chosen = (members[number] for number in np.flatnonzero(kept))
+        functions = tuple(m.full if fold is None else m.by_fold[fold] for m in chosen)
+        return Blend(functions, weights[kept], offset, floor), weights
+
+    full, weights = without(None)
+    return CrossFitted(full, tuple(without(fold)[0] for fold in range(sample.n_folds))), weights

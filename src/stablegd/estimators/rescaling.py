@@ -1,0 +1,116 @@
+"""Models of a transformed table: on the target's logarithm, or standardised within one fold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stablegd.base.arrays import Floats, Indices
+from stablegd.estimators.encoder import CONSTANT_INPUT, NumericScale
+from stablegd.estimators.folds import Sample, TrainingSet
+from stablegd.estimators.predictor import CrossFitted, Function, Inputs
+from stablegd.tables.spelling import Mask
+
+# A prediction from the log scale stops at e times the largest target, since it grows so fast.
+_HEADROOM = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rescaled(Function):
+    """f(x) = centre + spread·inner(x·gain + shift). `gain` and `shift` are (d,)."""
+
+    inner: Function
+    gain: Floats
+    shift: Floats
+    centre: float
+    spread: float
+
+    @property
+    def parts(self) -> tuple[Function, ...]:
+        return (self.inner,)
+
+    def predict(self, inputs: Floats) -> Floats:
+        return self.centre + self.spread * self.inner.predict(inputs * self.gain + self.shift)
+
+
+@dataclass(frozen=True, eq=False)
+class Exponential(Function):
+    """f(x) = zero + factor·exp(min(centre + spread·inner(x), top))."""
+
+    inner: Function
+    centre: float
+    spread: float
+    top: float
+    factor: float
+    zero: float
+
+    @property
+    def parts(self) -> tuple[Function, ...]:
+        return (self.inner,)
+
+    def predict(self, inputs: Floats) -> Floats:
+        return self.undo(self.inner.predict(inputs))
+
+    def predict_swapped(
+        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
+    ) -> Iterator[Floats]:
+        return map(self.undo, self.inner.predict_swapped(inputs, rows, donors, blocks))
+
+    def undo(self, outputs: Floats) -> Floats:
+        logs = np.minimum(self.centre + self.spread * outputs, self.top)
+        return np.asarray(self.zero + self.factor * np.exp(logs))
+
+
+def on_log_scale(data: TrainingSet) -> tuple[TrainingSet, Callable[[CrossFitted], CrossFitted]]:
+    """Return the data with ln y for a target y ≥ 0, and a way to turn its models into models of y.
+
+    If there are zeros, the least positive target is added first. The exponential of a mean logarithm
+    is below the mean, so each fold's model gets a factor, from the other folds' held-out outputs.
+    """
+    sample, zero = data.sample, data.target.zero
+    sizes = data.target.values[:, 0] - zero
+    lift = 0.0 if sizes.min() > 0 else float(sizes[sizes > 0].min())
+    sizes = sizes + lift
+    scale = NumericScale.standard(logs := np.log(sizes), sample.weights)
+    target = replace(data.target, values=scale.apply(logs)[:, None], scale=scale)
+
+    def back(models: CrossFitted) -> CrossFitted:
+        held_out = models.predict_held_out(data.inputs, sample.folds)
+
+        def wrapped(inner: Function, fold: int | None) -> Function:
+            top = float(logs[sample.trained(fold)].max()) + _HEADROOM
+            plain = Exponential(inner, scale.centre, scale.spread, top, 1.0, 0.0)
+            rows = ~np.isnan(held_out[:, 0]) & sample.trained(fold)
+            predicted = sample.weights[rows] @ plain.undo(held_out[rows, 0])
+            factor = sample.weights[rows] @ sizes[rows] / predicted if predicted else 1.0
+            return replace(plain, factor=float(factor), zero=zero - lift)
+
+        by_fold = tuple(wrapped(inner, fold) for fold, inner in enumerate(models.by_fold))
+        return CrossFitted(wrapped(models.full, None), by_fold)
+
+    return replace(data, target=target), back
+
+
+def standardised_within(
+    data: TrainingSet, rows: Mask, sample: Sample
+) -> tuple[TrainingSet, Callable[[Function], Function]]:
+    """Return some rows, scaled as if there were no others, and a way back for their models."""
+    inputs, weights, target = data.inputs[rows], sample.weights, data.target[rows]
+    mean = np.average(inputs[:, :-1], axis=0, weights=weights)
+    deviation = np.sqrt(np.average((inputs[:, :-1] - mean) ** 2, axis=0, weights=weights))
+    varies = np.ptp(inputs[:, :-1], axis=0) > 0
+    # An indicator's two values are 1 apart, and a number has variance 1, as the encoder makes them.
+    unit = np.where(data.numeric, deviation, np.ptp(inputs[:, :-1], axis=0))
+    gain = np.divide(1, unit, np.zeros_like(unit), where=varies & (unit > 0))
+    gain /= np.linalg.norm(gain * deviation) or 1.0
+    gain, shift = np.append(gain, 0), np.append(-mean * gain, CONSTANT_INPUT)
+    centre, spread = 0.0, 1.0
+    if target.scale is not None:
+        sizes = target.values - target.zero
+        scale = NumericScale.standard(sizes[:, 0], weights)
+        centre, spread = target.zero + scale.centre, scale.spread
+        target = replace(target, values=scale.apply(sizes), scale=scale)
+    within = replace(data, inputs=inputs * gain + shift, target=target, sample=sample)
+    return within, lambda inner: Rescaled(inner, gain, shift, centre, spread)
