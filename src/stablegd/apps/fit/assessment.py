@@ -25,8 +25,9 @@ from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs, boosti
 from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
-from stablegd.estimators.base import Fitted, as_progress, fitted_state
+from stablegd.estimators.base import as_progress, fitted_state
 from stablegd.estimators.encoder import Encoded
+from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.frames import as_target
 from stablegd.estimators.intervals import held_out_intervals
 from stablegd.estimators.model_file import Estimator, model_bytes

@@ -5,7 +5,7 @@ import pandas as pd
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.base import Fitted
+from stablegd.estimators.fitted import Fitted
 
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
 # Added for a class whose share is below the second number

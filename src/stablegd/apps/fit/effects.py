@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from stablegd.apps.fit.comparison import probabilities_of
 from stablegd.apps.fit.importance import input_numbers
 from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.base import Fitted
 from stablegd.estimators.encoder import NumberEncoder, TextEncoder
+from stablegd.estimators.fitted import Fitted
 from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
 
 _MOST_EFFECTS, _MOST_CATEGORIES, _ROWS = 6, 8, 60

@@ -234,10 +234,12 @@ def _what_was_trained(found: Measurements) -> str:
     if search.log_scale:
         sentences.append(f"Some members model {found.target_name} on the log scale.")
     limit = argument("max_steps")
-    if [member.name for member in members] != [search.best.name]:
-        parts = ", ".join(f"{member.weight:.0%} {member.name}" for member in members)
+    if not members:
+        sentences.insert(0, "No member of the blend earned any weight.")
+    elif len(search.members) > 1:
+        parts = ", ".join(f"{member.name} {member.weight:.0%}" for member in members)
         sentences.insert(0, f"The model is a blend, weighted by held-out error: {parts}.")
-        if found.still_falling and search.best.name in {member.name for member in members}:
+        if found.still_falling and any(m.name.startswith(search.best.name) for m in members):
             sentences.append(
                 f"The held-out error of its {search.best.name} network was still falling at the "
                 f"limit of {steps:,} steps, so more steps ({limit}) may help."

@@ -10,7 +10,7 @@ from scipy.cluster import hierarchy
 
 from stablegd.apps.scores import correlations
 from stablegd.base.arrays import Floats, Indices, chunks
-from stablegd.estimators.base import Fitted
+from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.predictor import Predictor
 from stablegd.estimators.target import Target
 

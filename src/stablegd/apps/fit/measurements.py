@@ -10,7 +10,8 @@ from stablegd.apps.fit.classes import class_shares, rarest_class
 from stablegd.apps.fit.effects import Effect
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import Notice
-from stablegd.estimators.base import Fitted, fitted_state
+from stablegd.estimators.base import fitted_state
+from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.model_file import Estimator
 from stablegd.estimators.target import Score
 from stablegd.tables.spelling import Mask
