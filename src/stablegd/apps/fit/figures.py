@@ -45,14 +45,15 @@ def predicted_against_given(given: Floats, predicted: Floats, suspects: Indices)
     """Each row's given value, and its error, against its held-out prediction, where it has one."""
     scored, charts = ~np.isnan(predicted), []
     both = np.r_[given[scored], predicted[scored]]
-    ends = [both.min(), both.max()]
+    ends = [predicted[scored].min(), predicted[scored].max()]
     with np.errstate(over="ignore"):
         errors = np.nan_to_num(given - predicted)
+    across = Axis.over("held-out prediction", predicted[scored])
     for title, values, up, guide in (
         ("Predicted against actual", given, Axis.over("given value", both), ends),
         ("Error by prediction", errors, Axis.over("given − predicted", [0, *errors]), [0, 0]),
     ):
-        chart = Chart(title, Axis.over("held-out prediction", both), up)
+        chart = Chart(title, across, up)
         chart.dots(predicted[scored], values[scored], "crowd", "a row (measured)")
         chart.dots(predicted[suspects], values[suspects], "marked small", "most suspect")
         chart.line(ends, guide, "guide", "no error")

@@ -231,13 +231,11 @@ def _what_was_trained(found: Measurements) -> str:
     members, sentences = [member for member in search.members if member.weight > 0], []
     if unscored := int((~scored_rows(fitted)).sum()):
         sentences.append(f"{unscored:,} row(s) were never held out, and so have no score.")
-    if search.log_scale:
-        sentences.append(f"Some members model {found.target_name} on the log scale.")
     limit = argument("max_steps")
     if not members:
         sentences.insert(0, "No member of the blend earned any weight.")
     elif len(search.members) > 1:
-        parts = ", ".join(f"{member.name} {member.weight:.0%}" for member in members)
+        parts = "; ".join(f"{member.weight:.0%} {member.name}" for member in members)
         sentences.insert(0, f"The model is a blend, weighted by held-out error: {parts}.")
         if found.still_falling and any(m.name.startswith(search.best.name) for m in members):
             sentences.append(

@@ -17,6 +17,8 @@ from stablegd.estimators.target import Target
 STRONG_CORRELATION = 0.8
 # Work is counted in neurons evaluated, not in seconds, so that results are reproducible.
 _BUDGET = 100_000_000
+# A small table is quick to fit, so its shuffles get less.
+_LEAST_FOR_A_COLUMN, _FOR_A_PAIR_OF_ROWS = 1_000_000, 6
 _COST_OF_A_CALL = 3000
 _MOST_REPEATS, _FEWEST_REPEATS = 10, 3
 _FEWEST_ROWS = 50
@@ -141,7 +143,7 @@ def shuffle_columns(
 
 def _plan(rows: int, columns: int, cost: int, folds: int) -> tuple[int, int]:
     """Return how many rows to score, and how many times to shuffle."""
-    allowed = _BUDGET // columns
+    allowed = min(_BUDGET // columns, max(_LEAST_FOR_A_COLUMN, _FOR_A_PAIR_OF_ROWS * rows**2))
     calls = _COST_OF_A_CALL * folds / rows
     repeats = int(np.clip((allowed / rows - calls) // cost, _FEWEST_REPEATS, _MOST_REPEATS))
     return min(rows, max(_FEWEST_ROWS, int(allowed / (repeats * cost + calls)))), repeats
