@@ -259,6 +259,7 @@ def _require_training_data(fitted: Fitted, inputs: Floats, given: Any) -> None:
         same = np.array_equal(given, np.asarray(target.classes)[target.class_numbers])
     if not same:
         raise InputError(f"y is not the target that the estimator learnt from. {remedy}")
-    outputs = fitted.predictor.predict_held_out(inputs, sample.fold_of_row)
+    with single_threaded_blas():
+        outputs = fitted.predictor.predict_held_out(inputs, sample.fold_of_row)
     if not np.allclose(outputs, fitted.outputs[distinct], equal_nan=True):
         raise InputError(f"X is not the table that the estimator learnt from. {remedy}")

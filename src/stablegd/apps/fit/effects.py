@@ -14,7 +14,7 @@ from stablegd.estimators.encoder import NumberEncoder, TextEncoder
 from stablegd.estimators.fitted import Fitted
 from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
 
-_MOST_EFFECTS, _MOST_CATEGORIES, _ROWS = 6, 8, 60
+_MOST_EFFECTS, _MOST_CATEGORIES, _ROWS = 6, 8, 50
 _QUANTILES = np.linspace(0.02, 0.98, 13)
 # A main column has at least this share of the largest rise.
 _MAIN = 0.02
@@ -55,7 +55,7 @@ def main_effects(
 ) -> list[Effect]:
     """Return the effects of the first few sets in `joint`, from the encoded and given rows."""
     generator, places = np.random.default_rng(fitted.seed), input_numbers(fitted)
-    rows, effects = inputs[_typical_rows(fitted)], []
+    rows, effects = _typical_rows(fitted), []
     for columns in main_sets(joint)[:_MOST_EFFECTS]:
         coder = fitted.encoder.columns[columns[0]]
         kind, cells = coder.kind, _cells(frame[columns[0]], coder)
@@ -63,13 +63,11 @@ def main_effects(
         if len(values) < 2:
             continue
         block = np.concatenate([places[name] for name in columns])
-        moved = np.tile(rows, (len(values), 1))
-        moved[:, block] = inputs[np.ix_(donors.ravel(), block)]
-        outputs, label = fitted.predictor.predict(moved), None
+        outputs, label = _held_out_swapped(fitted, inputs, rows, donors, block), None
         if fitted.target.classes is None:
-            curve = fitted.target.in_units(outputs.reshape(donors.shape).mean(axis=1))
+            curve = fitted.target.in_units(outputs[..., 0].mean(axis=1))
         else:
-            curves = probabilities_of(outputs).reshape(*donors.shape, -1).mean(axis=1)
+            curves = np.array([probabilities_of(one).mean(axis=0) for one in outputs])
             shown = rare if curves.shape[1] == 2 else np.ptp(curves, axis=0).argmax()
             curve, label = curves[:, shown], str(fitted.target.classes[shown])
         order = np.argsort(-curve, kind="stable") if kind == "text" else np.arange(len(curve))
@@ -82,6 +80,22 @@ def main_sets(joint: pd.DataFrame) -> list[list[str]]:
     joint = joint[~joint["screened_out"]]
     least = np.maximum(joint["deviation"], _MAIN * joint["rise"].abs().max())
     return list(joint["columns"][joint["rise"] > least])
+
+
+def _held_out_swapped(
+    fitted: Fitted, inputs: Floats, rows: Indices, donors: Indices, block: Indices
+) -> Floats:
+    """Predict rows (r,) with a block from donors (s, r), by the models that never saw the rows.
+
+    A model that has learnt a row by heart would hardly react to one changed column.
+    """
+    folds = fitted.sample.fold_of_row[rows]
+    outputs = np.empty((*donors.shape, fitted.outputs.shape[1]))
+    for fold in np.unique(folds):
+        own = folds == fold
+        swaps = fitted.predictor.predict_swapped(inputs, fold, rows[own], donors[:, own], [block])
+        outputs[:, own] = next(swaps)
+    return outputs
 
 
 def _cells(column: pd.Series, coder: NumberEncoder | TextEncoder) -> NDArray[Any]:

@@ -15,6 +15,8 @@ from stablegd.estimators.predictor import SearchResult
 
 # On a linear axis, a risk that falls by more than this factor would lie along the bottom.
 _LOGARITHMIC_FALL = 20
+# A probability that moves by less than this should look flat.
+_LEAST_RANGE = 0.02
 _LONGEST_CELL = 24
 
 
@@ -81,7 +83,10 @@ def effect_curve(effect: Effect, response: str) -> Chart:
         marks = [low + share * (high - low) for share in (0.1, 0.9)]
         length = 10 if high - low > 3 * 86_400 else 16
         across = Axis(name, across.low, across.high, [(t, date_text(t)[:length]) for t in marks])
-    up = Axis.over(response, effect.predictions, percent=effect.label is not None)
+    up = Axis.over(response, effect.predictions)
+    if effect.label is not None:
+        low = min(*effect.predictions, 1 - _LEAST_RANGE)
+        up = Axis.over(response, [low, low + _LEAST_RANGE, *effect.predictions], percent=True)
     chart = Chart(name, across, up)
     chart.line(values, effect.predictions, "")
     chart.dots(values, effect.predictions, "small")

@@ -54,7 +54,8 @@ def _rows_csv(assessment: Measurements) -> str:
 def _page(assessment: Measurements, summary: dict[str, Any]) -> str:
     (places, ids), table = row_names(assessment), assessment.table
     # The first column of each set, so that one set does not fill the table
-    sets = assessment.joint_importance["columns"]
+    joint = assessment.joint_importance
+    sets = joint["columns"][~joint["screened_out"]]
     shown = sorted((rank, place, n) for place, s in enumerate(sets) for rank, n in enumerate(s))
     values = {
         "assessment": assessment,

@@ -42,7 +42,9 @@ class Axis:
         slack = _MARGIN * least * _MOST_TICKS / step
         counts = range(math.ceil(low / step - slack), math.floor(high / step + slack) + 1)
         ticks = [tick for count in counts if math.isfinite(tick := count * step)]
-        texts = [f"{100 * t:.4g}%" if percent else _tick_text(t, step) for t in ticks]
+        texts = [
+            _tick_text(100 * t, 100 * step) + "%" if percent else _tick_text(t, step) for t in ticks
+        ]
         return cls(label, low, high, list(zip(ticks, texts, strict=True)))
 
     def place(self, values: ArrayLike) -> Floats:
