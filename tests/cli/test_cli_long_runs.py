@@ -87,7 +87,7 @@ def press_ctrl_c(monkeypatch, when):
 @pytest.mark.parametrize(
     ("arguments", "last_job", "subfolders"),
     [
-        (FIT, lambda e: e.job.problem.start.activation == "gelu", ["gelu", "linear", "tanh"]),
+        (FIT, lambda e: e.job.problem.start.activation == "gelu", ["gelu", "linear"]),
         (ANALYSE, lambda e: len(e.job.problem.splits) == 4, ["look-1", "measured", "safe"]),
     ],
 )

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 Update = Callable[[str, int, int | None], None]
-# Labels are padded, so that the bar stays in its place.
-_LABEL_WIDTH = 28
+# Labels are padded or cut, so that the bar stays in its place.
+_LABEL_WIDTH = 30
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -70,7 +70,8 @@ def one_bar() -> Iterator[Callable[[float, float], Update]]:
                 start, end = getattr(stage, "start", 0.0), getattr(stage, "end", 1.0)
                 share = start + (end - start) * (min(1, done / total) if total else 0)
                 reached = max(bar.tasks[0].completed, first + (last - first) * share)
-                bar.update(task, description=f"{stage:<{_LABEL_WIDTH}}", completed=reached)
+                label = stage if len(stage) <= _LABEL_WIDTH else stage[: _LABEL_WIDTH - 3] + "..."
+                bar.update(task, description=label.ljust(_LABEL_WIDTH), completed=reached)
 
             return update
 
