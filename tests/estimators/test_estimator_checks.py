@@ -16,7 +16,11 @@ SMALL = {
     "neighbours": 3,
     "n_jobs": 1,
 }
-ESTIMATORS = [sg.StableRegressor(**SMALL), sg.StableClassifier(**SMALL)]
+ESTIMATORS = [
+    kind(**SMALL | {"activation": activation})
+    for kind in (sg.StableRegressor, sg.StableClassifier)
+    for activation in ("tanh", "auto")
+]
 
 # The checks' tables are tiny, so the estimators have much to say about them.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -16,7 +16,7 @@ from small_fits import blobs, classifier, curve, mixed, regressor
 
 from stablegd import ExtrapolationWarning, InputError
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*rests on only")
 
 
 def test_the_regressor_learns_from_text_dates_and_missing_cells():
@@ -105,12 +105,12 @@ def test_a_class_without_weight_is_removed():
 def test_few_groups_are_left_out_one_at_a_time(neighbours):
     X, y = curve(30)
     groups = np.array(list("abcde")).repeat(6)
-    X[0], y[0] = X[-1], y[-1]  # which ties a to e
-    model = regressor(neighbours=neighbours).fit(X, y, groups=groups)
+    X[0], y[0] = X[-1], y[-1]  # which does not tie a to e
+    with pytest.warns(UserWarning, match="rests on only 5 group"):
+        model = regressor(neighbours=neighbours).fit(X, y, groups=groups)
     folds = model._fitted.sample.fold_of_row.reshape(5, 6)
     assert (folds == folds[:, :1]).all()
-    assert folds[0, 0] == folds[4, 0]
-    assert len(np.unique(folds)) == model._fitted.predictor.n_folds == 4
+    assert len(np.unique(folds)) == model._fitted.predictor.n_folds == 5
 
 
 def test_held_out_outputs_take_the_rows_as_given():
@@ -129,6 +129,7 @@ def test_a_corrupted_target_is_the_most_suspect():
     y[17] += 3
     model = regressor().fit(X, y)
     sizes = np.abs(model.held_out_predictions_ - y)
+    sizes /= model._fitted.spreads[model._fitted.sample.distinct_of_row]
     assert_allclose(model.suspicion_, sizes / (1.4826 * np.median(sizes)), rtol=1e-5)
     assert model.suspicion_.argmax() == 17
 
@@ -206,13 +207,16 @@ def test_a_fit_reports_its_progress_and_resumes_from_its_checkpoints(tmp_path):
 
     def stop_at_the_last_stage(stage, done, total):
         calls.append((stage, done, total))
-        if "linear" in stage:
+        if "gelu" in stage:
             raise TimeoutError
 
     model = regressor(activation="auto", max_steps=20)
     with pytest.raises(TimeoutError):
         model.fit(X, y, progress=stop_at_the_last_stage, checkpoint_folder=str(tmp_path))
-    assert {("Training (tanh)", 20, 20), ("Training (gelu)", 20, 20)} <= set(calls)
+    assert {("Training (kernel on ramps)", 6, 6), ("Training (linear)", 20, 20)} <= set(calls)
+    shares = [share for stage, *_ in calls for share in (stage.start, stage.end)]
+    assert (shares[0], shares[-1]) == (0, 1)
+    assert shares[::2] == sorted(shares[::2])
     resumed = model.fit(X, y, checkpoint_folder=tmp_path).predict(X)
     assert_array_equal(resumed, model.fit(X, y).predict(X))
     with pytest.raises(InputError, match="checkpoint"):

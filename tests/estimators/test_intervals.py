@@ -4,33 +4,43 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from small_fits import Lines, curve, regressor
+from small_fits import Lines, blobs, classifier, curve, regressor
 
 from stablegd import InputError
-from stablegd.estimators.intervals import as_level, cv_plus
+from stablegd.estimators.intervals import as_level, conformal_quantile, cv_plus
 
 
-def proposals(model, y, X_new):
-    """Each training row's f(x) ± |residual| under its fold's network, (2, rows, new rows)."""
-    fitted = model._fitted
-    inputs, scale = model.encode(X_new).inputs, fitted.target.scale
-    outputs = [fitted.predictor.by_fold[fold].predict(inputs) for fold in fitted.sample.fold_of_row]
-    centres = scale.centre + scale.spread * np.array(outputs)
-    sizes = np.abs(model.held_out_predictions_ - y)[:, None]
-    return np.sort([centres - sizes, centres + sizes], axis=1)
+def margins(model, y, X_new):
+    """Each training row's |residual|, scaled from its own spread to each new row's, sorted."""
+    fitted, inputs = model._fitted, model.encode(X_new).inputs
+    inputs[:, -1] = fitted.predictor.predict(inputs)[:, 0]
+    own = fitted.spreads[fitted.sample.distinct_of_row]
+    scores = np.sort(np.abs(model.held_out_predictions_ - y) / own)
+    return np.outer(scores, np.exp(fitted.spread.predict(inputs)))
+
+
+def around(centres, margin):
+    return np.column_stack([centres - margin, centres + margin])
 
 
 @pytest.mark.parametrize("neighbours", [4, "loo"])
 @pytest.mark.parametrize("n", [19, 24, 29])
-def test_the_ends_are_the_papers_order_statistics(n, neighbours):
+def test_the_margin_is_the_conformal_order_statistic(n, neighbours):
     X, y = curve(n)
     model, X_new = regressor(neighbours=neighbours).fit(X, y), curve(7, seed=1)[0]
-    lower, upper = proposals(model, y, X_new)
     for percent in (56, 70, 80, 90, 95):
-        low_rank = (100 - percent) * (n + 1) // 100
-        high_rank = -(-percent * (n + 1) // 100)
-        expected = np.column_stack([lower[low_rank - 1], upper[high_rank - 1]])
+        margin = margins(model, y, X_new)[-(-percent * (n + 1) // 100) - 1]
+        expected = around(model.predict(X_new), margin)
         assert_allclose(model.predict_interval(X_new, percent / 100), expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_weighted_quantile_is_that_of_the_repeated_scores(seed):
+    rng = np.random.default_rng(seed)
+    scores, weights = rng.random(20), rng.integers(1, 6, 20)
+    rank = -(-8 * 21 * weights.sum() // (10 * 20))
+    found = conformal_quantile(scores, 1.0 * weights, Fraction(4, 5))
+    assert found == np.sort(scores.repeat(weights))[rank - 1]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -54,8 +64,7 @@ def test_ninety_per_cent_is_infinite_from_eight_rows_and_finite_from_nine(weight
         ends = regressor().fit(X[:8], y[:8], [weight] * 8).predict_interval(X[:8], confidence=0.9)
     assert ends.tolist() == [[-np.inf, np.inf]] * 8
     model = regressor().fit(X, y, [weight] * 9)
-    lower, upper = proposals(model, y, X)
-    assert_allclose(model.predict_interval(X, 0.9), np.column_stack([lower[0], upper[-1]]))
+    assert_allclose(model.predict_interval(X), around(model.predict(X), margins(model, y, X)[-1]))
 
 
 def test_levels_are_read_as_the_fraction_meant():
@@ -73,6 +82,47 @@ def test_intervals_cover_new_rows_at_about_their_level():
         ends = regressor().fit(*curve(150, seed, noise=0.3)).predict_interval(X_new)
         covered.append((ends[:, 0] <= y_new) & (y_new <= ends[:, 1]))
     assert 0.87 < np.mean(covered) < 0.95
+
+
+def uneven(n, seed):
+    """The noise follows the last column, and the mean the others."""
+    X, y = curve(n, seed, noise=0)
+    noise = 0.2 * np.exp(1.5 * X[:, 2])
+    return X, y + noise * np.random.default_rng(seed + 50).normal(size=n), noise
+
+
+def test_the_width_follows_the_noise_and_so_does_suspicion():
+    (X, y, noise), (X_new, y_new, noise_new) = uneven(700, 0), uneven(4000, 1)
+    quietest = noise.argmin()
+    y[quietest] += 1
+    model = regressor(max_steps=300).fit(X, y)
+    lower, upper = model.predict_interval(X_new).T
+    covered = ((lower <= y_new) & (y_new <= upper))[np.argsort(noise_new)].reshape(5, -1)
+    assert 0.87 < covered.mean() < 0.95
+    assert covered.mean(axis=1).min() > 0.8
+    assert model.suspicion_.argmax() == quietest
+    assert np.abs(model.held_out_predictions_ - y).argmax() != quietest
+
+
+def test_a_positive_skewed_target_is_modelled_on_the_log_scale_and_stays_positive():
+    (X, y), (X_new, y_new) = curve(400, noise=0.1), curve(2000, 1, noise=0.1)
+    model = regressor(activation="auto").fit(X, np.exp(2 * y))
+    assert model._fitted.predictor.search.log_scale
+    lower, upper = model.predict_interval(X_new).T
+    assert min(lower.min(), model.predict(X_new).min()) >= 0
+    assert 0.85 < np.mean((lower <= np.exp(2 * y_new)) & (np.exp(2 * y_new) <= upper)) < 0.96
+    assert regressor().fit(X, np.exp(2 * y)).predict_interval(X_new, 0.99).min() == 0
+
+
+def test_sets_hold_the_labels_that_are_likelier_than_the_conformal_order_statistic():
+    (X, y), (X_new, y_new) = blobs(199, 8), blobs(3000, 8, seed=1)
+    model = classifier().fit(X, y)
+    given = np.sort(model.held_out_probabilities_[np.arange(199), y])
+    sets = model.predict_set(X_new, 0.9)
+    assert (sets == (model.predict_proba(X_new) >= given[19])).all()
+    assert 0.85 < sets[np.arange(3000), y_new].mean() < 0.95
+    with pytest.warns(UserWarning, match="hold every class.* at least 999"):
+        assert model.predict_set(X_new, 0.999).all()
 
 
 def test_many_new_rows_never_need_a_training_by_test_matrix():

@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.model_selection import TimeSeriesSplit
 from small_fits import blobs, classifier, curve, mixed, regressor
 
 from stablegd import InputError, load_model, save_model
-from stablegd.estimators import model_file
+from stablegd.base import archive
 from stablegd.estimators.model_file import model_bytes, read_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -66,6 +67,17 @@ def document(**changes):
     return change
 
 
+def edit(*keys, to):
+    def change(members):
+        part = whole = json.loads(members["model.json"])
+        for key in keys[:-1]:
+            part = part[key]
+        part[keys[-1]] = to
+        members["model.json"] = json.dumps(whole)
+
+    return change
+
+
 def array(name, edit):
     def change(members):
         np.save(buffer := io.BytesIO(), edit(np.load(io.BytesIO(members[name]))))
@@ -105,6 +117,35 @@ def test_a_loaded_classifier_equals_the_saved_one_and_keeps_its_labels_types(lab
     assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
 
 
+@pytest.fixture(scope="module")
+def blend():
+    """Every kind of model is in this one."""
+    frame, y = mixed(90)
+    return regressor(activation="auto", neighbours=TimeSeriesSplit(2)).fit(frame, np.exp(y))
+
+
+def test_a_loaded_blend_equals_the_saved_one_and_can_be_fitted_again(blend, path):
+    save_model(blend, path)
+    loaded, (frame, y) = load_model(path), mixed(90)
+    assert_same(loaded._fitted, blend._fitted)
+    assert model_bytes(loaded) == path.read_bytes()
+    assert_array_equal(loaded.fit(frame, np.exp(y)).predict(frame), blend.predict(frame))
+
+
+def test_only_the_blend_holds_training_inputs(model, blend):
+    for fitted, n, held in [(model, 60, False), (blend, 90, True)]:
+        with zipfile.ZipFile(io.BytesIO(model_bytes(fitted))) as members:
+            stored = members.read("float64.npy")
+        assert (fitted.encode(mixed(n)[0]).inputs[5].tobytes() in stored) == held
+        assert fitted._fitted.predictor.holds_inputs == held
+
+
+def test_a_tree_cannot_read_outside_the_inputs(blend, path):
+    rewrite(blend, path, array("int32.npy", lambda a: a + 1000))
+    with pytest.raises(InputError, match="damaged: a tree does not fit"):
+        load_model(path)
+
+
 def test_a_random_state_object_is_saved_as_the_seed_that_it_gave(path):
     X, y = curve()
     model = regressor(random_state=np.random.RandomState(0), width=np.int64(8)).fit(X, y)
@@ -114,8 +155,8 @@ def test_a_random_state_object_is_saved_as_the_seed_that_it_gave(path):
 
 def test_the_notes_of_the_fit_command_have_the_keys_of_format_1():
     def notes(file):
-        with zipfile.ZipFile(file) as archive:
-            return json.loads(archive.read("model.json"))["notes"]
+        with zipfile.ZipFile(file) as members:
+            return json.loads(members.read("model.json"))["notes"]
 
     pinned = FIXTURES / "format-1-fit-command.stablegd"
     assert all(notes(pinned)["precedent"].values()), "a lost field must not pass as its default"
@@ -201,7 +242,7 @@ def shorten(members):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (document(format_version=2, fit=None), "newer stablegd.* version 2.* Upgrade"),
+        (document(format_version=3, fit=None), "newer stablegd.* version 3.* Upgrade"),
         (document(format_version="one"), "damaged: its format version is 'one'"),
         (document(format="other"), "not a stablegd model file"),
         (document(fit={}), "damaged: 'encoder' is missing"),
@@ -211,7 +252,13 @@ def shorten(members):
         (array("folds.npy", lambda a: a + 1), "damaged: folds.npy does not fit"),
         (array("targets.npy", lambda a: a[1:]), "damaged: targets.npy does not fit"),
         (array("outputs.npy", lambda a: a * np.nan), "damaged: outputs.npy does not fit"),
-        (array("model_hidden.npy", lambda a: a[..., 1:]), "damaged: a network's shape"),
+        (array("float64.npy", lambda a: a[:100]), "damaged: cannot reshape"),
+        (array("spreads.npy", lambda a: 0 * a), "damaged: spreads.npy does not fit"),
+        (edit("fit", "target_scale", "spread", to=0), "damaged: a scale does not fit"),
+        (edit("fit", "encoder", "codes", "size", "kind", to="x"), "damaged: a column's kind"),
+        (edit("fit", "model", "kind", to="os.system"), "damaged: 'os.system' is missing"),
+        (edit("parameters", to=[]), "damaged"),
+        (edit("notes", to=3), "damaged"),
     ],
 )
 def test_a_newer_or_inconsistent_file_is_refused(model, path, change, message):
@@ -222,7 +269,7 @@ def test_a_newer_or_inconsistent_file_is_refused(model, path, change, message):
 
 def test_the_limit_on_members_holds_for_reading_and_writing(model, path, monkeypatch):
     save_model(model, path)
-    monkeypatch.setattr(model_file, "MAX_ARRAY_BYTES", 1000)
+    monkeypatch.setattr(archive, "MAX_ARRAY_BYTES", 1000)
     with pytest.raises(InputError, match="larger than the limit of 1,000 bytes"):
         load_model(path)
     with pytest.raises(InputError, match="too large to save"):
@@ -230,12 +277,17 @@ def test_the_limit_on_members_holds_for_reading_and_writing(model, path, monkeyp
 
 
 @pytest.mark.filterwarnings("ignore:.*unseen in training")
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["regressor", "classifier"])
-def test_files_of_format_1_still_open_and_predict_the_same(name):
+def test_stored_files_still_open_and_predict_the_same(name, version, saved_again, path):
     """These files stand for those that users hold. Never regenerate them."""
-    expected = json.loads((FIXTURES / "format-1.json").read_text(encoding="utf-8"))
+    expected = json.loads((FIXTURES / f"format-{version}.json").read_text(encoding="utf-8"))
     frame = pd.DataFrame(expected["rows"]).astype({"day": "datetime64[s]"})
-    model = load_model(FIXTURES / f"format-1-{name}.stablegd")
+    model = load_model(FIXTURES / f"format-{version}-{name}.stablegd")
+    if saved_again:
+        save_model(model, path)
+        model = load_model(path)
     for member, values in expected[name].items():
         found = getattr(model, member)
         found = np.asarray(found(frame) if callable(found) else found)

@@ -127,16 +127,17 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         encoder.notices.extend(_copies_across_splits(inputs, target, sample))
         _warn([*encoder.notices, *self._sample_warnings(sample, target)])
         folder = None if checkpoint_folder is None else Path(checkpoint_folder)
-        used, spread, spreads = sample.used, None, np.ones(len(inputs))
+        used = sample.used
         data = TrainingSet(inputs[used], *encoder.sources, target[used], sample.subset(used))
         nested = needs_nesting(data, neighbours)
         with single_threaded_blas():
             predictor = fit_predictor(data, settings, nested, progress, folder)
             outputs = predictor.predict_held_out(inputs, sample.folds)
-        if target.classes is None:
-            spread, spreads = fit_spread(
-                inputs, target, outputs, sample, settings.seed, settings.n_jobs
-            )
+        spread, spreads = (
+            fit_spread(inputs, target, outputs, sample, settings.seed, settings.n_jobs)
+            if target.classes is None
+            else (None, np.ones(len(inputs)))
+        )
         self._adopt(
             Fitted(
                 encoder, sample, target, predictor, outputs, settings.seed, spread, spreads, nested
@@ -153,7 +154,8 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             f"Only {distinct:,} of the {rows:,} rows are distinct. Copies are held out together, "
             "so the held-out error is that of rows never seen, and training may stop too early."
         )
-        found: list[Notice] = [] if rows < _MANY_COPIES * distinct else [DataWarning(text)]
+        copies = not sample.grouped and rows >= _MANY_COPIES * distinct
+        found: list[Notice] = [DataWarning(text)] if copies else []
         if sample.grouped and (count := sample.n_units) < FEW_GROUPS:
             text = (
                 f"The held-out error rests on only {count} group(s), so it is uncertain, and so is "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from scipy import optimize
@@ -95,7 +96,7 @@ def blend(
         if kept.any() and (weights[~kept] > 0).any():
             weights[kept], offset = fit_weights(outputs[kept], data, rows)
         weights[~kept] = 0
-        chosen = (members[number] for number in np.flatnonzero(kept))
+        chosen = compress(members, kept)
         functions = tuple(m.full if fold is None else m.by_fold[fold] for m in chosen)
         return Blend(functions, weights[kept], offset, floor), weights
 

@@ -88,9 +88,8 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         level, inputs = as_level(confidence), self._encoded(X).inputs
         fitted, rows = self._fitted, self._fitted.sample.scored
         warn_if_too_few(fitted, level, "The sets hold every class")
-        given = _surprise(fitted.outputs[rows])[
-            np.arange(rows.sum()), fitted.target[rows].class_numbers
-        ]
+        labels = fitted.target[rows].class_numbers
+        given = _surprise(fitted.outputs[rows])[np.arange(len(labels)), labels]
         most = conformal_quantile(given, fitted.sample.weights[rows], level)
         return np.asarray(_surprise(fitted.predictor.predict(inputs)) <= most)
 

@@ -266,7 +266,7 @@ class Encoder:
 
     @property
     def sources(self) -> tuple[Indices, Mask]:
-        """For each input but the constant, its column's number, and whether it is a scaled number."""
+        """For each input but the constant, its column's place, and whether it is a number."""
         coders = list(self.columns.values())
         columns = np.repeat(np.arange(len(coders)), [coder.width for coder in coders])
         scaled = np.array([getattr(coder, "scale", None) is not None for coder in coders])

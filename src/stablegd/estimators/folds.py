@@ -163,7 +163,7 @@ class Sample:
         distinct = distinct_row_ids(inputs, target.values)
         if given is not None:
             labels = _by_contents(given, distinct, weighted)
-            distinct = distinct_row_ids(distinct[:, None], 1.0 * labels[:, None])
+            distinct = distinct_row_ids(1.0 * distinct[:, None], 1.0 * labels[:, None])
         elif _repeat_by_chance(inputs[weighted], distinct[weighted]):
             labels = distinct = np.arange(n)
         else:

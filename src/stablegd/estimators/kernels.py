@@ -45,7 +45,7 @@ class KernelRidge(Function):
     @property
     def cost(self) -> int:
         p = len(self.kernel.relevance)
-        return len(self.centres) * (1 + p // 100) + p + self.pool.shape[1]
+        return len(self.centres) * (1 + p // 100) + p + len(self.features.mean)
 
     def predict(self, inputs: Floats) -> Floats:
         centres = self.features(self.pool[self.centres])
@@ -65,7 +65,7 @@ class KernelMember:
 
 
 MEMBERS = (
-    KernelMember("kernel on ramps", features.with_ramps, Search(60, 2.5, tails=0.4)),
+    KernelMember("kernel on ramps", features.with_ramps, Search(70, 2.5, tails=0.4)),
     KernelMember("kernel on principal components", features.principal, Search(30, 1.0, 4.0)),
     KernelMember("smooth kernel", features.plain, Search(25, 1.5, 10.0)),
 )

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, choose
-from stablegd.base.errors import DuplicateRowsWarning
+from stablegd.base.errors import DuplicateRowsWarning, StepSizeWarning
 from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.folds import TrainingSet
 from stablegd.estimators.predictor import (
@@ -30,8 +30,8 @@ from stablegd.training.run import Run
 from stablegd.training.train import train
 
 _PATIENCE = 200
-# In a blend, a network has this many steps to show that it may be of use.
-_TRIAL_STEPS = 300
+# In a blend, a network must show at each of these steps that it may yet be of use.
+_REVIEWS = (100, 300, 800)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,14 +128,21 @@ def train_network(
             basis = np.linalg.qr(inputs.T)[0]
             untouched = hidden - hidden @ basis @ basis.T
             inputs, hidden, name = inputs @ basis, hidden @ basis, f"{name}-span"
-    trial = to_beat is not None and settings.max_steps > _TRIAL_STEPS
+    # A narrow network costs too little to be worth stopping.
+    reviews = () if to_beat is None or candidate.width else _REVIEWS
+    first, *later = [*(step for step in reviews if step < settings.max_steps), settings.max_steps]
+
+    def folder(steps: int) -> Path | None:
+        subfolder = name if steps == settings.max_steps else f"{name}-{steps}"
+        return checkpoint_folder and checkpoint_folder / subfolder
 
     def report(done: int, total: int) -> None:
         progress(stage, done, settings.max_steps)
 
     with warnings.catch_warnings():
-        # The estimator warns of copies itself, once.
+        # The estimator warns of copies itself, and a step that went too far is never the one kept.
         warnings.simplefilter("ignore", DuplicateRowsWarning)
+        warnings.simplefilter("ignore", StepSizeWarning)
         run = train(
             TwoLayerNet(
                 hidden, start.output * candidate.output_size, candidate.activation, trained="both"
@@ -144,7 +151,7 @@ def train_network(
             targets,
             data.target.loss,
             "auto",
-            _TRIAL_STEPS if trial else settings.max_steps,
+            first,
             data.sample.neighbours,
             momentum="auto",
             weight_decay=decay,
@@ -155,14 +162,14 @@ def train_network(
             dtype="float32",
             n_jobs=settings.n_jobs,
             progress=report,
-            checkpoint_folder=checkpoint_folder and checkpoint_folder / (name + "-trial" * trial),
+            checkpoint_folder=folder(first),
         )
-    # A narrow network costs too little to be worth stopping.
-    if trial and run.stop_reason == "completed" and (candidate.width or _may_reach(run, to_beat)):
-        folder = checkpoint_folder and checkpoint_folder / name
-        run = run.resume(
-            settings.max_steps, n_jobs=settings.n_jobs, progress=report, checkpoint_folder=folder
-        )
+        for steps in later:
+            if run.stop_reason != "completed" or not _may_reach(run, to_beat):
+                break
+            run = run.resume(
+                steps, n_jobs=settings.n_jobs, progress=report, checkpoint_folder=folder(steps)
+            )
     assert run.best_model is not None
     assert run.best_neighbours is not None
     assert run.held_out_risk is not None
@@ -185,7 +192,7 @@ def _may_reach(run: Run[TwoLayerNet], to_beat: float | None) -> bool:
     """Say whether two more doublings of the steps would do, if each gained as much as the last."""
     assert run.held_out_risk is not None
     half, now = run.held_out_risk[: run.steps // 2].min(), run.held_out_risk.min()
-    return to_beat is None or bool(now**3 < 1.1 * to_beat * half**2)
+    return to_beat is None or bool(now < half and now**3 < 1.1 * to_beat * half**2)
 
 
 def candidates(settings: Hyperparameters, target: Target) -> list[Candidate]:

@@ -17,7 +17,7 @@ from stablegd.estimators.features import Families
 # Under the root of a distance. The kernel stays positive definite, and rounding cannot undo that.
 _SOFTENING = 1e-8
 _LEAST_NOISE = 1e-7
-_BATCH_ROWS = 160
+_BATCH_ROWS = 128
 # Nearby rows are sought among this many, so that a step's cost does not grow with the table.
 _POOL_ROWS = 3000
 _LEARNING_RATE = 0.2
@@ -49,9 +49,11 @@ class Kernel:
         return self.from_distances(a, b, r, np.exp(-r))
 
     def distances(self, a: Floats, b: Floats) -> Floats:
-        squares = (a * (-2 * self.relevance)) @ b.T
-        squares += ((a * a) @ self.relevance + _SOFTENING)[:, None]
-        squares += (b * b) @ self.relevance
+        a, b = _scaled(a, b, self.relevance)
+        squares = a @ b.T
+        squares *= -2
+        squares += (np.einsum("ij,ij->i", a, a) + _SOFTENING)[:, None]
+        squares += np.einsum("ij,ij->i", b, b)
         return np.asarray(np.sqrt(np.abs(squares, squares), squares))
 
     def from_distances(self, a: Floats, b: Floats, r: Floats, decay: Floats) -> Floats:
@@ -61,7 +63,8 @@ class Kernel:
         matrix *= r
         matrix += 1
         matrix *= decay
-        matrix += (a * self.slopes) @ b.T
+        a, b = _scaled(a, b, self.slopes)
+        matrix += a @ b.T
         matrix += 1
         return np.asarray(matrix)
 
@@ -111,7 +114,7 @@ class Likelihood:
     def gradient(self, theta: Floats, x: Floats, y: Floats, weights: Floats) -> Floats:
         """Return ∇θ of (n/2)·ln tr(yᵀK⁻¹y) + ½·ln det K, where K = k(x, x) + diag(noise/weights).
 
-        That is the negative log-likelihood of each of y's columns (n, k), at the best overall scale.
+        That is the negative log-likelihood per column of y (n, k), at the best overall scale.
         Its change is Σ W∘dK, for W = ½·(K⁻¹ − n·ααᵀ/tr(yᵀα)) and α = K⁻¹y.
         """
         kernel, noise = self.kernel(theta)
@@ -160,14 +163,17 @@ def learn_kernel(
     precision[: len(_SHARED)] = _SHARED
     rates = _LEARNING_RATE * np.repeat([1.5, 1, 1, 1, 1], likelihood.sizes)
     theta, mean, square = np.zeros((3, len(precision)))
-    n, batch = len(x), min(len(x), _BATCH_ROWS)
+    n, batch, squares = len(x), min(len(x), _BATCH_ROWS), x * x
     # Neither batches nor outputs are independent, so the evidence grows only as their root.
     evidence = np.sqrt(n / batch * y.shape[1])
     for step in range(1, search.steps + 1):
         rows = generator.choice(n, min(n, _POOL_ROWS), replace=False)
         # Random batches show the broad shape, and nearby rows the fine one and the noise.
         if step > search.steps / 4 and step % 3 and batch < n:
-            gaps = (x[rows] - x[rows[0]]) ** 2 @ likelihood.kernel(theta)[0].relevance
+            s, centre = likelihood.kernel(theta)[0].relevance, x[rows[0]]
+            pool = slice(None) if n <= _POOL_ROWS else rows
+            gaps = squares[pool] @ s - 2 * (x[pool] @ (s * centre)) + centre**2 @ s
+            rows = np.arange(n)[pool]
             rows = rows[np.argsort(gaps * generator.lognormal(0, 0.5, len(rows)))]
         rows = rows[:batch]
         gradient = evidence * likelihood.gradient(theta, x[rows], y[rows], weights[rows])
@@ -176,6 +182,13 @@ def learn_kernel(
         direction = mean / (1 - 0.8**step) / (np.sqrt(square / (1 - 0.95**step)) + 0.1)
         theta = theta - rates * min(1, 2.5 * (1 - (step - 1) / search.steps)) * direction
     return likelihood.kernel(theta)
+
+
+def _scaled(a: Floats, b: Floats, squares: Floats) -> tuple[Floats, Floats]:
+    """One array stays one array, since BLAS multiplies it by its own transpose in half the time."""
+    roots = np.sqrt(squares)
+    scaled = a * roots
+    return scaled, scaled if b is a else b * roots
 
 
 def cholesky(matrix: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Models of a transformed table: on the target's logarithm, or standardised within one fold."""
+"""Models of a transformed table: clipped, on the log scale, or standardised within one fold."""
 
 from __future__ import annotations
 
@@ -15,6 +15,36 @@ from stablegd.tables.spelling import Mask
 
 # A prediction from the log scale stops at e times the largest target, since it grows so fast.
 _HEADROOM = 1.0
+# An input stops this many times its training range outside that range.
+_REACH = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Clipped(Function):
+    """f(x) = inner(x clipped to [low, high]), so that one wild cell does limited harm."""
+
+    inner: Function
+    low: Floats
+    high: Floats
+
+    @classmethod
+    def around(cls, inner: Function, inputs: Floats) -> Clipped:
+        """Allow inputs well beyond the training rows (m, d), since a trend may go on."""
+        low, high = inputs.min(axis=0), inputs.max(axis=0)
+        return cls(inner, low - _REACH * (high - low), high + _REACH * (high - low))
+
+    @property
+    def parts(self) -> tuple[Function, ...]:
+        return (self.inner,)
+
+    def predict(self, inputs: Floats) -> Floats:
+        return self.inner.predict(np.clip(inputs, self.low, self.high))
+
+    def predict_swapped(
+        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
+    ) -> Iterator[Floats]:
+        clipped = np.clip(inputs, self.low, self.high)
+        return self.inner.predict_swapped(clipped, rows, donors, blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +96,8 @@ class Exponential(Function):
 def on_log_scale(data: TrainingSet) -> tuple[TrainingSet, Callable[[CrossFitted], CrossFitted]]:
     """Return the data with ln y for a target y ≥ 0, and a way to turn its models into models of y.
 
-    If there are zeros, the least positive target is added first. The exponential of a mean logarithm
-    is below the mean, so each fold's model gets a factor, from the other folds' held-out outputs.
+    If there are zeros, the least positive target is added first. The exponential of a mean
+    logarithm is below the mean, so each fold's model gets a factor, from the other folds' outputs.
     """
     sample, zero = data.sample, data.target.zero
     sizes = data.target.values[:, 0] - zero

@@ -23,12 +23,12 @@ from stablegd.estimators.predictor import (
     Stage,
     StageProgress,
 )
-from stablegd.estimators.rescaling import on_log_scale, standardised_within
+from stablegd.estimators.rescaling import Clipped, on_log_scale, standardised_within
 from stablegd.estimators.trees import Boosting, boost
 from stablegd.training.workers import Workers
 
 # A member is hopeless at this many times the least risk, on at least this many held-out rows.
-_HOPELESS, _ROWS_TO_JUDGE = 1.7, 100
+_HOPELESS, _ROWS_TO_JUDGE = 1.4, 100
 _INNER_FOLDS = 4
 # Takes models of a transformed target back to the target itself.
 Back = Callable[[CrossFitted], CrossFitted]
@@ -135,9 +135,10 @@ class _Search:
         if data.target.floor(data.sample.weights) is not None:
             logged, from_log = on_log_scale(data)
             to_beat = self._least_risk()
-            self._add_kernel(first, logged, from_log, ", log scale", workers, 0.15, 0.3)
-            if self._least_risk() < to_beat:
+            tried = self._add_kernel(first, logged, from_log, ", log scale", workers, 0.15, 0.3)
+            if tried is not None and self._least_risk() < to_beat:
                 data, back, suffix = logged, from_log, ", log scale"
+                log_risk = data.risk(tried.predict_held_out(data.inputs, data.sample.folds))
         for member, start in zip(others, (0.3, 0.4), strict=True):
             self._add_kernel(member, data, back, suffix, workers, start, start + 0.1)
 
@@ -150,8 +151,7 @@ class _Search:
             self.settings.seed,
             workers,
             lambda done, total: self.progress(stage, done, total),
-            # Risks on the log scale cannot be set against the others.
-            math.inf if suffix else _HOPELESS * self._least_risk(),
+            _HOPELESS * (log_risk if suffix else self._least_risk()),
         )
         self._add(f"boosted trees{suffix}", back(trees) if suffix else trees)
         return bool(suffix)
@@ -164,8 +164,12 @@ class _Search:
         suffix: str,
         workers: Workers,
         *ends: float,
-    ) -> None:
-        """Fit the first few folds, and the rest unless those show the member to be hopeless."""
+    ) -> CrossFitted | None:
+        """Fit the first few folds, and the rest unless those show the member to be hopeless.
+
+        Returns:
+            Its models of `data`'s own target, or None if it was dropped.
+        """
         sample, fit = data.sample, KernelFit(member, data, self.settings.seed)
         stage, models = self._stage(member.name + suffix, *ends), list[KernelRidge]()
 
@@ -180,12 +184,14 @@ class _Search:
         if self.members and early <= sample.n_folds / 2:
             extend(list(range(early)))
             if self._is_hopeless(CrossFitted(models[0], tuple(models)), back):
-                return
+                return None
         extend([*range(len(models), sample.n_folds), None])
-        self._add(member.name + suffix, back(CrossFitted(models[-1], tuple(models[:-1]))))
+        fitted = CrossFitted(models[-1], tuple(models[:-1]))
+        self._add(member.name + suffix, back(fitted))
+        return fitted
 
     def _is_hopeless(self, first_folds: CrossFitted, back: Back) -> bool:
-        """Say whether the risk is far above the best member's, by over two standard errors."""
+        """Say whether the risk is far above the best member's, and by 1.5 standard errors."""
         data = self.data
         outputs = back(first_folds).predict_held_out(data.inputs, data.sample.folds)
         rows = ~np.isnan(outputs[:, 0])
@@ -195,7 +201,7 @@ class _Search:
             for f in (outputs, best)
         )
         gaps = ours - theirs
-        certain = gaps.mean() > 2 * gaps.std() / math.sqrt(len(gaps))
+        certain = gaps.mean() > 1.5 * gaps.std() / math.sqrt(len(gaps))
         return bool(certain and ours.sum() > _HOPELESS * theirs.sum())
 
     def _as_logits(self, models: CrossFitted) -> CrossFitted:
@@ -213,7 +219,9 @@ class _Search:
         return CrossFitted(scaled(models.full, None), by_fold)
 
     def _add(self, name: str, models: CrossFitted) -> None:
-        self.members[name] = models
+        inputs, trained = self.data.inputs, self.data.sample.trained
+        by_fold = (Clipped.around(one, inputs[trained(k)]) for k, one in enumerate(models.by_fold))
+        self.members[name] = models = CrossFitted(Clipped.around(models.full, inputs), (*by_fold,))
         self.outputs[name] = models.predict_held_out(self.data.inputs, self.data.sample.folds)
 
     def _least_risk(self) -> float:

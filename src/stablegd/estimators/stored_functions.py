@@ -20,7 +20,7 @@ from stablegd.estimators.kernels import KernelRidge
 from stablegd.estimators.networks import Network
 from stablegd.estimators.predictor import Function
 from stablegd.estimators.relevance import Kernel
-from stablegd.estimators.rescaling import Exponential, Rescaled
+from stablegd.estimators.rescaling import Clipped, Exponential, Rescaled
 from stablegd.estimators.trees import Trees
 from stablegd.models.two_layer import TwoLayerNet
 
@@ -28,6 +28,7 @@ from stablegd.models.two_layer import TwoLayerNet
 # attributes, so a test pins them with a stored file.
 _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "blend": (Blend, ("members", "weights", "offset", "floor")),
+    "clipped": (Clipped, ("inner", "low", "high")),
     "rescaled": (Rescaled, ("inner", "gain", "shift", "centre", "spread")),
     "exponential": (Exponential, ("inner", "centre", "spread", "top", "factor", "zero")),
     "network": (Network, ("net",)),
@@ -108,8 +109,6 @@ class Reader:
             shaped = shapes == ((count, nodes), (count, nodes + 1, k))
             within = ((value.inputs >= 0) & (value.inputs < self._d)).all()
             require_fit(shaped and within and value.inputs.dtype == np.int32, "a tree")
-        if isinstance(value, Rescaled):
-            require_fit(value.gain.shape == value.shift.shape == (self._d,), "a fold's scaling")
         return value
 
     def _array(self, record: dict[str, Any]) -> NDArray[Any]:

@@ -64,7 +64,7 @@ class Target:
         return float(self.scale.apply(np.zeros(1))[0])
 
     def floor(self, weights: Floats) -> float | None:
-        """Return the least output to give, if this is a number that is never negative and skewed."""
+        """Return the least output to give, if this is a skewed number, never negative."""
         if self.scale is None or self.values.min() < self.zero:
             return None
         skewed = np.average(self.values[:, 0] ** 3, weights=weights) > _SKEWED

@@ -1,8 +1,8 @@
 """Gradient-boosted trees, for steps in the target and for the spread of the residuals.
 
-Each tree takes a Newton step on binned inputs (Friedman 2001), and tries only some thresholds, which
-smooths the sum (Geurts, Ernst & Wehenkel 2006). scikit-learn's would take several times as long as
-the rest of a fit, and could not be stored without its private attributes.
+Each tree takes a Newton step on binned inputs (Friedman 2001), and tries only some thresholds,
+which smooths the sum (Geurts, Ernst & Wehenkel 2006). These are our own, since scikit-learn's
+cannot grow the folds together, or be stored without their private attributes.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from stablegd.base.arrays import Floats
 from stablegd.base.compiled import compiled
 from stablegd.estimators.folds import Sample
 from stablegd.estimators.predictor import CrossFitted, Function
+from stablegd.models.losses import as_loss
 from stablegd.training.workers import Workers
 
 # The losses, by the numbers that the compiled code knows them by.
@@ -56,9 +57,9 @@ class Trees(Function):
 
     def predict(self, inputs: Floats) -> Floats:
         outputs = np.tile(self.offset, (len(inputs), 1))
-        # Copies are writable and in C order, so that one compiled version serves.
-        arrays = (np.require(a, requirements="CW") for a in (inputs, self.inputs, self.thresholds))
-        _add_trees(*arrays, np.require(self.leaves, requirements="CW"), outputs)
+        # Writable and in C order, so that one compiled version serves.
+        arrays = inputs, self.inputs, self.thresholds, self.leaves
+        _add_trees(*(np.require(array, requirements=["C", "W"]) for array in arrays), outputs)
         return outputs
 
 
@@ -162,13 +163,11 @@ class _Booster:
 
     def held_out_loss(self) -> float:
         f, y = self.outputs[self.held_out], self.targets[self.held_out]
-        losses = {
-            "squared": lambda: (f - y) ** 2 / 2,
-            "logistic": lambda: np.logaddexp(0, -f * y),
-            "softmax": lambda: y * (np.logaddexp.reduce(f, axis=1, keepdims=True) - f),
-            "spread": lambda: f + y * np.exp(-f),
-        }[self.settings.loss]()
-        return float(self.held_out_weights @ losses.sum(axis=1))
+        if self.settings.loss == "spread":
+            losses = (f + y * np.exp(-f))[:, 0]
+        else:
+            losses = as_loss(self.settings.loss).value(f, y)
+        return float(self.held_out_weights @ losses)
 
     def trees(self, batches: int) -> Trees:
         inputs, bins, leaves = map(np.concatenate, zip(*self.batches[: batches + 1], strict=True))
@@ -316,7 +315,8 @@ def _grow_trees(
                         for c in range(k):
                             low, high = low + left[c] ** 2, high + (whole[c] - left[c]) ** 2
                         gain = low / (left[k] + penalty) + high / (whole[k] - left[k] + penalty)
-                        if gain - before > best[a]:
+                        # Rounding must not decide between splits that part the same rows.
+                        if gain - before > best[a] + 1e-9 * gain:
                             best[a] = gain - before
                             inputs[tree, first + a], cuts[tree, first + a] = j, b
             for a in range(nodes):
