@@ -147,7 +147,7 @@ def test_scheduler_without_dask_names_the_extra(tmp_path, monkeypatch, capsys):
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 def test_a_real_ctrl_c(tmp_path):
     out, saved = tmp_path / "out", tmp_path / "saved"
-    flags = ["--width", "256", "--neighbours", "loo", "--out", out, "--checkpoint", saved]
+    flags = ["--activation", "tanh", "--neighbours", "loo", "--out", out, "--checkpoint", saved]
     # A shell starts a background job, such as these tests, with SIGINT ignored.
     code = (
         "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
