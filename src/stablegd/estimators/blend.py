@@ -14,8 +14,8 @@ from stablegd.estimators.folds import TrainingSet
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
 from stablegd.tables.spelling import Mask
 
-# The pull towards equal weights, worth about this many rows.
-_PULL = 10.0
+# The pull towards weights that follow each member's own risk, worth about this many rows.
+_PULL = 20.0
 # A member with less than this share of the weight is not worth keeping.
 _LEAST_SHARE = 0.01
 
@@ -53,31 +53,37 @@ class Blend(Function):
 def fit_weights(outputs: Floats, data: TrainingSet, rows: Mask) -> tuple[Floats, Floats]:
     """Return weights w ≥ 0 (members,) and an offset (k,), from held-out outputs (members, m, k).
 
-    They minimise the summed loss on `rows`, plus λ·(‖w − w̄‖² + (Σw − 1)²/10). The sum is left
-    nearly free, so that noise shrinks a number to its mean and logits find their temperature. Only
-    classes get an offset, since a number's mean is 0 already.
+    They minimise the summed loss on `rows`, plus λ·(‖w − v·Σw‖² + (Σw − 1)²/10), where v is in
+    proportion to each member's risk to the power −4. The sum is left nearly free, so that noise
+    shrinks a number to its mean and logits find their temperature. Only classes get an offset,
+    since a number's mean is 0 already.
     """
     count, k, loss = len(outputs), outputs.shape[2], data.target.loss
-    start = np.append(np.full(count, 1 / count), np.zeros(k))
     if not rows.any():
-        return start[:count], start[count:]
-    outputs, y, weights = outputs[:, rows], data.target.values[rows], data.sample.weights[rows]
-    # Scaled to sum to the effective number of rows.
-    weights = weights / weights.max()
-    weights *= weights.sum() / (weights @ weights)
-    classes = data.target.classes is not None
-    unit = 0.3 if classes else max(1e-12, (loss.value(outputs, y) @ weights).min() / weights.sum())
+        return np.full(count, 1 / count), np.zeros(k)
+    outputs, y = outputs[:, rows], data.target.values[rows]
+    shares = data.sample.weights[rows] / data.sample.weights[rows].sum()
+    risks = np.maximum(loss.value(outputs, y) @ shares, 1e-12)
+    prior = (risks.min() / risks) ** 4
+    prior /= prior.sum()
+    # The evidence is the effective number of independent units, with a loss of typical size 1.
+    classes, of_units = (
+        data.target.classes is not None,
+        np.bincount(data.sample.units[rows], shares),
+    )
+    weights = shares / (of_units @ of_units) / (0.3 if classes else risks.min())
 
     def objective(point: Floats) -> tuple[float, Floats]:
         w, offset = point[:count], point[count:]
         f = np.tensordot(w, outputs, 1) + offset
-        slopes = loss.first(f, y) * (weights / unit)[:, None]
-        apart, excess = w - w.mean(), w.sum() - 1
+        slopes = loss.first(f, y) * weights[:, None]
+        apart, excess = w - prior * w.sum(), w.sum() - 1
         pull = _PULL * (apart @ apart + (excess**2 + offset @ offset) / 10)
-        of_w = np.tensordot(outputs, slopes, 2) + 2 * _PULL * (apart + excess / 10)
+        of_w = np.tensordot(outputs, slopes, 2) + 2 * _PULL * (apart - prior @ apart + excess / 10)
         of_offset = slopes.sum(axis=0) + _PULL * offset / 5
-        return float(loss.value(f, y) @ weights / unit + pull), np.append(of_w, of_offset)
+        return float(loss.value(f, y) @ weights + pull), np.append(of_w, of_offset)
 
+    start = np.append(prior, np.zeros(k))
     bounds = [(0, None)] * count + [(None, None) if classes else (0, 0)] * k
     point = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds).x
     return point[:count], point[count:]

@@ -103,12 +103,8 @@ class Reader:
         kind, keys = _KINDS[record["kind"]]
         value = kind(**{key: self.value(record[key]) for key in keys})
         if isinstance(value, Trees):
-            # Compiled code checks no index.
-            (count, nodes), (k,) = value.inputs.shape, value.offset.shape
-            shapes = value.thresholds.shape, value.leaves.shape
-            shaped = shapes == ((count, nodes), (count, nodes + 1, k))
-            within = ((value.inputs >= 0) & (value.inputs < self._d)).all()
-            require_fit(shaped and within and value.inputs.dtype == np.int32, "a tree")
+            # A blank row passes through only some nodes.
+            require_fit(((value.inputs >= 0) & (value.inputs < self._d)).all(), "a tree")
         return value
 
     def _array(self, record: dict[str, Any]) -> NDArray[Any]:
