@@ -38,7 +38,7 @@ def test_the_kernel_mixes_scikit_learns_matern_kernels():
     assert_allclose(kernel(a, b), expected, rtol=1e-7)
 
 
-@pytest.mark.parametrize("view", [features.plain, features.with_ramps, features.principal])
+@pytest.mark.parametrize("view", [features.with_ramps, features.principal])
 def test_the_likelihoods_gradient_equals_finite_differences(view):
     rng = np.random.default_rng(0)
     inputs, y, weights = rng.normal(size=(25, 4)), rng.normal(size=(25, 2)), 0.5 + rng.random(25)
@@ -72,7 +72,7 @@ def test_both_solvers_are_kernel_ridge_regression():
     assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("member", kernels.MEMBERS, ids=lambda member: member.name)
+@pytest.mark.parametrize("member", [kernels.ON_RAMPS, kernels.ON_COMPONENTS])
 @pytest.mark.parametrize("most_exact", [3000, 50])
 def test_a_folds_kernel_knows_nothing_of_its_rows(member, most_exact, monkeypatch):
     monkeypatch.setattr(kernels, "_MOST_EXACT", most_exact)
@@ -87,7 +87,7 @@ def test_a_folds_kernel_knows_nothing_of_its_rows(member, most_exact, monkeypatc
 
 def test_relevance_finds_the_column_that_matters():
     X = np.random.default_rng(0).normal(size=(150, 12))
-    model = kernels.KernelFit(kernels.MEMBERS[0], training_set(X, np.sin(3 * X[:, 4])), 0)(None)
+    model = kernels.KernelFit(kernels.ON_RAMPS, training_set(X, np.sin(3 * X[:, 4])), 0)(None)
     columns = np.append(np.arange(12), model.features.sources)
     totals = np.bincount(columns, model.kernel.relevance)
     assert totals[4] > 0.9 * totals.sum()

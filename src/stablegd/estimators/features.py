@@ -56,14 +56,6 @@ class Families:
     trend: Floats
 
 
-def plain(inputs: Floats, columns: Indices) -> tuple[Features, Families]:
-    """Return each input, standardised and softly clipped."""
-    mean, gain, _ = _standardise(inputs)
-    none = np.empty(0)
-    features = Features(mean, gain, np.empty(0, np.intp), none, none)
-    return features, Families(columns, np.zeros(len(columns)))
-
-
 def with_ramps(inputs: Floats, columns: Indices) -> tuple[Features, Families]:
     """Add ramps between each number's quantiles. Their learnt scales can make steps and bumps."""
     mean, gain, numbers = _standardise(inputs)
@@ -88,7 +80,7 @@ def principal(inputs: Floats, columns: Indices) -> tuple[Features, Families]:
     z = (inputs[:: -(-len(inputs) // _ROWS_FOR_COMPONENTS), :-1] - mean) * gain
     _, sizes, axes = randomized_svd(z, min(_MOST_COMPONENTS, *z.shape), n_iter=2, random_state=0)
     if sizes[0] == 0:
-        return plain(inputs, columns)
+        return with_ramps(inputs, columns)
     shares = sizes[sizes > 1e-5 * sizes[0]] / sizes[0]
     none, components = np.empty(0), axes[: len(shares)].T / shares**WHITENING
     features = Features(mean, gain, np.empty(0, np.intp), none, none, components)

@@ -64,11 +64,8 @@ class KernelMember:
     search: Search
 
 
-MEMBERS = (
-    KernelMember("kernel on ramps", features.with_ramps, Search(70, 2.5, tails=0.4)),
-    KernelMember("kernel on principal components", features.principal, Search(30, 1.0, 4.0)),
-    KernelMember("smooth kernel", features.plain, Search(25, 1.5, 10.0)),
-)
+ON_RAMPS = KernelMember("kernel on ramps", features.with_ramps, Search(70, 2.5, tails=0.4))
+ON_COMPONENTS = KernelMember("kernel on components", features.principal, Search(30, 1.0, 4.0))
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,7 +108,8 @@ class Likelihood:
         log_t = theta[1] + theta[7] * self.trend + theta[c:d][self.columns]
         relevance = self.unit * np.exp(log_s + theta[b:c] * self.several)
         slopes = 0.3 * self.unit * np.exp(log_t + theta[d:] * self.several)
-        noise = 0.1 * np.exp(theta[2]) + _LEAST_NOISE
+        # A low start makes the search look for a signal before it settles for noise.
+        noise = 0.03 * np.exp(theta[2]) + _LEAST_NOISE
         return Kernel(relevance, slopes, special.softmax(theta[3:6])), float(noise)
 
     def gradient(self, theta: Floats, x: Floats, y: Floats, weights: Floats) -> Floats:

@@ -128,26 +128,25 @@ class _Search:
 
     def _add_kernels_and_trees(self, workers: Workers) -> bool:
         """The first kernel is tried on both scales, and the better one serves the rest."""
-        data, (first, *others) = self.data, kernels.MEMBERS
+        data, first = self.data, kernels.ON_RAMPS
         back: Back = self._as_logits if data.target.classes is not None else lambda models: models
-        self._add_kernel(first, data, back, "", workers, 0, 0.15)
+        self._add_kernel(first, data, back, "", workers, 0, 0.2)
         suffix = ""
         if data.target.floor(data.sample.weights) is not None:
             logged, from_log = on_log_scale(data)
             to_beat = self._least_risk()
-            tried = self._add_kernel(first, logged, from_log, ", log scale", workers, 0.15, 0.3)
+            tried = self._add_kernel(first, logged, from_log, ", log scale", workers, 0.2, 0.4)
             if tried is not None and self._least_risk() < to_beat:
                 data, back, suffix = logged, from_log, ", log scale"
                 log_risk = data.risk(tried.predict_held_out(data.inputs, data.sample.folds))
-        for member, start in zip(others, (0.3, 0.4), strict=True):
-            self._add_kernel(member, data, back, suffix, workers, start, start + 0.1)
+        self._add_kernel(kernels.ON_COMPONENTS, data, back, suffix, workers, 0.4, 0.5)
 
         stage, loss = self._stage("trees", 0.5, 0.65), data.target.loss.name
         trees = boost(
             data.inputs[:, :-1],
             data.target.values,
             data.sample,
-            Boosting(loss, depth=5, rate=0.06, penalty=3.0 if loss == "squared" else 0.75),
+            Boosting(loss, depth=5, rate=0.08, penalty=3.0 if loss == "squared" else 0.75),
             self.settings.seed,
             workers,
             lambda done, total: self.progress(stage, done, total),

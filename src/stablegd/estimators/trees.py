@@ -26,7 +26,7 @@ LOSSES = ("squared", "logistic", "softmax", "spread")
 _BINS = 32
 # Trees are added and judged this many at a time.
 _BATCH = 20
-_MOST_TREES = 800
+_MOST_TREES = 600
 # All folds' trees together hold at most about this many numbers.
 _MOST_NUMBERS = 20_000_000
 
