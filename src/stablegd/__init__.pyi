@@ -46,6 +46,7 @@ from .stability.estimate import (
     LeaveOneOutEstimate as LeaveOneOutEstimate,
     estimate_leave_one_out as estimate_leave_one_out,
 )
+from .stability.influence import Influence as Influence, influence as influence
 from .theory.bound import Bound as Bound, Hypothesis as Hypothesis
 from .theory.certificate import Certificate as Certificate, certify as certify
 from .theory.checking import (
@@ -54,6 +55,7 @@ from .theory.checking import (
     Statement as Statement,
 )
 from .theory.declared import Constants as Constants
+from .theory.error_bound import error_bound as error_bound
 from .theory.evaluate import bounds as bounds
 from .theory.shallow.conditions import Plan as Plan
 from .theory.shallow.linearisation import (

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from stablegd.backends.pytorch.entry import from_torch
+from stablegd.backends.reversal import DescentReversal, Reversal
 from stablegd.backends.stepper import NumpyStepper, Rows, Stepper
+from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import form_of
 from stablegd.models.examples import ReadsOwnRows, read_examples
@@ -38,6 +40,27 @@ def choose_stepper(model: Model, rows: Rows, algorithm: Algorithm, steps: int) -
     from stablegd.backends.pytorch.stepper import TorchStepper
 
     return TorchStepper(module, rows, algorithm, steps)
+
+
+def choose_reversal(
+    stepper: Stepper, model: Model, rows: Rows, algorithm: Algorithm, n: int, step_sizes: Floats
+) -> Reversal:
+    """Return the way back through the steps of `choose_stepper`'s stepper, on the first n rows."""
+    optimizer = algorithm.optimizer
+    if isinstance(optimizer, Optimizer) and type(optimizer) is not GradientDescent:
+        raise InputError(f"influence cannot differentiate the steps of {optimizer}. Use another.")
+    whole_batch = algorithm.batch_size is None and algorithm.clip_norm is None
+    if (
+        isinstance(optimizer, GradientDescent)
+        and whole_batch
+        and not isinstance(model, ReadsOwnRows)
+    ):
+        return DescentReversal(stepper, model, rows, optimizer, n, step_sizes)
+    from stablegd.backends.pytorch.reversal import TorchReversal
+    from stablegd.backends.pytorch.stepper import TorchStepper
+
+    assert isinstance(stepper, TorchStepper)
+    return TorchReversal(stepper, n, step_sizes)
 
 
 def as_module(model: Model, rows: Rows) -> tuple[Any, Rows]:

@@ -106,12 +106,21 @@ class LeaveOneOutEstimate:
 
         Args:
             X: One input shaped like a row, or several.
-            step: The run is replayed up to this step. The default is `best_step`.
+            step: The run is replayed up to this step. The default is `best_step`, with a warning
+                if trust ends before the run does.
 
         Returns:
             (n,) for one input shaped like a row, and (q, n) for q inputs in the form of the run's.
         """
         run = self._run
+        if step is None and self.trusted_through < run.steps:
+            warnings.warn(
+                f"This explains step {self.best_step:,} of {run.steps:,}, since the estimate is "
+                f"trusted only through step {self.trusted_through:,}. To explain the last step, "
+                "use stablegd.influence(run, X).",
+                MeasurementWarning,
+                stacklevel=2,
+            )
         step = self.best_step if step is None else as_count(step, "The step", 0)
         if step > run.steps:
             raise InputError(f"There is no step {step}. Choose one from 0 to {run.steps}.")

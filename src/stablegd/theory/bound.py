@@ -23,6 +23,7 @@ Quantity = Literal[
     "training risk",
     "mean training risk",
     "true risk",
+    "true error",
     "true risk of a random step",
     "excess risk",
     "optimisation error",

@@ -34,6 +34,8 @@ FORMAT_VERSION = 2
 # The next save waits this many times as long as the last one took.
 _WORK_PER_SAVE = 10
 _STACKED = ("weights", "velocity")
+# Either format may lack this. `error_bound` then says nothing of the steps that were saved.
+_MISTAKES = "records/fold_mistakes"
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -207,7 +209,7 @@ def _records(engine: Engine) -> Arrays:
         "records/gap": records.gap,
         "records/largest_slope": records.largest_slope,
         "records/step_lengths": records.step_lengths,
-    }
+    } | ({_MISTAKES: records.fold_mistakes} if records.fold_mistakes.size else {})
 
 
 def _restore(engine: Engine, arrays: Arrays) -> None:
@@ -261,7 +263,8 @@ def _restore(engine: Engine, arrays: Arrays) -> None:
     if "output_distances" in arrays:
         distances = np.column_stack([distances, array("output_distances", distances.shape[:1])])
     for key, record in _records(engine).items():
-        record[: step + 1] = array(key, record[: step + 1].shape)
+        if key in arrays or key != _MISTAKES:
+            record[: step + 1] = array(key, record[: step + 1].shape)
     step_sizes[:probe_step] = array("step_sizes", step_sizes[:probe_step].shape)
     engine.state = State(
         runs=runs("runs", count),

@@ -133,7 +133,10 @@ class State:
 
 @dataclass(frozen=True)
 class Records:
-    """One entry for each step, filled in place. Those past the state's step mean nothing yet."""
+    """One entry for each step, filled in place. Those past the state's step mean nothing yet.
+
+    `fold_mistakes` has a column for each neighbour if the problem has classes, and else none.
+    """
 
     step_sizes: Floats
     step_lengths: Floats
@@ -142,6 +145,7 @@ class Records:
     test_risk: Floats
     gap: Floats
     largest_slope: Floats
+    fold_mistakes: Floats
 
 
 class Diverged(Exception):
@@ -168,7 +172,9 @@ class Engine:
         self._work = partial(_timed_segment, self.stepper)
         risks = (np.zeros(job.steps + 1) for _ in range(5))
         step_sizes = job.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
-        self.records = Records(step_sizes.copy(), np.zeros(job.steps), *risks)
+        counted = 0 if problem.classes is None else len(problem.splits) - 1
+        mistakes = np.full((job.steps + 1, counted), np.nan)
+        self.records = Records(step_sizes.copy(), np.zeros(job.steps), *risks, mistakes)
         self._begin(attempt=0)
         if reached is not None and reached[0].step:
             self._take_over(*reached)
@@ -335,6 +341,9 @@ class Engine:
             algorithm=job.algorithm,
             evaluate_every=job.evaluate_every,
             mean_squared_output_distance=by_snapshot("outputs_to_full"),
+            _planned_steps=job.steps,
+            _fold_mistakes=None if problem.classes is None else records.fold_mistakes[entries],
+            _fold_sizes=None if problem.classes is None else problem.fold_sizes,
         )
 
     def _stop_reason(self) -> StopReason:
@@ -434,6 +443,10 @@ class Engine:
             compared = full.predictions[:, len(problem.test_rows) :]
             trained = self._mean_loss(compared, problem.compared_rows)
         records.held_out_risk[steps], records.gap[steps] = risks, risks - trained
+        if (classes := problem.classes) is not None:
+            wrong = classes.predicted(predictions) != classes.given[problem.held_rows]
+            starts = np.cumsum(problem.fold_sizes) - problem.fold_sizes
+            records.fold_mistakes[steps] = np.add.reduceat(wrong, starts, axis=1, dtype=np.intp)
         lowest = int(np.argmin(risks))
         if state.best is not None and risks[lowest] >= records.held_out_risk[state.best.step]:
             return state.best

@@ -1,10 +1,34 @@
 """Whether a run's targets are classes or numbers. `train` takes any loss, and is not told."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
 from stablegd.models.losses import Loss
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Each row's `given` class (n,), and the output above which a single one means class 1."""
+
+    given: Indices
+    threshold: float
+
+    def predicted(self, outputs: Floats) -> Indices:
+        """Return the class that outputs (..., k) choose, or −1 where they are not finite."""
+        chosen = outputs[..., 0] > self.threshold if outputs.shape[-1] == 1 else outputs.argmax(-1)
+        return np.where(np.isfinite(outputs).all(axis=-1), chosen, -1)
+
+
+def classes_of(
+    loss: Loss, targets: Floats, n_outputs: int, in_units: bool | None = None
+) -> Classes | None:
+    """Return the classes of targets (n, k), or None. `in_units` is found unless it is given."""
+    in_units = in_target_units(loss, targets, n_outputs) if in_units is None else in_units
+    given = class_numbers(targets, n_outputs, in_units)
+    return None if given is None else Classes(given, 0.5 * (in_units and targets.min() >= 0))
 
 
 def in_target_units(loss: Loss, targets: Floats, n_outputs: int) -> bool:

@@ -6,7 +6,7 @@ import heapq
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -179,11 +179,13 @@ class Splits(Neighbours):
         n: The number of rows that were split.
         tests: The rows that each neighbour leaves out and is scored on.
         unused: The rows that each neighbour leaves out as well, such as a time series' future.
+        blind: Whether the splitter is known to ignore the rows' values.
     """
 
     n: int
     tests: tuple[Indices, ...]
     unused: tuple[Indices, ...]
+    blind: bool = False
 
     def __repr__(self) -> str:
         return f"Splits({len(self.tests):,} splits of {self.n:,} rows)"
@@ -224,7 +226,9 @@ def as_neighbours(
         labels: Any = class_numbers(targets, n_outputs, in_target_units(loss, targets, n_outputs))
         if labels is None:
             labels = targets[:, 0] if targets.shape[1] == 1 else targets
-        return checked_splits(given.split(inputs, labels), len(inputs))
+        # Told by name, so that scikit-learn is not imported for those who do not use it.
+        blind = type(given).__name__ == "KFold" and type(given).__module__.startswith("sklearn.")
+        return replace(checked_splits(given.split(inputs, labels), len(inputs)), blind=blind)
     except InputError:
         raise
     except (TypeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """A checked training problem: the rows, and which of them each run trains on and watches."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ from stablegd.base.rows import Items, columns_of, form_of, in_precision, is_lazy
 from stablegd.models.examples import HasOwnPrecision, ReadsOwnRows, read_examples
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
+from stablegd.training.labels import Classes, classes_of
 from stablegd.training.neighbours import (
+    KFold,
     Neighbours,
     NeighboursLike,
     ReplaceOne,
+    Splits,
     absent_rows,
     as_neighbours,
     warn_of_duplicates,
@@ -55,6 +59,18 @@ class Problem:
     def trained_rows(self) -> slice:
         """The rows that some run trains on."""
         return slice(len(self.targets) - len(self.test_rows))
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        """The rows' classes, if each fold's mistakes are to be counted for `error_bound`."""
+        if not isinstance(self.neighbours, KFold | Splits):
+            return None
+        return classes_of(self.loss, self.targets[: self.n], self.start.n_outputs)
+
+    @property
+    def fold_sizes(self) -> Indices:
+        """The number of rows that each neighbour is scored on."""
+        return np.array([len(split.watched) for split in self.splits[1:]], np.intp)
 
     def shaped_targets(self, prediction_shape: tuple[int, ...]) -> Floats:
         """Return the sample's targets, shaped like its predictions where they are as many."""

@@ -147,6 +147,10 @@ class Run(Generic[ModelT]):
     algorithm: Algorithm | None = None
     evaluate_every: int = 1
     mean_squared_output_distance: Floats | None = None
+    # For `error_bound`. Each fold's wrong classes are shaped (evaluated steps, K).
+    _planned_steps: int | None = None
+    _fold_mistakes: Floats | None = None
+    _fold_sizes: Indices | None = None
     _resume: Callable[..., Run[ModelT]] | None = None
     _loaded: Loaded | None = None
 

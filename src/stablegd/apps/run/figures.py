@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from stablegd.apps.run.tables import PLACES, stability_table
-from stablegd.base.errors import InputError
-from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY, dress
+from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY, dress, save
 from stablegd.training.run import Run
 
 Drawer = Callable[[Axes], None]
@@ -29,15 +28,7 @@ _LINES = {
 def plot(run: Run[Any], path: str | os.PathLike[str] | None) -> Figure:
     """Return `Run.plot`."""
     figure = side_by_side(partial(risks, run), *stability_panels(stability_table(run, train=False)))
-    if path is not None:
-        try:
-            figure.savefig(path)
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"The plot cannot be saved as {path} ({error}). Name a .png, .svg or .pdf file in "
-                "a folder that exists."
-            ) from error
-    return figure
+    return save(figure, path)
 
 
 def side_by_side(*drawers: Drawer) -> Figure:

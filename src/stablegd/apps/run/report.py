@@ -1,5 +1,6 @@
 """One page on a run: where to stop, its error, the suspect rows, its stability, and theory."""
 
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from stablegd.apps.run.words import described
 from stablegd.base.archive import write_file
 from stablegd.base.errors import InputError
 from stablegd.theory.bound import Bound
+from stablegd.theory.error_bound import error_bound
 from stablegd.theory.evaluate import bounds
 from stablegd.training.run import Run, beyond_plain_descent
 
@@ -39,12 +41,14 @@ def write_report(run: Run[Any], path: str | os.PathLike[str], controls: bool) ->
         best=int(np.searchsorted(run.evaluated_steps, run.best_step or 0)),
         suspects=suspects(run).head(_SUSPECTS_SHOWN).to_dict("records") if held_out else [],
         cell=_cell,
+        rounded_up=lambda share: f"{math.ceil(1000 * share) / 10:g}%",
         risks=figures.side_by_side(partial(figures.risks, run)),
         distances=[figures.side_by_side(panel) for panel in figures.stability_panels(stability)],
         last=stability.iloc[-1].to_dict(),
         notes=stability.attrs["notes"],
         refusal=refusal,
         bounds=results,
+        error_bound=_error_bound(run),
     )
     write_file(path, page, overwrite=True)
     return path
@@ -58,6 +62,14 @@ def _theory(run: Run[Any]) -> tuple[str | None, list[Bound]]:
         return None, bounds(run)
     except InputError as error:
         return str(error), []
+
+
+def _error_bound(run: Run[Any]) -> Bound | None:
+    """There is none without neighbours, or without classes."""
+    try:
+        return error_bound(run)
+    except InputError:
+        return None
 
 
 def _cell(value: Any) -> str:

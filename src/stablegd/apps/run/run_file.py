@@ -60,6 +60,7 @@ _ARRAYS = {
         "gap": "gap",
         "test_risk": "test_risk",
         "largest_slope": "largest_slope",
+        "fold_mistakes": "_fold_mistakes",
     },
     "checkpoint": {
         "checkpoints": "checkpoints",
@@ -163,6 +164,8 @@ def _store(run: Run[Any]) -> tuple[Document, Arrays]:
     document = {
         "described": described(run),
         "settings": {key: getattr(run, name) for key, name in _SETTINGS.items()},
+        "planned_steps": run._planned_steps,
+        "fold_sizes": None if run._fold_sizes is None else run._fold_sizes.tolist(),
         "algorithm": _store_algorithm(run.algorithm),
         "beyond_plain_descent": beyond_plain_descent(run),
         "loss": {
@@ -205,6 +208,8 @@ def _restore(document: Document, read: ReadArray) -> Run[Any]:
             document,
             arrays,
         ),
+        _planned_steps=document.get("planned_steps"),
+        _fold_sizes=np.array(sizes, np.intp) if (sizes := document.get("fold_sizes")) else None,
         **fields,
         **_models(start, document, arrays),
     )
@@ -322,7 +327,7 @@ def _store_neighbours(run: Run[Any]) -> tuple[Document | None, Arrays]:
         "neighbours/tests": np.concatenate(tests),
         "neighbours/unused": np.concatenate(unused),
     }
-    return {"kind": "splits"} | sizes, arrays
+    return {"kind": "splits", "blind": getattr(scheme, "blind", False)} | sizes, arrays
 
 
 def _restore_neighbours(document: Document | None, arrays: Arrays, n: int) -> Neighbours | None:
@@ -333,7 +338,7 @@ def _restore_neighbours(document: Document | None, arrays: Arrays, n: int) -> Ne
             tuple(np.split(arrays[f"neighbours/{key}"], np.cumsum(document[key])[:-1]))
             for key in ("tests", "unused")
         )
-        return Splits(n, tests, unused)
+        return Splits(n, tests, unused, document.get("blind", False))
     kind, keys, settings = _SCHEMES[document["kind"]]
     given = {key: arrays.get(f"neighbours/{key}") for key in keys}
     scheme: Neighbours = kind(**given, **{key: document[key] for key in settings})

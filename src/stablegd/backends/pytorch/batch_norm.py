@@ -1,6 +1,7 @@
 """Keep left-out rows out of a layer's batch and running statistics, while they keep their slots."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,3 +96,62 @@ def weighted_batch_norm(layer: _BatchNorm, inputs: Tensor, weights: Tensor) -> T
     scale = (variance + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)
     shift = (0 if layer.bias is None else layer.bias) - mean * scale
     return (values * scale[:, None]).add_(shift[:, None]).view(inputs.shape)
+
+
+class DifferentiableNorms:
+    """A module's BatchNorm layers that train, as functions of the rows' weights and of a state.
+
+    The formulas are those of `weighted_batch_norm`, but exact to any order, and the running
+    statistics are tensors in the graph, since they reach every later prediction.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.layers = [
+            layer
+            for layer in module.modules()
+            if isinstance(layer, _PLAIN) and type(layer) in _PLAIN and layer.training
+            if layer.track_running_stats
+        ]
+        self._sizes = [layer.num_features for layer in self.layers for _ in range(2)]
+        self._statistics: list[Tensor] = []
+        self._batches: list[int] = []
+        self._weights: Tensor | None = None
+        for number, layer in enumerate(self.layers):
+            vars(layer)["forward"] = partial(self._forward, number)
+
+    def start(self, like: Tensor) -> tuple[Tensor, list[int]]:
+        """Return every layer's running mean and variance, end to end, and its count of batches."""
+        layers: list[Any] = self.layers
+        parts = [part for layer in layers for part in (layer.running_mean, layer.running_var)]
+        return torch.cat([like[:0], *parts]), [int(layer.num_batches_tracked) for layer in layers]
+
+    def begin(self, statistics: Tensor, batches: Sequence[int], weights: Tensor | None) -> None:
+        """Prepare for a pass in which the rows have these weights, or else all 1."""
+        self._statistics = list(statistics.split(self._sizes)) if self.layers else []
+        self._batches, self._weights = list(batches), weights
+
+    def end(self, statistics: Tensor) -> tuple[Tensor, list[int]]:
+        """Return what the pass made of the statistics and counts."""
+        return torch.cat(self._statistics) if self.layers else statistics.detach(), self._batches
+
+    def _forward(self, number: int, inputs: Tensor) -> Tensor:
+        layer, values = self.layers[number], inputs.reshape(*inputs.shape[:2], -1)
+        mean, variance = old_mean, old_variance = self._statistics[2 * number : 2 * number + 2]
+        if layer.training and inputs.numel() > layer.num_features:
+            weights = inputs.new_ones(1) if self._weights is None else self._weights
+            weights = weights.repeat_interleave(len(inputs) // len(weights))
+            count = weights.sum() * values.shape[2]
+            shares = weights / count
+            mean = shares @ values.sum(2)
+            centred = values - mean[:, None]
+            variance = shares @ (centred * centred).sum(2)
+            self._batches[number] += 1
+            rate = 1 / self._batches[number] if layer.momentum is None else layer.momentum
+            self._statistics[2 * number] = old_mean.lerp(mean, rate)
+            unbiased = variance * (count / (count - 1))
+            self._statistics[2 * number + 1] = old_variance.lerp(unbiased, rate)
+        else:
+            centred = values - mean[:, None]
+        scale = (variance + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)
+        outputs = centred * scale[:, None]
+        return (outputs if layer.bias is None else outputs + layer.bias[:, None]).view(inputs.shape)

@@ -277,6 +277,12 @@ class DeviceLoss:
         self._loss, self._network, self._n_outputs = loss, network, n_outputs
         self.targets = self._tensor(targets)
 
+    @property
+    def has_second_derivative(self) -> bool:
+        """Whether autograd can differentiate `by_row` twice."""
+        built_in = Squared, Logistic, Softmax, PseudoHuber, LogCosh
+        return isinstance(self._loss, TorchLoss) or type(self._loss) in built_in
+
     def read(self, y: Packed) -> Tensor:
         """Check one batch's targets, as a Dataset gave them."""
         flat = y.reshape(len(y), -1) if y.ndim > 2 and not isinstance(self._loss, TorchLoss) else y

@@ -132,13 +132,7 @@ class Network:
                 layer.track_running_stats = False
             else:
                 vars(layer)["training"] = False
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-                layer.sparse = False  # the same gradient, in a form that has a derivative
-            if isinstance(layer, _WeightNorm):
-                vars(layer)["forward"] = partial(_weight_norm, dim=layer.dim)
-            for hook in layer._forward_pre_hooks.values():
-                if isinstance(hook, WeightNorm):
-                    vars(hook)["compute_weight"] = partial(_hooked_weight_norm, hook.name, hook.dim)
+        allow_second_derivatives(module)
         return module
 
     def weights_of(self, module: nn.Module) -> list[Tensor]:
@@ -213,6 +207,18 @@ class Network:
                 "or a dict with 'logits'."
             )
         return result
+
+
+def allow_second_derivatives(module: nn.Module) -> None:
+    """Rewrite the layers whose gradients are right, but in a form that has no true derivative."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False
+        if isinstance(layer, _WeightNorm):
+            vars(layer)["forward"] = partial(_weight_norm, dim=layer.dim)
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, WeightNorm):
+                vars(hook)["compute_weight"] = partial(_hooked_weight_norm, hook.name, hook.dim)
 
 
 @contextmanager

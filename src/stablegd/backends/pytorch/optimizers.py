@@ -33,7 +33,10 @@ class Recipe:
     A scheduler that needs no metric is a function of the step, so it is run once, in advance.
 
     Attributes:
+        kind: The optimiser's class.
+        hooked: Whether anything is attached to its step.
         optimised: The names of the parameters that move.
+        groups: Those in each parameter group.
         stackable: Whether one optimiser can step a stack of runs.
         step_sizes: The first parameter group's learning rate at each step, for a PyTorch optimiser.
         description: Identifies the optimiser, its groups and their settings, but for numbers.
@@ -45,6 +48,8 @@ class Recipe:
         trained = {id(w): name for name, w in module.named_parameters() if w.requires_grad}
         self.optimised, self.stackable = set(trained.values()), True
         self.step_sizes: Floats | None = None
+        self.kind: type = type(self._rule)
+        self.hooked, self.groups = False, [list(trained.values())]
         if isinstance(self._rule, GradientDescent):
             return
         optimizer = self._make(module)
@@ -53,10 +58,12 @@ class Recipe:
         self.optimised = {name for group in names for name in group}
         if not self.optimised:
             raise InputError("The optimiser has no parameter with requires_grad. Give it one.")
-        kind = type(optimizer)
-        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        self.stackable = kind in _ELEMENTWISE and not hooked and "step" not in vars(optimizer)
-        unscheduled = _settings(optimizer)
+        kind = self.kind = type(optimizer)
+        self.groups = names
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        self.hooked = bool(hooks) or "step" in vars(optimizer)
+        self.stackable = kind in _ELEMENTWISE and not self.hooked
+        self._unscheduled = unscheduled = _settings(optimizer)
         self._schedule = _tabulate(algorithm, optimizer, max(steps, 1))
         table = self._schedule or [unscheduled]
         self.step_sizes = np.resize([row[0].get("lr") for row in table], steps).astype(float)
@@ -65,6 +72,16 @@ class Recipe:
         self.settings = np.array(
             [number for row in [unscheduled, *self._schedule] for number in _numbers(row)]
         )
+
+    def settings_at(self, step: int, step_size: float) -> Settings:
+        """Return each group's hyperparameters. `GradientDescent`'s are those of the equal SGD."""
+        if isinstance(rule := self._rule, GradientDescent):
+            (momentum,) = rule.momenta(np.array([step])).tolist()
+            fixed = {"weight_decay": rule.weight_decay, "dampening": 0.0, "nesterov": True}
+            return [{"lr": step_size, "momentum": momentum, **fixed}]
+        if not self._schedule:
+            return self._unscheduled
+        return [a | b for a, b in zip(self._unscheduled, self._schedule[step], strict=True)]
 
     def build(
         self, module: nn.Module, weights: Sequence[Tensor], states: Sequence[RunState]

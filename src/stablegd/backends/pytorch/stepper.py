@@ -47,12 +47,12 @@ class TorchStepper(Stepper):
     measures_outputs = True
 
     def __init__(self, model: TorchModel, rows: Rows, algorithm: Algorithm, steps: int) -> None:
-        self._model, self._rows, self._algorithm = model, rows, algorithm
+        self.model, self.rows, self.algorithm = model, rows, algorithm
         self._steps = steps
         self.__setstate__({})
         with self._working():
-            self._recipe = Recipe(algorithm, model.network.copy(), steps)
-            self.step_sizes = self._recipe.step_sizes
+            self.recipe = Recipe(algorithm, model.network.copy(), steps)
+            self.step_sizes = self.recipe.step_sizes
             self._frozen = self._find_frozen_part()
             self._require_no_hidden_state()
 
@@ -75,15 +75,15 @@ class TorchStepper(Stepper):
 
     def initial_state(self, weights: Floats) -> RunState:
         state = {"weights": weights}
-        if getattr(self._algorithm.optimizer, "momentum", 0):
+        if getattr(self.algorithm.optimizer, "momentum", 0):
             state["velocity"] = np.zeros_like(weights)
         return state
 
     def identity(self) -> Mapping[str, Any]:
-        algorithm, parts = self._algorithm, dict[str, Any]()
+        algorithm, parts = self.algorithm, dict[str, Any]()
         if algorithm.uses_torch:
-            parts |= {"optimizer": self._recipe.description, "settings": self._recipe.settings}
-        if self._model.training_effects or algorithm.uses_torch or is_lazy(self._rows.inputs):
+            parts |= {"optimizer": self.recipe.description, "settings": self.recipe.settings}
+        if self.model.training_effects or algorithm.uses_torch or is_lazy(self.rows.inputs):
             with self._working():
                 parts["training_losses"] = self._trial(self._split([]), 1, [1])[0].risks[:1]
             parts["seed"] = str(algorithm.seed)
@@ -99,7 +99,7 @@ class TorchStepper(Stepper):
         with self._working():
             group = self._group(1)
             group.load([{"weights": weights}])
-            self._backward(group, self._slots([split])(0))
+            self._backward(group, self.slots([split])(0))
             parts = [
                 torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in group.weights
             ]
@@ -108,12 +108,12 @@ class TorchStepper(Stepper):
     def _advance(
         self, group: Group, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
     ) -> list[SegmentResult]:
-        steps, evaluated, slots = len(segment.step_sizes), segment.offsets, self._slots(splits)
+        steps, evaluated, slots = len(segment.step_sizes), segment.offsets, self.slots(splits)
         results = [
-            SegmentResult.blank(steps, len(evaluated), s, self._model.n_outputs) for s in splits
+            SegmentResult.blank(steps, len(evaluated), s, self.model.n_outputs) for s in splits
         ]
         group.load(states)
-        update = self._recipe.build(group.module, group.optimised, states) if steps else None
+        update = self.recipe.build(group.module, group.optimised, states) if steps else None
         losses, lengths, place = [], [], 0
         before = flattened(group.weights, group.runs) if splits[0].scored else None
         for offset in range(steps + 1):
@@ -146,18 +146,18 @@ class TorchStepper(Stepper):
         for weight in group.weights:
             weight.grad = None
         losses = group.backward(slots)
-        if self._algorithm.clip_norm is not None:
-            group.clip(self._algorithm.clip_norm)
+        if self.algorithm.clip_norm is not None:
+            group.clip(self.algorithm.clip_norm)
         return losses
 
-    def _slots(self, splits: Sequence[Split]) -> Any:
+    def slots(self, splits: Sequence[Split]) -> Any:
         """Return the function from a step to its batch. A replacement takes its row's slot."""
-        n, algorithm = splits[0].n, self._algorithm
+        n, algorithm = splits[0].n, self.algorithm
         rows, kept = np.tile(np.arange(n), (len(splits), 1)), np.ones((len(splits), n), bool)
         for run, split in enumerate(splits):
             rows[run, split.left_out[: len(split.added)]] = split.added
             kept[run, split.left_out[len(split.added) :]] = False
-        weights = kept * self._rows.weights[rows] * n
+        weights = kept * self.rows.weights[rows] * n
 
         def slots(step: int) -> Slots:
             batch, seed = algorithm.batch(step, n), derive_seed(algorithm.seed, step)
@@ -173,7 +173,7 @@ class TorchStepper(Stepper):
         place: int,
         offset: int,
     ) -> None:
-        rows = self._rows
+        rows = self.rows
         scored = [s.trained() if s.scored else s.watched[:0] for s in splits]
         wanted = [np.concatenate([s.watched, t]) for s, t in zip(splits, scored, strict=True)]
         for split, trained, result, outputs in zip(
@@ -188,28 +188,28 @@ class TorchStepper(Stepper):
 
     def _predict(self, group: Group, wanted: Sequence[Indices]) -> list[Floats]:
         """Return each run's outputs at its own rows. Short lists are padded to make one array."""
-        n, k = len(self._rows.inputs), self._model.n_outputs
+        n, k = len(self.rows.inputs), self.model.n_outputs
         outputs: list[Floats] = [np.empty((len(rows), k)) for rows in wanted]
         for tested in (False, True):
             places = [np.flatnonzero((rows >= n) == tested) for rows in wanted]
             if longest := max(map(len, places)):
                 chosen = [rows[at] - n * tested for rows, at in zip(wanted, places, strict=True)]
                 padded = np.array([np.resize(rows, longest) for rows in chosen])
-                found = as_array(group.predict(self._shared(tested).table, padded))
+                found = as_array(group.predict(self.shared(tested).table, padded))
                 for run, at in enumerate(places):
                     outputs[run][at] = found[run, : len(at)]
         return outputs
 
-    def _shared(self, tested: bool = False) -> Shared:
+    def shared(self, tested: bool = False) -> Shared:
         """Move the rows to the device, once in each process."""
         with self._lock:
             if tested not in self._tables:
-                model, rows = self._model, self._rows
+                model, rows = self.model, self.rows
                 network, inputs = model.network, rows.test_inputs if tested else rows.inputs
                 assert inputs is not None
                 table = Table(network, model.read(inputs)[0].layout, inputs, self._frozen)
                 loss = DeviceLoss(rows.loss, rows.targets, network, model.n_outputs)
-                optimised = self._recipe.optimised
+                optimised = self.recipe.optimised
                 self._tables[tested] = Shared(
                     network, model.layout, table, loss, optimised, self._frozen
                 )
@@ -223,7 +223,7 @@ class TorchStepper(Stepper):
         return groups[runs]
 
     def _new_group(self, runs: int) -> Group:
-        return OneRun(self._shared()) if runs == 1 else Stack(self._shared(), runs)
+        return OneRun(self.shared()) if runs == 1 else Stack(self.shared(), runs)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -232,13 +232,13 @@ class TorchStepper(Stepper):
 
     def _find_frozen_part(self) -> FrozenPart | None:
         """A Dataset's rows may be augmented, and are too many to keep, so they have no features."""
-        network, rows = self._model.network, self._rows
+        network, rows = self.model.network, self.rows
         tables = [rows.inputs] if rows.test_inputs is None else [rows.inputs, rows.test_inputs]
         if any(map(is_lazy, tables)) or len(rows.inputs) < 3:
             return None
         module, sample = network.copy(), rows.inputs[:: -(-len(rows.inputs) // _PROBED_ROWS)]
         for name in network.names:
-            module.get_parameter(name).requires_grad_(name in self._recipe.optimised)
+            module.get_parameter(name).requires_grad_(name in self.recipe.optimised)
         frozen = FrozenPart(network, module, network.batch(sample), len(sample))
         on_gpu = network.device.type == "cuda"
         free = torch.cuda.mem_get_info(network.device)[0] if on_gpu else available_bytes()
@@ -247,14 +247,14 @@ class TorchStepper(Stepper):
 
     def _split(self, left_out: Sequence[int]) -> Split:
         """Return a run on the first few rows, for a trial."""
-        n = min(_PROBED_ROWS, len(self._rows.inputs))
+        n = min(_PROBED_ROWS, len(self.rows.inputs))
         return Split(n, np.array(left_out, np.intp) % n, watched=np.arange(n), scored=False)
 
     def _trial(self, split: Split, runs: int, lengths: Sequence[int]) -> list[SegmentResult]:
         """Take a few steps in segments of these lengths, each in a new group."""
         first, states = (
             0,
-            [self.initial_state(self._model.parameters.astype(self._model.precision))] * runs,
+            [self.initial_state(self.model.parameters.astype(self.model.precision))] * runs,
         )
         results: list[SegmentResult] = []
         for length in lengths:
@@ -265,7 +265,7 @@ class TorchStepper(Stepper):
 
     def _agree(self, first: SegmentResult, second: SegmentResult) -> bool:
         """Outputs are compared, as Adam turns a gradient of pure rounding into a whole step."""
-        return agree(first.predictions, second.predictions, self._model.network.dtype)
+        return agree(first.predictions, second.predictions, self.model.network.dtype)
 
     def _require_no_hidden_state(self) -> None:
         """Show by experiment that a run can be cut into segments."""
@@ -280,11 +280,11 @@ class TorchStepper(Stepper):
 
     def _require_separate_slots(self) -> None:
         """Show by experiment that what stands in a left-out row's slot affects nothing."""
-        training, dtype = self._model.layout.training, self._model.network.dtype
+        training, dtype = self.model.layout.training, self.model.network.dtype
         if training.random and (n := self._split([]).n) > 2:
             kept, seen = np.arange(n)[None] != 1, []
             for stand_in in (0, -1):
-                group = OneRun(self._shared())
+                group = OneRun(self.shared())
                 group.backward(Slots(np.arange(n)[None], kept, kept / n, 0), stand_in)
                 gradients = [w.grad.to_dense() for w in group.weights if w.grad is not None]
                 parts = [flattened(gradients or group.weights, 1), *group.buffers().values()]
@@ -298,15 +298,15 @@ class TorchStepper(Stepper):
 
     def _stack_size(self) -> int:
         """Choose by size and never by a clock, since the choice changes the rounding."""
-        network, layout, n = self._model.network, self._model.layout, len(self._rows.inputs)
+        network, layout, n = self.model.network, self.model.layout, len(self.rows.inputs)
         place = "cpu" if network.device.type == "cpu" else "device"
-        rows = min(n, self._algorithm.batch_size or n)
+        rows = min(n, self.algorithm.batch_size or n)
         each = 4 * network.parameter_bytes + rows * layout.row_bytes
         size = min(_MOST_STACKED, _STACK_BYTES[place] // each)
         if (
             each > _STACKED_RUN_BYTES[place]
             or rows > layout.chunk_rows
-            or not (self._recipe.stackable and network.swappable)
+            or not (self.recipe.stackable and network.swappable)
         ):
             return 1
         split, steps = self._split([1]), [min(2, max(1, self._steps))]

@@ -1,0 +1,271 @@
+"""A module's training steps, taken again with a weight on each row that autograd follows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from stablegd.backends.pytorch.batch_norm import DifferentiableNorms
+from stablegd.backends.pytorch.frozen import Features
+from stablegd.backends.pytorch.functional_update import FunctionalUpdate
+from stablegd.backends.pytorch.groups import Table
+from stablegd.backends.pytorch.network import (
+    Batch,
+    allow_second_derivatives,
+    as_array,
+    evaluating,
+    rows_of,
+)
+from stablegd.backends.pytorch.probe import require_derivatives
+from stablegd.backends.pytorch.settings import (
+    derive_seed,
+    full_precision,
+    one_thread,
+    plain_attention,
+    recording,
+    seeded,
+)
+from stablegd.backends.pytorch.stepper import TorchStepper
+from stablegd.backends.reversal import Objective, PullBack, Reversal
+from stablegd.backends.stepper import Split
+from stablegd.base.arrays import Floats, Indices
+from stablegd.base.errors import InputError
+
+# Objectives go back through a step together while their intermediate results fit in this.
+_TOGETHER_BYTES = {"cpu": 32 << 20, "device": 1 << 30}
+
+
+@dataclass(frozen=True)
+class _State:
+    """All that a step depends on, beside its rows.
+
+    Attributes:
+        arrays: The optimiser's state, weights first, and last all running statistics, each flat.
+        counts: How many gradients each parameter has had.
+        batches: How many batches each BatchNorm layer has seen.
+    """
+
+    arrays: Sequence[Tensor]
+    counts: Sequence[int]
+    batches: Sequence[int]
+
+
+class TorchReversal(Reversal):
+    """Every step shares one module, whose parameters are pointed at that step's weights.
+
+    They stay the module's own, so a backward pass that runs layers again finds them. λ is a tensor
+    (objectives, size) for each of a state's arrays.
+    """
+
+    def __init__(self, stepper: TorchStepper, n: int, step_sizes: Floats) -> None:
+        self._stepper, self._n, self._step_sizes = stepper, n, step_sizes
+        self._n_tests = len(stepper.rows.targets) - n
+        self._network = network = stepper.model.network
+        with self._working():
+            self._shared, self._module = stepper.shared(), network.copy()
+            names = [name for name in network.names if name in self._shared.optimised]
+            for name in network.names:
+                self._module.get_parameter(name).requires_grad_(name in names)
+            self._parameters = [self._module.get_parameter(name) for name in names]
+            self._sizes = [weight.numel() for weight in self._parameters]
+            weights = dict(zip(network.names, network.split(stepper.model.parameters), strict=True))
+            for name in network.names:
+                self._module.get_parameter(name).data = weights[name]
+            self._first = torch.cat([weights[name].reshape(-1) for name in names])
+            sizes = dict(zip(names, self._sizes, strict=True))
+            self._update = FunctionalUpdate(stepper.recipe, sizes, self._first)
+            self._norms = DifferentiableNorms(self._module)
+            self._require_differentiable()
+        allow_second_derivatives(self._module)
+        self._lookup: tuple[Features, Tensor] = {}, torch.zeros(0)
+        if self._shared.frozen is not None:
+            self._shared.frozen.attach(self._module, lambda: self._lookup)
+        self._slots = stepper.slots([Split(n)])
+        self.state_bytes = self._update.n_arrays * self._first.nbytes
+        activations = len(self._slots(0).rows[0]) * self._shared.layout.row_bytes
+        self.record_bytes = 4 * (activations + self.state_bytes)
+        room = _TOGETHER_BYTES["cpu" if network.device.type == "cpu" else "device"]
+        self._together = 1 if self._shared.layout.training.recomputes else room // self.record_bytes
+
+    def start(self) -> _State:
+        zeros = [torch.zeros_like(self._first)] * (self._update.n_arrays - 1)
+        statistics, batches = self._norms.start(self._first)
+        return _State([self._first, *zeros, statistics], [0] * len(self._sizes), batches)
+
+    def advance(self, state: _State, steps: range) -> _State:
+        with self._working():
+            for step in steps:
+                state = self._step(state, step, None)
+        return state
+
+    def record(self, state: _State, step: int) -> tuple[_State, PullBack]:
+        with self._working():
+            before, rows = _as_leaves(state), self._slots(step).rows[0]
+            row_weights = self._first.new_ones(len(rows), requires_grad=True)
+            after = self._step(before, step, row_weights)
+
+        def pull_back(slopes: Sequence[Tensor]) -> tuple[Any, Indices, Floats]:
+            with self._working():
+                self._point_at(before.arrays[0])
+                *slopes, of_rows = self._back(after.arrays, before, [row_weights], slopes)
+            return slopes, rows, as_array(of_rows)
+
+        return _State([a.detach() for a in after.arrays], after.counts, after.batches), pull_back
+
+    def predict(self, state: _State, tested: bool) -> Floats:
+        with self._working():
+            chunks = self._evaluated(state, tested, np.arange(self._n_tests if tested else self._n))
+            return np.concatenate([as_array(outputs.detach()) for _, outputs in chunks])
+
+    def slopes(self, state: _State, objectives: Sequence[Objective]) -> list[Tensor]:
+        with self._working():
+            state = _as_leaves(state)
+            totals = [array.new_zeros(len(objectives), len(array)) for array in state.arrays]
+            for number, (rows, slopes) in enumerate(objectives):
+                for chunk, outputs in self._evaluated(state, True, rows):
+                    found = self._back(
+                        [outputs], state, [], [self._network.tensor(slopes[None, chunk])]
+                    )
+                    for total, part in zip(totals, found, strict=True):
+                        total[number] += part[0]
+        return totals
+
+    def _step(self, state: _State, step: int, row_weights: Tensor | None) -> _State:
+        """Take a step, and with `row_weights` keep its graph, from them and from the state."""
+        shared, slots, graph = self._shared, self._slots(step), row_weights is not None
+        (rows,), training = slots.rows, shared.layout.training
+        inputs, given = shared.table.examples(rows, slots.seed)
+        loss, factors = shared.loss, self._network.tensor(slots.weights[0])
+        targets = loss.targets[shared.table.index(rows)] if given is None else loss.read(given)
+        factors = factors if row_weights is None else factors * row_weights
+        self._point_at(state.arrays[0])
+        self._norms.begin(state.arrays[-1], state.batches, row_weights)
+        # The chunks and their noise are those of training.
+        size, found = len(rows) if training.uses_batch else shared.table.chunk_rows, []
+        for chunk in (slice(at, at + size) for at in range(0, len(rows), size)):
+            seed = derive_seed(slots.seed, chunk.start)
+            with seeded(seed, self._network.device) if training.random else nullcontext():
+                outputs = self._outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
+                total = loss.by_row(outputs, targets[chunk]) @ factors[chunk]
+                parts = _gradients([total], self._parameters, [None], create_graph=graph)
+            found = [_sum(*pair) for pair in zip(found, parts, strict=True)] if found else parts
+        with torch.set_grad_enabled(graph):
+            gradient, present = self._flat(found), [part is not None for part in found]
+            if (most := self._stepper.algorithm.clip_norm) is not None:
+                gradient = gradient * (most / (gradient.norm() + 1e-6)).clamp(max=1)
+            size_now = float(self._step_sizes[step])
+            arrays = self._update(
+                state.arrays[:-1], gradient, step, size_now, state.counts, present
+            )
+            statistics, batches = self._norms.end(state.arrays[-1])
+        counts = [count + has for count, has in zip(state.counts, present, strict=True)]
+        return _State([*arrays, statistics], counts, batches)
+
+    def _back(
+        self, tops: Sequence[Tensor], state: _State, others: list[Tensor], slopes: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Pull each objective's slopes at `tops` back to the state's arrays and to `others`."""
+        leaves = [*state.arrays, *others]
+
+        def of_one(*slopes: Tensor) -> list[Tensor]:
+            found = _gradients(tops, [*leaves, *self._parameters], slopes, retain_graph=True)
+            found[0] = _sum(found[0], self._flat(found[len(leaves) :]))
+            pairs = zip(found, leaves, strict=False)
+            return [torch.zeros_like(leaf) if part is None else part for part, leaf in pairs]
+
+        if len(slopes[0]) > 2 and self._together > 2:
+            try:
+                return list(torch.vmap(of_one, chunk_size=self._together)(*slopes))
+            except RuntimeError:  # vmap cannot follow every operation
+                self._together = 1
+        each = [of_one(*one) for one in zip(*slopes, strict=True)]
+        if len(each) == 1:
+            return [part[None] for part in each[0]]
+        return [torch.stack(parts) for parts in zip(*each, strict=True)]
+
+    def _evaluated(
+        self, state: _State, tested: bool, rows: Indices
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the outputs of training rows or of test rows, a chunk at a time."""
+        apart = self._stepper.rows.test_inputs is not None
+        table = self._stepper.shared(tested and apart).table
+        # A built-in model's test rows follow its training rows.
+        rows = rows + self._n * (tested and not apart)
+        self._point_at(state.arrays[0])
+        for chunk in (
+            slice(at, at + table.chunk_rows) for at in range(0, len(rows), table.chunk_rows)
+        ):
+            self._norms.begin(state.arrays[-1], state.batches, None)
+            with evaluating(self._module):
+                yield chunk, self._outputs(table, rows[chunk], table.inputs(rows[chunk]))
+
+    def _outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
+        if table.features:
+            self._lookup = table.features, table.index(rows)
+        return self._network.call(self._module, inputs).reshape(len(rows), -1)
+
+    def _point_at(self, weights: Tensor) -> None:
+        for weight, part in zip(self._parameters, weights.detach().split(self._sizes), strict=True):
+            weight.data = part.view(weight.shape)
+
+    def _flat(self, parts: Sequence[Tensor | None]) -> Tensor:
+        pairs = zip(parts, self._sizes, strict=True)
+        return torch.cat(
+            [self._first.new_zeros(n) if g is None else g.reshape(-1) for g, n in pairs]
+        )
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        plain_recurrence = self._network.plain_recurrence()
+        with recording(), one_thread(), plain_recurrence, plain_attention, full_precision:
+            yield
+
+    def _require_differentiable(self) -> None:
+        model, training = self._stepper.model, self._shared.layout.training
+        rows = self._stepper.rows.inputs
+        require_derivatives(
+            2, self._network, model.layout, model.parameters, rows, training.normalises
+        )
+        others = [
+            type(layer).__name__
+            for layer in self._module.modules()
+            if layer.training and layer not in self._norms.layers
+            if isinstance(layer, _BatchNorm) or (layer._buffers and training.changes_buffers)
+        ]
+        causes = {
+            "mixes rows other than in a BatchNorm layer": training.mixes_by_hand,
+            f"may keep statistics in {', '.join(sorted(set(others)))}": others,
+            "has BatchNorm and activation checkpointing": training.recomputes
+            and self._norms.layers,
+        }
+        if cause := next((text for text, found in causes.items() if found), None):
+            raise InputError(
+                f"influence cannot follow a row's weight through this module, which {cause}. "
+                "Change that, or measure a row's effect with neighbours=LeaveOneOut(rows)."
+            )
+        if not self._shared.loss.has_second_derivative:
+            raise InputError("influence needs a built-in loss, or one written in PyTorch.")
+
+
+def _as_leaves(state: _State) -> _State:
+    return _State([a.detach().requires_grad_() for a in state.arrays], state.counts, state.batches)
+
+
+def _gradients(
+    tops: Sequence[Tensor], leaves: Sequence[Tensor], slopes: Sequence[Any], **options: bool
+) -> list[Any]:
+    """`torch.autograd.grad`, with None for a leaf that is not used."""
+    live = [pair for pair in zip(tops, slopes, strict=True) if pair[0].requires_grad]
+    if not live:
+        return [None] * len(leaves)
+    tops, slopes = zip(*live, strict=True)
+    return list(torch.autograd.grad(tops, leaves, slopes, allow_unused=True, **options))
+
+
+def _sum(first: Tensor | None, second: Tensor | None) -> Any:
+    return second if first is None else first if second is None else first + second
