@@ -66,6 +66,7 @@ nav:
       - Reading and saving a run: run.md
       - Curvature: curvature.md
       - Leave-one-out from a single run: single-run.md
+      - Which rows made this prediction: influence.md
       - PyTorch modules: pytorch.md
       - The monitor: monitor.md
       - Long runs and clusters: long-runs.md
@@ -77,6 +78,7 @@ nav:
       - Checking the inequalities: verify.md
       - Studies: studies.md
   - Proofs:
+      - A bound on the true error: error-bound.md
       - The certificate: certificate.md
       - Corrections to the papers: corrections.md
   - Reference:

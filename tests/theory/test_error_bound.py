@@ -46,7 +46,7 @@ def test_the_limit_inverts_the_binomial_distribution():
 
 
 def test_the_curve_counts_the_mistakes_and_disagreements_of_plain_loops():
-    (X, y), fresh, module = images(31), images(50, seed=1)[0], convolutional(norm=True)
+    (X, y), fresh, module = images(91), images(50, seed=1)[0], convolutional(norm=True)
     algorithm = sg.Algorithm(lambda m: torch.optim.AdamW(m.parameters(), 0.05), batch_size=16)
     run = sg.train(
         sg.from_torch(module), X, y, torch.nn.CrossEntropyLoss(), steps=7, algorithm=algorithm,
@@ -66,7 +66,7 @@ def test_the_curve_counts_the_mistakes_and_disagreements_of_plain_loops():
             model = plain_loop(module, X, y, algorithm, step, fold)
             wrong, other = model(X[fold]).argmax(1) != y[fold], model(fresh).argmax(1) != whole
             terms.append([limit(wrong, 0.1), limit(wrong, 0.05) + limit(other, 0.05)])
-        assert_allclose([alone.curve[step], full.curve[step]], np.mean(terms, axis=0))
+        assert_allclose([alone.curve[step], full.curve[step]], np.mean(terms, axis=0).clip(max=1))
 
 
 def test_it_fails_no_more_often_than_its_confidence_allows():

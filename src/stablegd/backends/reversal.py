@@ -9,6 +9,7 @@ is I − ηH, whose norm the papers bound.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ class Reversal(ABC):
 
     state_bytes: int
     record_bytes: int
+
+    def working(self) -> AbstractContextManager[None]:
+        """Hold the settings that every other method needs."""
+        return nullcontext()
 
     @abstractmethod
     def start(self) -> Any:

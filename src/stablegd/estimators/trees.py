@@ -169,7 +169,7 @@ class _Booster:
     def held_out_loss(self) -> float:
         f, y = self.outputs[self.held_out], self.targets[self.held_out]
         if self.settings.loss == "spread":
-            losses = (f + y * np.exp(-f))[:, 0]
+            losses: Floats = (f + y * np.exp(-f))[:, 0]
         else:
             losses = as_loss(self.settings.loss).value(f, y)
         return float(self.held_out_weights @ losses)

@@ -230,10 +230,10 @@ def influence(
         "Use fewer test rows, or mean=True.",
     )
     rerun = Rerun(run, explained.inputs, explained.targets)
-    with single_threaded_blas():
-        reversal = choose_reversal(
-            rerun.stepper, run.start, rerun.problem.rows(), run.algorithm, n, run.step_sizes
-        )
+    reversal = choose_reversal(
+        rerun.stepper, run.start, rerun.problem.rows(), run.algorithm, n, run.step_sizes
+    )
+    with single_threaded_blas(), reversal.working():
         saved = Checkpoints(reversal, step)
         _check_replay(run, step, reversal.predict(saved.last, tested=False))
         outputs = reversal.predict(saved.last, tested=True)

@@ -12,8 +12,8 @@ from scipy import special
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import form_of
-from stablegd.models.examples import read_inputs
-from stablegd.models.smoothness import HasDerivativeBounds, Support
+from stablegd.models.examples import ReadsOwnRows, read_inputs
+from stablegd.models.smoothness import Support
 from stablegd.theory.bound import Bound, Hypothesis, checked
 from stablegd.training.labels import Classes, classes_of
 from stablegd.training.neighbours import KFold, Splits, absent_rows, distinct_row_ids
@@ -76,7 +76,7 @@ def error_bound(
             limits += upper_limit(counts, len(inputs), level).mean(axis=1)
             constants |= {"u": len(inputs), "disagreement": counts[-1].mean() / len(inputs)}
             hypotheses += _about_unlabelled(run, inputs)
-        curve[run.evaluated_steps[on_plan]] = np.nan_to_num(limits[on_plan], nan=np.inf)
+        curve[run.evaluated_steps[on_plan]] = np.nan_to_num(limits[on_plan].clip(max=1), nan=np.inf)
     whose = "a random neighbour" if unlabelled is None else "the model of all rows"
     term = "U(mistakes_k, m_k, δ/(K·T))"
     if unlabelled is not None:
@@ -188,7 +188,8 @@ def _about_unlabelled(run: Run[Any], inputs: Floats) -> list[Hypothesis]:
 
 def _has_default_step(run: Run[Any], planned: int) -> bool:
     """The default is the theory's safe step, which follows the largest rows."""
-    if not run.steps or np.ptp(run.step_sizes) or not isinstance(run.start, HasDerivativeBounds):
+    is_module = isinstance(run.start, ReadsOwnRows)
+    if not run.steps or np.ptp(run.step_sizes) or is_module:
         return False
     support = Support.of_sample(run.start, run.X, run.y.reshape(len(run.X), -1))
     safe = safe_step_size(run.start, run.loss, support, planned)

@@ -174,7 +174,9 @@ class Engine:
         step_sizes = job.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
         counted = 0 if problem.classes is None else len(problem.splits) - 1
         mistakes = np.full((job.steps + 1, counted), np.nan)
-        self.records = Records(step_sizes.copy(), np.zeros(job.steps), *risks, mistakes)
+        self.records = Records(
+            step_sizes.copy(), np.zeros(job.steps), *risks, fold_mistakes=mistakes
+        )  # type: ignore[misc]
         self._begin(attempt=0)
         if reached is not None and reached[0].step:
             self._take_over(*reached)

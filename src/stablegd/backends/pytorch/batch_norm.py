@@ -127,7 +127,7 @@ class DifferentiableNorms:
 
     def begin(self, statistics: Tensor, batches: Sequence[int], weights: Tensor | None) -> None:
         """Prepare for a pass in which the rows have these weights, or else all 1."""
-        self._statistics = list(statistics.split(self._sizes)) if self.layers else []
+        self._statistics = list(torch.split(statistics, self._sizes)) if self.layers else []
         self._batches, self._weights = list(batches), weights
 
     def end(self, statistics: Tensor) -> tuple[Tensor, list[int]]:

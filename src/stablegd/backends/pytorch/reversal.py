@@ -66,7 +66,7 @@ class TorchReversal(Reversal):
         self._stepper, self._n, self._step_sizes = stepper, n, step_sizes
         self._n_tests = len(stepper.rows.targets) - n
         self._network = network = stepper.model.network
-        with self._working():
+        with self.working():
             self._shared, self._module = stepper.shared(), network.copy()
             names = [name for name in network.names if name in self._shared.optimised]
             for name in network.names:
@@ -98,41 +98,36 @@ class TorchReversal(Reversal):
         return _State([self._first, *zeros, statistics], [0] * len(self._sizes), batches)
 
     def advance(self, state: _State, steps: range) -> _State:
-        with self._working():
-            for step in steps:
-                state = self._step(state, step, None)
+        for step in steps:
+            state = self._step(state, step, None)
         return state
 
     def record(self, state: _State, step: int) -> tuple[_State, PullBack]:
-        with self._working():
-            before, rows = _as_leaves(state), self._slots(step).rows[0]
-            row_weights = self._first.new_ones(len(rows), requires_grad=True)
-            after = self._step(before, step, row_weights)
+        before, rows = _as_leaves(state), self._stepper.algorithm.batch(step, self._n)
+        row_weights = self._first.new_ones(len(rows), requires_grad=True)
+        after = self._step(before, step, row_weights)
 
         def pull_back(slopes: Sequence[Tensor]) -> tuple[Any, Indices, Floats]:
-            with self._working():
-                self._point_at(before.arrays[0])
-                *slopes, of_rows = self._back(after.arrays, before, [row_weights], slopes)
+            self._point_at(before.arrays[0])
+            *slopes, of_rows = self._back(after.arrays, before, [row_weights], slopes)
             return slopes, rows, as_array(of_rows)
 
         return _State([a.detach() for a in after.arrays], after.counts, after.batches), pull_back
 
     def predict(self, state: _State, tested: bool) -> Floats:
-        with self._working():
-            chunks = self._evaluated(state, tested, np.arange(self._n_tests if tested else self._n))
-            return np.concatenate([as_array(outputs.detach()) for _, outputs in chunks])
+        chunks = self._evaluated(state, tested, np.arange(self._n_tests if tested else self._n))
+        return np.concatenate([as_array(outputs.detach()) for _, outputs in chunks])
 
     def slopes(self, state: _State, objectives: Sequence[Objective]) -> list[Tensor]:
-        with self._working():
-            state = _as_leaves(state)
-            totals = [array.new_zeros(len(objectives), len(array)) for array in state.arrays]
-            for number, (rows, slopes) in enumerate(objectives):
-                for chunk, outputs in self._evaluated(state, True, rows):
-                    found = self._back(
-                        [outputs], state, [], [self._network.tensor(slopes[None, chunk])]
-                    )
-                    for total, part in zip(totals, found, strict=True):
-                        total[number] += part[0]
+        state = _as_leaves(state)
+        totals = [array.new_zeros(len(objectives), len(array)) for array in state.arrays]
+        for number, (rows, slopes) in enumerate(objectives):
+            for chunk, outputs in self._evaluated(state, True, rows):
+                found = self._back(
+                    [outputs], state, [], [self._network.tensor(slopes[None, chunk])]
+                )
+                for total, part in zip(totals, found, strict=True):
+                    total[number] += part[0]
         return totals
 
     def _step(self, state: _State, step: int, row_weights: Tensor | None) -> _State:
@@ -146,7 +141,7 @@ class TorchReversal(Reversal):
         self._point_at(state.arrays[0])
         self._norms.begin(state.arrays[-1], state.batches, row_weights)
         # The chunks and their noise are those of training.
-        size, found = len(rows) if training.uses_batch else shared.table.chunk_rows, []
+        size, found = len(rows) if training.uses_batch else shared.table.chunk_rows, list[Any]()
         for chunk in (slice(at, at + size) for at in range(0, len(rows), size)):
             seed = derive_seed(slots.seed, chunk.start)
             with seeded(seed, self._network.device) if training.random else nullcontext():
@@ -210,7 +205,9 @@ class TorchReversal(Reversal):
         return self._network.call(self._module, inputs).reshape(len(rows), -1)
 
     def _point_at(self, weights: Tensor) -> None:
-        for weight, part in zip(self._parameters, weights.detach().split(self._sizes), strict=True):
+        for weight, part in zip(
+            self._parameters, torch.split(weights.detach(), self._sizes), strict=True
+        ):
             weight.data = part.view(weight.shape)
 
     def _flat(self, parts: Sequence[Tensor | None]) -> Tensor:
@@ -220,7 +217,7 @@ class TorchReversal(Reversal):
         )
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def working(self) -> Iterator[None]:
         plain_recurrence = self._network.plain_recurrence()
         with recording(), one_thread(), plain_recurrence, plain_attention, full_precision:
             yield
