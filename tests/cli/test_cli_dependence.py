@@ -11,7 +11,7 @@ from commands import QUICK, command, numbers, read_csv, refusal, write_csv
 import stablegd as sg
 from stablegd.apps.dependence import dependence_warnings, forward_splits
 from stablegd.tables.options import ReadOptions
-from stablegd.tables.reading import read_table
+from stablegd.tables.reading import read_file
 from stablegd.tables.task import prepare
 
 RANDOM = np.random.default_rng(0)
@@ -110,7 +110,7 @@ def test_times_that_cannot_order_the_rows_are_refused(times, cause, tmp_path, ca
 )
 def test_a_table_that_looks_dependent_is_told_which_flag_to_give(columns, advice, tmp_path):
     x, y = np.random.default_rng(3).normal(size=(2, 120))
-    table = read_table(write_csv(tmp_path / "t.csv", columns | {"x": x, "y": y}), ReadOptions())
+    table = read_file(write_csv(tmp_path / "t.csv", columns | {"x": x, "y": y}), ReadOptions())
     found = dependence_warnings(table, prepare(table), "--time")
     assert [str(w).rpartition(" give ")[2] for w in found] == ([f"{advice}."] if advice else [])
 

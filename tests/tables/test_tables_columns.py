@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from stablegd import InputError
-from stablegd.tables.dates import read_date
-from stablegd.tables.numbers import read_number
+from stablegd.tables.cells import read_dates, read_number
 from stablegd.tables.options import ReadOptions
-from stablegd.tables.reading import read_table
+from stablegd.tables.reading import read_file
 from stablegd.tables.task import prepare
 
 N = 60
@@ -26,7 +25,7 @@ def load(tmp_path):
         columns["y"] = columns.pop("y", others[1])
         frame = pd.DataFrame({name: np.resize(cells, rows) for name, cells in columns.items()})
         frame.to_csv(path := tmp_path / "table.csv", index=False, sep=separator)
-        return prepare(read_table(path, ReadOptions(**options or {})), **arguments)
+        return prepare(read_file(path, ReadOptions(**options or {})), **arguments)
 
     return load
 
@@ -55,7 +54,7 @@ def test_grouped_numbers_are_read_back(cents, marks):
 )
 def test_dressed_numbers_are_read_with_a_notice(load, cells, values):
     prepared = load({"x": cells})
-    np.testing.assert_array_equal(prepared.frame["x"][: len(values)], values)
+    np.testing.assert_array_equal(prepared.frame["x"].iloc[: len(values)], values)
     assert said(prepared, "In 'x', read")
 
 
@@ -63,7 +62,7 @@ def test_dressed_numbers_are_read_with_a_notice(load, cells, values):
     ("cell", "message"),
     [
         ("oops", "'oops' is not a number.*--missing 'oops'"),
-        ("<0.1", "is not a number"),
+        ("<LOD", "is not a number.*detection limit is written <0.5"),
         ("1,5", "decimal point"),
         ("5%", "sign or unit"),
         ("5 kg", "sign or unit"),
@@ -87,7 +86,7 @@ def test_declared_words_and_codes_are_missing(load):
 
 def test_codes_with_a_common_word_are_categories_with_a_notice(load):
     prepared = load({"rooms": ["1", "2", "3", "4+"]})
-    assert prepared.frame["rooms"][3] == "4+"
+    assert prepared.frame["rooms"].iloc[3] == "4+"
     assert said(prepared, "'4+' on line 5")
 
 
@@ -97,7 +96,7 @@ def test_three_digits_after_a_mark_need_evidence_or_the_option(load, cell, separ
     with pytest.raises(InputError, match=r"line 2, column 'x'.*--decimal"):
         load(**table)
     for mark in ".,":
-        value = load(**table, options={"decimal": mark}).frame["x"][0]
+        value = load(**table, options={"decimal": mark}).frame["x"].iloc[0]
         assert value == (1.234 if mark in cell else 1234)
 
 
@@ -113,15 +112,15 @@ def test_three_digits_after_a_mark_need_evidence_or_the_option(load, cell, separ
     ],
 )
 def test_forms_of_one_moment(cell):
-    assert read_date(cell, None) == pd.Timestamp("2024-03-14 13:05")
+    assert read_dates(np.array([cell], object), "day-first")[0] == pd.Timestamp("2024-03-14 13:05")
 
 
 def test_ambiguous_dates_need_evidence_or_the_option(load):
     dates = {"day": ["01/02/2024", "03/04/2024"]}
     with pytest.raises(InputError, match=r"line 2, column 'day'.*--dates"):
         load(dates)
-    assert load(dates, {"dates": "day-first"}).frame["day"][0].month == 2
-    assert load(dates | {"end": ["12/31/2024", "1/1/2025"]}).frame["day"][0].month == 1
+    assert load(dates, {"dates": "day-first"}).frame["day"].iloc[0].month == 2
+    assert load(dates | {"end": ["12/31/2024", "1/1/2025"]}).frame["day"].iloc[0].month == 1
     assert "day" not in load(dates, drop=["DAY"]).frame
     with pytest.raises(InputError, match=r"line 61.*not a date"):
         load({"day": ["2024-02-28"] * 59 + ["2024-02-30"]})
@@ -262,13 +261,13 @@ def test_a_bad_choice_is_refused(load, columns, arguments, message):
 @pytest.mark.parametrize(
     ("cells", "arguments", "classes", "notice"),
     [
-        (["1.10", "1.1", "01"], {"task": "classification"}, {"1.10", "1.1", "01"}, "apart as"),
-        (["1", "1.0", "2"], {"task": "classification"}, {"1", "2"}, "as the class '1'"),
-        (["1", "1.0", "2"], {"keep": ["y"]}, {"1", "1.0", "2"}, "apart as"),
-        (["0.5", "0.50", "2"], {}, {"0.5", "2"}, "as the class '0.5'"),
+        (["1.10", "1.1", "01"], {"task": "classification"}, {"1.10", "1.1", "01"}, None),
+        (["1", "1.0", "2"], {"task": "classification"}, {"1", "2"}, "merged '1.0' as '1'"),
+        (["1", "1.0", "2"], {"keep": ["y"]}, {"1", "1.0", "2"}, None),
+        (["0.5", "0.50", "2"], {}, {"0.5", "2"}, "merged '0.50' as '0.5'"),
     ],
 )
 def test_classes_that_are_equal_as_numbers(load, cells, arguments, classes, notice):
     prepared = load({"y": cells}, **arguments)
     assert set(prepared.y) == classes
-    assert said(prepared, notice)
+    assert said(prepared, notice or "merged") == bool(notice)

@@ -14,7 +14,7 @@ import pytest
 from stablegd import InputError
 from stablegd.tables import limits
 from stablegd.tables.options import ReadOptions, TrainingSchema
-from stablegd.tables.reading import read_table
+from stablegd.tables.reading import read_file
 from stablegd.tables.task import new_rows, prepare
 
 GENERATOR = np.random.default_rng(0)
@@ -55,7 +55,7 @@ def read(tmp_path):
     def read(content, schema=None, **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, ReadOptions(**options), schema)
+        return read_file(path, ReadOptions(**options), schema)
 
     return read
 
@@ -151,7 +151,7 @@ def test_numbers_can_name_columns(read, names):
 @pytest.mark.parametrize(
     ("content", "first_row", "rows"),
     [
-        ("1,5 2,5 3,25\n" * 12, ["1,5", "2,5", "3,25"], 12),
+        ("a b y\n" + "1,5 2,5 3,25\n" * 12, ["1,5", "2,5", "3,25"], 12),
         ("0,1\n1,1\n" * 6, ["0", "1"], 12),
         ("1,2,3\n" + "2,4,9\n" * 11, ["1", "2", "3"], 12),
         (",,y\n" + "2.5,1.5,4\n" * 12, ["2.5", "1.5", "4"], 12),
@@ -229,7 +229,10 @@ def test_a_cell_merged_downwards_fills_its_rows(read):
 
 
 def test_parquet_with_an_index_and_narrow_types(read):
-    frame = TRUTH.astype({"site": "category", "mass": "float32", "day": "datetime64[ns]"})
+    assert prepare(read(TRUTH.astype({"mass": "f4"}).to_parquet())).frame["mass"].tolist() == [
+        float(np.float32(mass)) for mass in TRUTH["mass"]
+    ]
+    frame = TRUTH.astype({"site": "category", "price": "int16", "day": "datetime64[ns]"})
     prepared = assert_truth(read(frame.set_axis(GENERATOR.permutation(15)).to_parquet()), 1)
     assert prepared.id_name == "column 1"
 
@@ -245,10 +248,10 @@ def test_parquet_with_an_index_and_narrow_types(read):
         ('a,y\n1,"b\n2,"c"\n3,"d"\n', {}, "line 2.*quotes"),
         ("1,oops,3\n" + "2.5,1.5,4\n" * 12, {}, "--header 1 or --header none"),
         ("oops,3\n" + "2.5,4\n" * 12, {}, "--header 1 or --header none"),
-        ("Survey,spring,final\na,b,y\n" + "2.5,1.5,4\n" * 12, {}, "--header 1 or --header 2"),
+        ("1,5 2,5 3,25\n" * 12, {}, "two ways.*--separator"),
         ("a,b,y\n" + "2,5,1,5,4,5\n" * 12, {}, "line 2: 6 cell"),
         (CLEAN, {"header": 99}, "nothing on line 99"),
-        (CLEAN, {"encoding": "klingon"}, "Unknown --encoding"),
+        (CLEAN, {"encoding": "klingon"}, "not klingon text.*--encoding"),
         (CLEAN, {"encoding": "ascii"}, "line 2: this is not ascii"),
         (CLEAN, {"sheet": "Data"}, "not a workbook"),
         ('[{"a": 1}]', {}, "JSON"),
@@ -309,7 +312,7 @@ def test_one_column_is_not_split_at_its_commas_or_spaces(read):
 def test_new_rows_keep_missing_cells_and_unseen_categories(read):
     content = "id,site,day,mass,price\nA,Lima,?,NA,\nB,NA,,,\nC,,,,\n"
     frame = new_rows(read(content, schema_of(read(CLEAN))), KINDS)
-    assert frame["site"].tolist() == ["Lima", None, None]
+    assert frame["site"].tolist() == ["Lima", np.nan, np.nan]
     assert frame.iloc[:, 1:].isna().all(axis=None)
     assert [dtype.kind for dtype in frame.dtypes] == ["O", "M", "f", "f"]
 

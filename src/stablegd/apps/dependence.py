@@ -62,8 +62,7 @@ def dependence_warnings(table: Table, data: Prepared, time_flag: str) -> list[Da
     if data.groups is not None or data.times is not None:
         return []
     # A column that is no input still says which rows belong together.
-    cells = table.cells[np.isin(table.lines, data.lines)].reset_index(drop=True)
-    aside = cells[list(data.set_aside)]
+    aside = table.cells.loc[data.lines, list(data.set_aside)]
     frame = pd.concat([data.frame, aside.mask(aside == "")], axis=1)
     frame = frame[[name for name in table.names if name in frame]]
     found = []
@@ -107,7 +106,7 @@ def _subject_column(frame: pd.DataFrame) -> str | None:
 
 def _are_labels(values: pd.Index) -> bool:
     """Whether they are text, or whole numbers that fill most of their range."""
-    if values.dtype.kind != "f":
+    if values.dtype.kind not in "iuf":
         return values.dtype.kind != "M"
     numbers = values.to_numpy()
     return bool((numbers % 1 == 0).all() and 2 * len(numbers) > numbers.max() - numbers.min())
@@ -135,7 +134,8 @@ def _in_time_order(column: pd.Series) -> bool:
     dated = column.dtype.kind == "M"
     if not dated and not _CLOCK.fullmatch(words(str(column.name))):
         return False
-    steps = np.diff(pd.to_numeric(column.dropna(), errors="coerce").dropna().to_numpy(float))
+    present = column.dropna() if dated else column.dropna().astype(object)
+    steps = np.diff(pd.to_numeric(present, errors="coerce").dropna().to_numpy(float))
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
     share = _MOSTLY if dated else 1
     return bool(rises + falls >= _FEWEST_STEPS and max(rises, falls) >= share * (rises + falls))

@@ -75,10 +75,10 @@ def analyse(
     import pandas as pd
 
     from stablegd.apps.dependence import dependence_warnings
-    from stablegd.tables.numbers import is_number
+    from stablegd.tables.cells import is_number
     from stablegd.tables.task import prepare
 
-    read = shared.load_table(file, example, options)
+    read = shared.load_table(file, example, options, target=target_name)
     columns = partial(
         prepare,
         read,

@@ -92,7 +92,7 @@ def fit(
 
     caught: list[Notice] = []
     with warnings_into(caught):
-        table = shared.load_table(file, example, options)
+        table = shared.load_table(file, example, options, target=target_name)
         data = prepare(
             table,
             target=target_name,

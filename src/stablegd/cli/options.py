@@ -143,14 +143,18 @@ def load_table(
     example: str | None,
     options: ReadOptions,
     schema: TrainingSchema | None = None,
+    target: str | None = None,
 ) -> "Table":
-    """Read the file or the example. For a file to predict, pass the training table's schema."""
+    """Read the file or the example. The target's name helps to find the header.
+
+    For a file to predict, pass the training table's schema.
+    """
     if (file is None) == (example is None):
         raise InputError("Give either a file or --example NAME, such as --example diabetes.")
     if file is not None:
-        from stablegd.tables.reading import read_table
+        from stablegd.tables.reading import read_file
 
-        return read_table(file, options, schema)
+        return read_file(file, options, schema, target, for_training=schema is None)
     from stablegd.tables.examples import example_table
 
     return example_table(example or "")

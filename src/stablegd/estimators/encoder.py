@@ -228,7 +228,7 @@ class Encoder:
         """Learn from rows with weights (n,). A whole weight acts as that many copies of its row."""
         _require_distinct_names(frame)
         used = weights > 0
-        frame = frame.reset_index(drop=True)
+        given, frame = frame, frame.reset_index(drop=True)
         weights = np.asarray(weights[used], np.float64)
         counts = weights if (weights % 1 == 0).all() else np.ones(len(weights))
         encoder = cls({}, {}, [])
@@ -245,7 +245,7 @@ class Encoder:
                 coder = NumberEncoder.fit(kind, values, weights, counts)
                 encoder._add_number(name, coder, int(np.isnan(values).sum()))
                 if (wild := coder.wild(values)).any():
-                    encoder._note_wild(column, np.flatnonzero(used)[wild])
+                    encoder._note_wild(given[name], np.flatnonzero(used)[wild])
         if not encoder.columns:
             raise InputError(
                 f"There is no usable input column. {' '.join(map(str, encoder.notices[:5]))} "
@@ -438,12 +438,15 @@ def _tame_range(values: Floats, counts: Floats) -> tuple[float, float, float | N
 
 
 def _wild_warning(column: pd.Series, rows: Indices, most: int = 3) -> DataWarning:
-    cells = ", ".join(f"{column.iloc[row]} in row {row}" for row in rows[:most])
+    # The reader's frames are indexed by the file's lines.
+    from_file = column.index.name == "line"
+    places = [f"on line {column.index[r]}" if from_file else f"in row {r}" for r in rows[:most]]
+    cells = ", ".join(f"{column.iloc[r]} {at}" for r, at in zip(rows, places, strict=False))
+    cells += "" if from_file else " (counting from 0)"
     more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
     return DataWarning(
-        f"{column.name!r} has {cells} (counting from 0){more}, far beyond its other values in "
-        "training. Such a cell counts as the median. Correct it or, if it is right, give the "
-        "column on a log scale."
+        f"{column.name!r} has {cells}{more}, far beyond its other values in training. Such a cell "
+        "counts as the median. Correct it or, if it is right, give the column on a log scale."
     )
 
 

@@ -51,6 +51,7 @@ _MEMBER = {"name": "name", "weight": "weight", "held_out_risk": "held_out_risk"}
 _TABLE = {"columns": "columns", "target": "target", "categories": "categories"}
 _TABLE |= {"separator": "separator", "decimal": "decimal", "dates": "dates"}
 _TABLE |= {"missing": "missing", "units": "units"}
+_SECONDS_A_YEAR = 365.2425 * 86_400
 
 Estimator = StableRegressor | StableClassifier
 
@@ -282,7 +283,13 @@ def _schema(fields: Document, encoder: Encoder) -> TrainingSchema:
         if isinstance(column, TextEncoder)
     }
     known: Document = {"columns": list(encoder.descriptions), "categories": categories} | fields
-    return TrainingSchema(**{field: known[key] for key, field in _TABLE.items() if key in known})
+    years = {
+        name: 1970 + round((column.low + column.high) / 2 / _SECONDS_A_YEAR - 0.5)
+        for name, column in encoder.columns.items()
+        if isinstance(column, NumberEncoder) and column.kind == "date"
+    }
+    stored = {field: known[key] for key, field in _TABLE.items() if key in known}
+    return TrainingSchema(**stored, years=years)
 
 
 def _keyed(value: object, keys: dict[str, str]) -> Any:

@@ -1,149 +1,100 @@
-"""Split text into cells. CleverCSV picks the separator, and the standard library does the rest."""
+"""Split a text file into cells. chardet names its encoding, and CleverCSV its dialect."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from dataclasses import replace
+from itertools import chain, islice, tee
 from typing import Any
 
-from stablegd.base.errors import InputError
-from stablegd.tables.limits import MAX_COLUMNS, check_shape
-from stablegd.tables.numbers import is_number
-from stablegd.tables.options import SPACES, TrainingSchema
-from stablegd.tables.profile import usual_width
-from stablegd.tables.spelling import fold
-from stablegd.tables.table import Grid
+import chardet
+import clevercsv
 
-# In order of preference, where the sniffer cannot tell them apart.
-_SEPARATORS = ("\t", ";", ",", "|", SPACES)
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n|$)', re.IGNORECASE)
-_DECIMAL_COMMAS = re.compile(r"\d,\d+ +-?\d+(?:,\d|$| )")
-_SAMPLE_LINES, _SNIFFED_CELLS = 300, 2000
-# A separator that no line holds, for a file of one column.
+from stablegd.tables.limits import MAX_ROWS
+from stablegd.tables.options import SPACES
+from stablegd.tables.spelling import fold
+from stablegd.tables.table import Table
+
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_CODE_PAGES = ["cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "big5", "cp949"]
+# Stretches of ASCII read the same in every code page, and would drown a table's few words.
+_NO_EVIDENCE = re.compile(rb"(?<=[\t-@])[\t-~]{2,}[\0-@]\0*|(?:[\t-@]\0)+(?=[\t-@]\0)")
+_ROW = re.compile(r'(?:"[^"]*+"|\w)(?:[^\n"]++|"[^"]*+")*+')
 _NO_SEPARATOR = "\0"
 
 
-def split(
-    text: str, separator: str | None, schema: TrainingSchema, source: str
-) -> tuple[Grid, str]:
-    """Return the cells, and the separator that was used."""
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if declared := _DECLARED.match(text):
+def split_text(content: bytes, table: Table) -> tuple[Iterator[tuple[int, list[str]]], int]:
+    """Return each row's line and cells, lazily, and a quick count for refusing a large file."""
+    text, separator = _decode(content, table), table.options.separator
+    if re.match(r'\s*(?:<[?!]|<html|<table|\{\s*"|\[\s*[{\[])', text, re.IGNORECASE):
+        raise table.error("holds JSON, XML or HTML. Save the table as CSV or xlsx.")
+    if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):
         separator, text = separator or declared[1], text[declared.end() :]
-    n_lines = text.count("\n")
-    check_shape(source, n_lines, 1)
-    sample = [line for line in text.lstrip("\n").split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if line]
-    separator = separator or _sniff(sample, schema, source)
-    if separator == SPACES:
-        text = _single_spaced(text)
-    check_shape(source, n_lines, usual_width(_loosely(sample, separator)))
+    dialect = _dialect(text, separator, table)
+    table.options = replace(table.options, separator=dialect["delimiter"])
+    return _rows(text, dialect, table), sum(1 for _ in islice(_ROW.finditer(text), 2 * MAX_ROWS))
 
-    quoting: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
-    mark = re.escape(separator)
-    wrapped = re.compile(rf"(?:^|{mark}) *'[^']*' *(?:{mark}|$)")
-    if any(map(wrapped.search, sample)) and '"' not in text:
-        quoting["quotechar"] = "'"
+
+def _decode(content: bytes, table: Table) -> str:
+    sample = _NO_EVIDENCE.sub(b"", content)
+    # Offered every script, chardet takes a lone °C or größe for Korean.
+    known = [*_UNICODE, "cp1252", *(_CODE_PAGES if re.search(rb"[\x80-\xff]{4}", sample) else ())]
+    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=known)["encoding"]
+    if not (encoding := table.options.encoding or found):
+        raise table.error("is not text, xlsx or Parquet. Give it uncompressed, or give --encoding.")
     try:
-        return _parse(text, source, strict=True, **quoting), separator
-    except InputError:
-        # Some programs escape a quote with a backslash, and people type on after a closing one.
-        escape = "\\" if '\\"' in text else None
-        grid = _parse(text, source, strict=False, escapechar=escape, **quoting)
-        if any("\n" in cell for row in grid.rows for cell in row) or not _ends_closed(text):
-            raise
-        return grid, separator
+        text = content.decode(encoding)
+    except (LookupError, UnicodeError) as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise table.error(
+            f"this is not {encoding} text. Give --encoding.", f"line {line}"
+        ) from None
+    if not table.options.encoding and encoding.lower() not in _UNICODE:
+        table.notices.append(f"Read the file as {encoding}. If it looks wrong, give --encoding.")
+    table.notices += ["Read NUL bytes as spaces."] if "\0" in text else []
+    # Joined files have byte-order marks inside, and MS-DOS ends a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").replace("\u200b", "").replace("\0", " ").rstrip("\x1a")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse(text: str, source: str, **dialect: Any) -> Grid:
-    reader = csv.reader(io.StringIO(text), **dialect)
-    rows, lines, line = [], [], 1
+def _dialect(text: str, separator: str | None, table: Table) -> dict[str, Any]:
+    lines = (found[1] for found in re.finditer(r"(?m)^(?!# ) *+(.{0,5000}\S)", text))
+    # CleverCSV knows neither padding nor runs of spaces.
+    sample = re.sub(" *([,;\t| ]) *", r"\1", "\n".join(islice(lines, 200))[:40_000])
+    # A file to predict may have one column, whose commas or spaces are then inside its cells.
+    schema, first = table.schema, fold(text.lstrip()[:999].partition("\n")[0].strip('"'))
+    lone = len(schema.columns) == 2 and schema.decimal == "," and re.fullmatch(r"[-\d,\n]+", sample)
+    if lone or first in map(fold, chain(schema.columns, *schema.categories.values())):
+        separator = separator or _NO_SEPARATOR
+    offered = [separator] if separator else [",", ";", "\t", "|", SPACES]
+    found = clevercsv.Detector().detect(sample or "-", offered, method="consistency")
+    spaced = re.fullmatch(r"(-?\d+,\d+ )+-?\d+,\d+", sample.rpartition("\n")[2])
+    if not separator and (found is None or (spaced and found.delimiter == ",")):
+        raise table.error("can be split into cells in two ways. Say which, with --separator.")
+    return {
+        "delimiter": separator or (found and found.delimiter) or _NO_SEPARATOR,
+        "quotechar": "'" if found and found.quotechar == "'" and '"' not in text else '"',
+        "escapechar": "\\" if found and found.escapechar == "\\" and '\\"' in sample else None,
+    }
+
+
+def _rows(text: str, dialect: dict[str, Any], table: Table) -> Iterator[tuple[int, list[str]]]:
+    lines = (found[0] for found in re.finditer(r".*\n", text + "\n\n"))
+    if dialect["delimiter"] == SPACES:
+        # The # before a header must not become a cell of its own.
+        lines = (re.sub("^# +", "#\xa0", at.replace("\t", " ").strip()) + "\n" for at in lines)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text) + 2))
+    ahead, behind = tee(lines)
+    reader, start = csv.reader(ahead, skipinitialspace=True, **dialect), 1
     try:
         for record in reader:
+            # People type on after a closing quote. That is harmless, unless it swallows rows.
+            if len(spanned := list(islice(behind, reader.line_num + 1 - start))) > 1:
+                list(csv.reader(spanned, skipinitialspace=True, strict=True, **dialect))
             if any(cells := [cell.strip() for cell in record]):
-                rows.append(cells)
-                lines.append(line)
-            line = reader.line_num + 1
+                yield start, cells
+            start = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(
-            f"{source}, line {line}: {error}. Check that its quotes are closed, and that a quote "
-            "inside a cell is doubled."
+        raise table.error(
+            f"{error}. Close quotes, and double inner ones.", f"line {start}"
         ) from None
-    return Grid(rows, lines, [])
-
-
-def _ends_closed(text: str) -> bool:
-    return text.rstrip().rpartition("\n")[2].replace('\\"', "").count('"') % 2 == 0
-
-
-def _sniff(sample: list[str], schema: TrainingSchema, source: str) -> str:
-    """Offer the sniffer the separators that cut most lines into equally many cells."""
-    sample = [line for line in sample if not line.startswith("# ")] or sample
-    if sample and _is_one_column(sample, schema):
-        return _NO_SEPARATOR
-    shares: dict[str, float] = {}
-    for separator in _SEPARATORS:
-        rows = _loosely(sample, separator)
-        if (width := usual_width(rows)) > 1:
-            if width > MAX_COLUMNS and separator != SPACES:
-                check_shape(source, 1, width)
-            shares[separator] = sum(len(row) == width for row in rows) / len(rows)
-    if not shares:
-        return _NO_SEPARATOR
-    best = max(shares.values())
-    candidates = [separator for separator, share in shares.items() if share >= 0.8 * best]
-    if len(candidates) == 1:
-        return candidates[0]
-    # To the sniffer, the commas of 1,5 2,5 3,5 look like separators.
-    if set(candidates) == {",", SPACES} and all(
-        _DECIMAL_COMMAS.search(line) for line in sample[-5:]
-    ):
-        return SPACES
-    # Most files never need it, and it takes a tenth of a second to import.
-    from clevercsv.consistency import ConsistencyDetector
-    from clevercsv.dialect import SimpleDialect
-
-    detector = ConsistencyDetector(skip=False)
-
-    def consistency(separator: str) -> float:
-        rows = _loosely(sample, separator)
-        # Written out again, the rows have no padding and no cut in the middle of a quote.
-        kept = rows[-max(2, _SNIFFED_CELLS // usual_width(rows)) :]
-        csv.writer(written := io.StringIO(), delimiter=separator).writerows(kept)
-        dialect = SimpleDialect(separator, '"', "")
-        scores = detector.compute_consistency_scores(written.getvalue(), [dialect])
-        return float(scores[dialect].Q or 0)
-
-    return max(candidates, key=consistency)
-
-
-def _is_one_column(sample: list[str], schema: TrainingSchema) -> bool:
-    """Whether the commas or spaces of a file to predict lie inside its only column's cells."""
-    known = [*schema.columns, *chain.from_iterable(schema.categories.values())]
-    if fold(sample[0].strip('"')) in map(fold, known):
-        return True
-    return (
-        schema.decimal == ","
-        and len(schema.columns) == 2
-        and all(is_number(line.strip()) for line in sample)
-    )
-
-
-def _loosely(sample: list[str], separator: str) -> list[list[str]]:
-    text = "\n".join(sample)
-    if separator == SPACES:
-        text = _single_spaced(text)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-
-    def until_error() -> Iterator[list[str]]:
-        try:
-            yield from reader
-        except csv.Error:
-            return
-
-    rows = ([cell.strip() for cell in row] for row in islice(until_error(), _SAMPLE_LINES))
-    return [row for row in rows if any(row)]
-
-
-def _single_spaced(text: str) -> str:
-    return "\n".join(line.strip() for line in text.replace("\t", " ").split("\n"))

@@ -1,54 +1,77 @@
-"""Read a pandas column of any dtype as numbers, dates or texts. Rows count from 0."""
+"""Decide a column's type, for the commands and the estimators alike, and read it as that type."""
 
 import datetime
 import decimal
 import numbers
 import re
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
+from stablegd.tables.cells import date_parts, is_number, read_numbers
+from stablegd.tables.spelling import MISSING_WORDS, TRUTH, Mask, Texts, each, is_absent
 
 Kind = Literal["number", "date", "text"]
+# More different numbers than this are a measurement, not codes for categories.
+MOST_CODES = 20
 
 _NUMBERS = (numbers.Real, decimal.Decimal, np.bool_, datetime.timedelta)
-_DATES = (datetime.date, np.datetime64)
+_DATES = (datetime.date, np.datetime64, pd.Period)
 # A day with an optional time, or a month of a year that could hardly be a part number.
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d.*)?|(1[5-9]|2[01])\d\d-\d\d")
 
 
-def kind_of(column: pd.Series) -> Kind:
-    """Go by the dtype or, for objects, by the cells.
+def kind_of(column: pd.Series, *, in_file: bool = False) -> Kind:
+    """Go by the dtype or, for objects, by the cells. Booleans and durations are numbers.
 
-    Booleans and durations are numbers. Strings are dates if all but the blank ones are ISO dates.
+    A caller's strings are text unless all are ISO dates. In a file, strings may spell anything.
     """
     if isinstance(column.dtype, pd.CategoricalDtype):
         return "text"
-    if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
+    types = set(map(type, column.dropna())) if column.dtype.kind in "OUS" else set()
+    if column.dtype.kind == "M" or (types and all(issubclass(cell, _DATES) for cell in types)):
         return "date"
-    if column.dtype.kind in "biufcm":
-        return "number"
-    types = set(map(type, column.dropna()))
     if all(issubclass(cell, _NUMBERS) for cell in types):
         return "number"
-    if all(issubclass(cell, _DATES) for cell in types):
-        return "date"
+    if in_file:
+        return _kind_of_texts(texts_of(column))
     cells = column[~_blank(column)]
-    return (
-        "date"
-        if len(cells) and all(map(_looks_like_date, cells)) and are_dates(cells).all()
-        else "text"
-    )
+    return "date" if len(cells) and are_dates(cells).all() else "text"
 
 
-def are_dates(column: pd.Series) -> NDArray[np.bool_]:
+def _kind_of_texts(texts: Texts) -> Kind:
+    """Numbers with a few stray words count as numbers, so that the words are reported."""
+    found = pd.Series(texts[texts != ""]).value_counts(sort=False)
+    # A few hundred evenly spaced cells are enough to tell a column of thousands.
+    found = found.iloc[:: max(1, len(found) // 200)]
+    found = found[each(lambda cell: cell.casefold() not in MISSING_WORDS, found.index)]
+    cells, counts = found.index.to_numpy(object), found.to_numpy()
+    if 2 * counts[each(date_parts, cells)].sum() > counts.sum():
+        return "date"
+    limits = each(re.compile("[<≤>≥]").match, cells)
+    plain = each(is_number, cells) & ~limits
+    many, values = plain.sum() > MOST_CODES, counts[plain].sum()
+    # Codes such as 1, 2, 3 and >3 recur, and measurements seldom do.
+    measured = many or values < 2 * plain.sum()
+    limits &= measured or any(re.search(r"\d[.,]\d", cell) for cell in cells[plain])
+    words = counts[~(plain | limits | (each(is_absent, cells) & (plain.sum() > 1)))]
+    # Such as 6 months and 2 years, shifts at 6:00 and 14:30, titres of 1:10, or yes and 0
+    units = {unit for mark in ".," for unit in read_numbers(cells, mark)[1]} - {""}
+    slots = all(re.fullmatch(r"\d+:\d[05]", cell) for cell in cells)
+    booleans = len(words) and all(cell.casefold() in TRUTH for cell in cells)
+    if words.sum() >= values or (not many and (len(units) > 1 or slots or booleans)):
+        return "text"
+    few_words = words.sum() <= max(1, counts.sum() // 10)
+    return "number" if few_words or (measured and len(words) <= MOST_CODES) else "text"
+
+
+def are_dates(column: pd.Series) -> Mask:
     """Say which cells are dates, or strings that spell a real date as ISO 8601 does."""
-    likely = np.array([_looks_like_date(cell) for cell in column], bool)
-    return np.asarray(_parse_dates(column.astype(object).where(likely, None)).notna())
+    likely = [isinstance(c, _DATES) or bool(_ISO_DATE.fullmatch(str(c).strip())) for c in column]
+    return np.array(likely & ~np.isnat(_moments(column)) if likely else [], bool)
 
 
 def numbers_of(column: pd.Series) -> Floats:
@@ -59,71 +82,50 @@ def numbers_of(column: pd.Series) -> Floats:
         values = column.to_numpy(dtype=np.float64, na_value=np.nan)
     else:
         values = np.full(len(column), np.nan)
-        for row, (cell, missing) in enumerate(zip(column, column.isna(), strict=True)):
+        for row, cell in enumerate(column.astype(object).where(column.notna(), np.nan)):
+            lasts = isinstance(cell, datetime.timedelta | np.timedelta64)
             try:
-                values[row] = np.nan if missing else _number(cell)
+                values[row] = pd.Timedelta(cell).total_seconds() if lasts else float(cell)
             except (TypeError, ValueError, OverflowError):
-                raise _wrong_cell(column, row, "a number") from None
-    if np.isinf(values).any():
-        raise _wrong_cell(column, int(np.argmax(np.isinf(values))), "a finite number")
+                _refuse(column, np.arange(len(column)) == row, "a number")
+    _refuse(column, np.isinf(values), "a finite number")
     return values
 
 
 def seconds_of(column: pd.Series) -> Floats:
     """Return seconds since 1970, with NaN for missing cells. A time without a zone is in UTC."""
-    if isinstance(column.dtype, pd.PeriodDtype):
-        column = column.dt.to_timestamp()
-    cells = column
-    if not pd.api.types.is_datetime64_any_dtype(column):
-        # pandas would read a bare number as nanoseconds.
-        cells = column.astype(object)
-        cells = cells.where(np.array([isinstance(cell, (str, *_DATES)) for cell in cells]), None)
-    dates = _parse_dates(cells)
-    missing = dates.isna().to_numpy()
-    if missing.any() and (wrong := missing & ~_blank(column)).any():
-        raise _wrong_cell(column, int(np.argmax(wrong)), "a date")
-    ticks = dates.dt.tz_localize(None).to_numpy().astype("datetime64[us]").astype(np.int64)
-    return np.where(missing, np.nan, ticks / 1e6)
+    if (missing := np.isnat(moments := _moments(column))).any():
+        _refuse(column, missing & ~_blank(column), "a date")
+    return np.where(missing, np.nan, moments.astype(np.int64) / 1e6)
 
 
-def texts_of(column: pd.Series) -> NDArray[Any]:
+def texts_of(column: pd.Series) -> Texts:
     """Return strings, with "" for missing cells."""
-    cells = zip(column.astype(object), column.isna(), strict=True)
-    return np.array(["" if missing else _text(cell) for cell, missing in cells], dtype=object)
+    return np.array([*map(text_of, np.where(column.isna(), "", column.to_numpy(object)))], object)
 
 
-def _blank(column: pd.Series) -> NDArray[np.bool_]:
-    spaces = np.array([isinstance(cell, str) and not cell.strip() for cell in column], bool)
-    return np.asarray(spaces | column.isna().to_numpy())
-
-
-def _looks_like_date(cell: object) -> bool:
-    if isinstance(cell, str):
-        return _ISO_DATE.fullmatch(cell.strip()) is not None
-    return isinstance(cell, _DATES)
-
-
-def _parse_dates(cells: pd.Series) -> pd.Series:
-    if cells.dtype == object:
-        stripped = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
-        cells = pd.Series(stripped, dtype=object)
-    return pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
-
-
-def _number(cell: Any) -> float:
-    if isinstance(cell, datetime.timedelta | np.timedelta64):
-        return pd.Timedelta(cell).total_seconds()
-    return float(cell)
-
-
-def _text(cell: object) -> str:
+def text_of(cell: object) -> str:
     # One missing cell turns a column of whole numbers into floats, so 3.0 must match 3.
-    whole = isinstance(cell, float | np.floating) and float(cell).is_integer()
+    whole = type(cell) is not str and isinstance(cell, float | np.floating) and cell.is_integer()
     return f"{cell:.0f}" if whole else str(cell)
 
 
-def _wrong_cell(column: pd.Series, row: int, wanted: str) -> InputError:
-    return InputError(
-        f"Column {column.name!r} has {str(column.iloc[row])!r} in row {row} (counting from 0), "
-        f"where it needs {wanted}. Correct the cell, or mark it as missing."
-    )
+def _blank(column: pd.Series) -> Mask:
+    return np.array([not text.strip() for text in texts_of(column)], bool)
+
+
+def _moments(cells: pd.Series) -> np.ndarray:
+    if cells.dtype.kind != "M":
+        # pandas would read a bare number as nanoseconds.
+        kept = [c.start_time if isinstance(c, pd.Period) else c for c in cells]
+        cells = pd.Series([str(c).strip() if isinstance(c, (str, *_DATES)) else "" for c in kept])
+    moments = pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
+    return moments.dt.tz_localize(None).to_numpy().astype("datetime64[us]")
+
+
+def _refuse(column: pd.Series, wrong: Mask, wanted: str) -> None:
+    for row in np.flatnonzero(wrong)[:1]:
+        raise InputError(
+            f"Column {column.name!r} has {str(column.iloc[row])!r} in row {row} (counting from 0), "
+            f"where it needs {wanted}. Correct the cell, or mark it as missing."
+        )

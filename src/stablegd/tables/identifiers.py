@@ -1,14 +1,19 @@
-"""Recognise the columns that name or describe rows, and so measure nothing."""
+"""Read an input column, unless it names or describes rows, and so measures nothing."""
 
 import re
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 
 from stablegd.base.arrays import Floats
-from stablegd.tables.spelling import Texts
+from stablegd.tables.cells import is_number
+from stablegd.tables.columns import Column
+from stablegd.tables.dtypes import MOST_CODES
+from stablegd.tables.limits import MAX_CATEGORIES, check_limit
+from stablegd.tables.spelling import Texts, each
 
-ROW_NUMBER, IDENTIFIER = "it is a row number", "it is an identifier"
+ROW_NUMBER, IDENTIFIER, INDEX = "it is a row number", "it is an identifier", "it is the index"
 
 _THINGS = (
     "row|line|record|sample|specimen|case|subject|patient|participant|respondent|student|"
@@ -30,6 +35,35 @@ _TEXT_NAME = re.compile(r"(?:.* )?(?:comments?|notes?|remarks?|descriptions?)")
 _NEARLY_ALL = 0.9
 
 
+def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarray, str | None]:
+    """Return the values, and the reason to set them aside if there is one."""
+    table, name, kind = column.table, column.name, "text" if categorical else column.kind
+    # An ID with fractions is an inner diameter, and one with a few values is a site or a batch.
+    coded = kind == "number" and not kept and names_an_id(name)
+    coded = coded and not any(re.search(r"\.(?!0$)|,", cell) for cell in column.texts)
+    values = column.read(kind := "text" if coded else kind, kept)
+    present = ~pd.isna(values)
+    count, why = len(pd.unique(values[present])), None
+    # One mark or none, as in a column of ticks, is two categories.
+    if count == 0 or (count == 1 and (kind != "text" or present.all())):
+        why = "it is constant" if count else "it is empty"
+    elif kept or categorical:
+        check_limit(repr(name), count if kind == "text" else 0, MAX_CATEGORIES, "categories")
+    elif name in table.stored_index or (coded and count > MOST_CODES):
+        why = IDENTIFIER if coded else INDEX
+    elif kind == "text":
+        why = why_not_categories(name, values)
+        if 0 < 2 * (odd := present & ~each(is_number, column.texts)).sum() < present.sum():
+            word = f"{values[odd][0]!r} on line {column.given.index[odd][0]}"
+            column.tell(f"read numbers as categories, beside {word}. If a gap, give --missing")
+    # The only input of a table is meant as one, even if it runs 1, 2, 3.
+    elif kind == "number" and len(table.names) > 2:
+        why = _why_not_numbers(name, values[present], name == table.names[0])
+    if why is not None:
+        column.notices = [f"Set {name!r} aside: {why}." + " To use it, give --keep." * (count > 1)]
+    return values, why
+
+
 def words(name: str) -> str:
     """Split a name into lower-case words: PassengerId and passenger_id give `passenger id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^\W\d])(?=[\d#])", " ", name)
@@ -40,21 +74,18 @@ def names_an_id(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(words(name)))
 
 
-def why_not_numbers(name: str, numbers: Floats, *, is_first: bool) -> str | None:
+def _why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
     """Return why whole numbers are no measurement, if they are not.
 
     Measured integers that are all different are spread thinly. Row numbers fill most of their
     range, also when shuffled or when some rows were dropped. The vaguer the name, the fuller the
     range must be.
     """
-    values = numbers[~np.isnan(numbers)]
-    if len(values) < 2 or (values != np.round(values)).any() or values.min() < 0:
+    if (values != np.round(values)).any() or values.min() < 0:
         return None
     distinct, low = len(np.unique(values)), values.min()
     fullness = distinct / (values.max() - low + 1)
     reason = ROW_NUMBER if low <= 1 and fullness > 0.5 else IDENTIFIER
-    if names_an_id(name):
-        return reason
     if distinct < _NEARLY_ALL * len(values):
         return None
     if _COUNTER_NAME.fullmatch(words(name)):
@@ -78,10 +109,10 @@ def why_not_categories(name: str, texts: Texts) -> str | None:
     length = sum(text.count(" ") + 1 for text in counts) / len(counts)
     lone = sum(count == 1 for count in counts.values())
     scattered = len(counts) > len(texts) / 2 or lone > max(10, _NEARLY_ALL * counts.total())
-    if _TEXT_NAME.fullmatch(words(name)) and (length >= 3 or scattered):
-        return "it is free text"
-    if length >= 4 and (scattered or (lone > 2 and 3 * lone > len(counts))):
+    sentences = length >= 4 and (scattered or (lone > 2 and 3 * lone > len(counts)))
+    if sentences or (_TEXT_NAME.fullmatch(words(name)) and (length >= 3 or scattered)):
         return "it is free text"
     if len(counts) >= _NEARLY_ALL * len(texts) or (names_an_id(name) and scattered):
         return IDENTIFIER
-    return f"{len(counts):,} different texts are too many" if scattered else None
+    too_many = scattered or len(counts) > MAX_CATEGORIES
+    return f"{len(counts):,} different texts are too many" if too_many else None

@@ -3,34 +3,21 @@
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 
-MAX_BYTES = 500_000_000
-MAX_ROWS = 2_000_000
-MAX_COLUMNS = 10_000
-MAX_CELLS = 50_000_000
-MAX_TRAINING_ROWS = 200_000
-MAX_CATEGORIES = 1000
-MAX_CLASSES = 100
-
-# A short cell as a Python string, with its places in a row's list and in the frame.
-_BYTES_PER_CELL = 120
+MAX_MEGABYTES, MAX_CELLS, MAX_COLUMNS = 500, 50_000_000, 10_000
+MAX_ROWS, MAX_TRAINING_ROWS = 2_000_000, 200_000
+MAX_CATEGORIES, MAX_CLASSES = 1000, 100
 
 
-def check_bytes(source: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{source} holds {size / 1e6:,.0f} MB, and the limit is {MAX_BYTES / 1e6:,.0f} MB. "
-            "Use fewer rows or columns."
-        )
+def check_limit(source: str, count: float, limit: int, unit: str) -> None:
+    if count > limit:
+        found = f"{source} has at least {count:,.0f} {unit}"
+        raise InputError(f"{found}, and the limit is {limit:,}. Use fewer {unit}.")
 
 
-def check_shape(source: str, rows: int, columns: int) -> None:
-    for count, limit, unit in (
-        (rows, MAX_ROWS, "rows"),
-        (columns, MAX_COLUMNS, "columns"),
-        (rows * columns, MAX_CELLS, "cells"),
-    ):
-        if count > limit:
-            raise InputError(
-                f"{source} has {count:,} {unit}, and the limit is {limit:,}. Use fewer {unit}."
-            )
-    require_memory(_BYTES_PER_CELL * rows * columns, f"Reading {source}", "Use fewer rows.")
+def check_shape(source: str, rows: int, columns: int, training: bool) -> None:
+    check_limit(source, rows if training else 0, MAX_TRAINING_ROWS, "rows to train on")
+    check_limit(source, rows, MAX_ROWS, "rows")
+    check_limit(source, columns, MAX_COLUMNS, "columns")
+    check_limit(source, rows * columns, MAX_CELLS, "cells")
+    # A short cell is a Python string, with its places in a row's list and in the frame.
+    require_memory(120 * rows * columns, f"Reading {source}", "Use fewer rows.")

@@ -1,4 +1,4 @@
-"""What can be said about a file before it is read. Both classes pass through JSON as dicts."""
+"""What can be said about a file before it is read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +18,7 @@ class ReadOptions:
         header: The line of the column names, or 0 if there are none.
         decimal: "." or ",".
         dates: DAY_FIRST or MONTH_FIRST.
-        missing: Words or codes that mark a missing cell. If any is given, no other word does so
-            in a column of text.
+        missing: Words or codes for a missing cell. If any is given, no other word is one in text.
     """
 
     separator: str | None = None
@@ -32,10 +31,7 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
-            raise InputError(
-                f"--separator is {self.separator!r}. Give one character, or comma, semicolon, tab "
-                "or space."
-            )
+            raise InputError(f"--separator is {self.separator!r}. Give one character, or its name.")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"--decimal is {self.decimal!r}. Give point or comma.")
         if self.dates not in (None, DAY_FIRST, MONTH_FIRST):
@@ -50,6 +46,7 @@ class TrainingSchema:
         columns: All of the training file's, in order. They name a file that has no header.
         categories: For each text input, its values as the model knows them.
         units: For each numeric input, its usual sign or unit, or "" for bare numbers.
+        years: For each input of dates, the middle year, to which short years are read nearest.
     """
 
     columns: Sequence[str] = ()
@@ -60,3 +57,4 @@ class TrainingSchema:
     dates: str | None = None
     missing: Sequence[str] = ()
     units: Mapping[str, str] = field(default_factory=dict)
+    years: Mapping[str, int] = field(default_factory=dict)

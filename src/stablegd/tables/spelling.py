@@ -1,29 +1,26 @@
 """Which texts count as the same, which mark a missing cell, and how a message lists them."""
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 Texts = NDArray[np.object_]
 Mask = NDArray[np.bool_]
 
-# All of these are folded. The first two sets are words that some tables use as labels.
-NA_WORDS = frozenset({"na"})
-LABEL_WORDS = frozenset({"none", "missing", "unknown", "-", "--", "---", "–", "—"})
-MISSING_MARKS = frozenset(
-    {"?", ".", "n/a", "n.a.", "nan", "-nan", "nat", "null", "<na>", "\\n"}
-    | {"#n/a", "#na", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
-)
-# Among numbers or dates, none of them can be a label.
-MISSING_WORDS = NA_WORDS | LABEL_WORDS | MISSING_MARKS
-
-_TRUTH = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), True) | dict.fromkeys(
-    ("false", "no", "falsch", "faux", "falso"), False
-)
+# All of these are folded. Among numbers each is missing, but among texts some may be labels.
+LABEL_WORDS = {"none", "missing", "unknown", "-", "--", "---", "–", "—"}
+MISSING_MARKS = {"?", ".", "n/a", "n.a.", "nan", "-nan", "nat", "null", "<na>", "\\n"}
+MISSING_MARKS |= {"#n/a", "#na", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+MISSING_WORDS = {"na"} | LABEL_WORDS | MISSING_MARKS
+TRUTH = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "1"), "1")
+TRUTH |= dict.fromkeys(("false", "no", "falsch", "faux", "falso", "0"), "0")
+_MEANINGFUL = re.compile(r"[^\W_]|∞")
 
 
 def fold(text: str) -> str:
@@ -31,9 +28,19 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def truth(text: str) -> bool | None:
-    """Return what a boolean word says, or None for any other text."""
-    return _TRUTH.get(text.casefold())
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def is_absent(cell: str) -> bool:
+    """Whether it would be missing among numbers, as any cell with no letter or digit is."""
+    return cell.casefold() in MISSING_WORDS or not _MEANINGFUL.search(cell)
+
+
+def each(function: Callable[[Any], Any], cells: Any, dtype: Any = bool) -> NDArray[Any]:
+    """Apply a function to a column, calling it once for each different cell."""
+    places, distinct = pd.factorize(cells, use_na_sentinel=False)
+    return np.take(np.fromiter(map(function, distinct), dtype, len(distinct)), places)
 
 
 def listed(items: Iterable[Any], most: int = 5) -> str:

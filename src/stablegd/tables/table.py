@@ -1,73 +1,59 @@
 """A table as the user wrote it."""
 
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import cached_property
-from typing import Self
 
-import numpy as np
 import pandas as pd
 
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import InputError
+from stablegd.tables.dtypes import texts_of
 from stablegd.tables.options import ReadOptions, TrainingSchema
-from stablegd.tables.profile import is_value
-from stablegd.tables.spelling import Mask, Texts, fold, listed
-
-_NEAR_THE_TOP = 25
+from stablegd.tables.spelling import Texts, fold, listed
 
 
-@dataclass(frozen=True)
-class Grid:
-    """A file's rows of stripped cells, titles and all, without the empty rows.
-
-    Attributes:
-        lines: Where each row starts in the file, counting from 1.
-        typed: The places of the columns in which the file itself holds fractions, and not text.
-    """
-
-    rows: list[list[str]]
-    lines: list[int]
-    notices: list[str]
-    typed: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
+@dataclass
 class Table:
-    """Cells as stripped text, with unique column names.
+    """What is known of a file. Each stage of reading adds to it.
 
     Attributes:
-        source: The file's or the example's name, for messages.
-        lines: Each row's line in the file, or its row in a sheet or a Parquet file.
+        cells: Stripped text, or the file's own types. The index is each row's line.
         options: What was asked for, and what the file as a whole settled.
-        notices: What was decided in reading. `new_rows` adds its own.
-        schema: For a file to predict, how the training file was read.
         missing_words: The folded words that stand for missing cells in its numeric columns.
-        typed: The columns whose numbers were written out here, and so have a decimal point.
+        stored_index: The columns that were a DataFrame's index.
     """
 
     source: str
-    cells: pd.DataFrame
-    lines: Indices
+    cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     options: ReadOptions = field(default_factory=ReadOptions)
-    notices: list[str] = field(default_factory=list)
     schema: TrainingSchema = field(default_factory=TrainingSchema)
-    missing_words: frozenset[str] = frozenset()
-    typed: frozenset[str] = frozenset()
+    for_training: bool = False
+    notices: list[str] = field(default_factory=list)
+    missing_words: set[str] = field(default_factory=set)
+    stored_index: list[str] = field(default_factory=list)
 
-    @cached_property
+    @property
     def names(self) -> list[str]:
-        return [str(name) for name in self.cells.columns]
+        return self.cells.columns.tolist()
+
+    @property
+    def lines(self) -> Indices:
+        return self.cells.index.to_numpy()
+
+    def error(self, text: str, place: str = "") -> InputError:
+        return InputError(f"{self.source}, {place}: {text}" if place else f"{self.source} {text}")
 
     def text(self, name: str) -> Texts:
-        return self.cells[name].to_numpy(dtype=object)
+        column, dated = self.cells[name], self.cells[name].dtype.kind == "M"
+        # These two print with no spurious digits or midnights only in their own dtype.
+        column = column.astype(str).astype(float) if column.dtype == "float32" else column
+        return texts_of(column.astype(str).mask(column.isna()) if dated else column)
 
     def matches(self, name: str) -> list[str]:
         """Return the columns of that name: as written, or else in any case, or punctuation."""
-        if name in self.cells.columns:
-            return [name]
-        for key in (fold, _letters):
+        for key in (str, fold, lambda text: re.sub(r"[\s_.()\[\]-]+", "", fold(text))):
             if (wanted := key(name)) and (alike := [n for n in self.names if key(n) == wanted]):
                 return alike
         return []
@@ -83,27 +69,9 @@ class Table:
             return places[fold(name)]
         close = alike or get_close_matches(name, names, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"Choose one of: {listed(names, 20)}."
-        raise InputError(f"{self.source} has no column {name!r}. {hint}")
+        raise self.error(f"has no column {name!r}. {hint}")
 
-    def keep_rows(self, kept: Indices) -> Self:
-        cells = self.cells.iloc[kept].reset_index(drop=True)
-        return replace(self, cells=cells, lines=self.lines[kept])
-
-    def bad_cells(self, name: str, bad: Mask, why: str, remedy: str) -> InputError:
-        """Return the error for the first of these cells, with the lines of the next few."""
-        first, *others = np.flatnonzero(bad)
-        more = f" See also line(s) {listed(self.lines[others])}." if others else ""
-        if (
-            first < _NEAR_THE_TOP
-            and len(self.names) > 1
-            and not any(map(is_value, self.cells.iloc[first]))
-        ):
-            remedy += f" If that line names the columns, give --header {self.lines[first]}."
-        return InputError(
-            f"{self.source}, line {self.lines[first]}, column {name!r}: "
-            f"{self.text(name)[first][:40]!r} {why}.{more} {remedy}"
-        )
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\s_.()\[\]-]+", "", fold(name))
+    def find_all(self, names: Iterable[str]) -> list[str]:
+        """Find each name. One that is no column's may be several names between commas."""
+        parts = ([name] if self.matches(name) else name.split(",") for name in names)
+        return [self.find(name) for part in parts for name in part]

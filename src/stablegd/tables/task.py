@@ -1,36 +1,23 @@
-"""Turn a table of text into a task: typed inputs, a target, and what was set aside."""
+"""Turn a table into a task: typed inputs, a target, and what was set aside."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from stablegd.base.arrays import Indices, choose
-from stablegd.base.errors import InputError
-from stablegd.tables import identifiers
-from stablegd.tables.categories import as_categories, as_known_categories
-from stablegd.tables.dtypes import Kind, kind_of
-from stablegd.tables.inputs import read_input
-from stablegd.tables.limits import MAX_TRAINING_ROWS
+from stablegd.tables.columns import Column, as_frame
+from stablegd.tables.dtypes import Kind
+from stablegd.tables.identifiers import IDENTIFIER, INDEX, ROW_NUMBER, names_an_id, read_input
+from stablegd.tables.limits import MAX_CLASSES, check_shape
 from stablegd.tables.options import TrainingSchema
-from stablegd.tables.spelling import Texts, listed, truth
+from stablegd.tables.spelling import Texts, listed
 from stablegd.tables.table import Table
-from stablegd.tables.target import Task, check_target, read_target
-from stablegd.tables.values import (
-    Column,
-    as_dates,
-    as_numbers,
-    kind_of as kind_of_cells,
-    require_unit,
-    unit_of,
-)
+from stablegd.tables.target import Task, read_target, unfit_target
 
 MIN_ROWS = 10
 _TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
-_NAMES_ROWS = (identifiers.ROW_NUMBER, identifiers.IDENTIFIER)
 
 
 @dataclass(frozen=True)
@@ -38,21 +25,21 @@ class Prepared:
     """A table ready for training. Every array has one entry for each row that has a target.
 
     Attributes:
-        frame: The inputs in use: float64 with NaN, datetime64 with NaT, or strings with None.
+        frame: The inputs in use: numbers, dates or categories. The index is each row's line.
         y: Floats, or for classes the labels as the file spells them.
         given: The target's text.
         ids: The text of the column `id_name`, which names the rows.
         groups: A number for each row, equal within a group.
         set_aside: For each column that is neither an input nor the target, the reason.
         notices: All that was decided, in reading the file too.
-        schema: What `read_table` needs in order to read a file to predict like this one.
+        schema: What `read_file` needs in order to read a file to predict like this one.
         times: The dates or numbers of the column `time_name`, which puts the rows in order.
     """
 
     source: str
     frame: pd.DataFrame
     target_name: str
-    y: NDArray[Any]
+    y: np.ndarray
     given: Texts
     task: Task
     task_reason: str
@@ -64,7 +51,7 @@ class Prepared:
     notices: list[str]
     schema: TrainingSchema
     time_name: str | None = None
-    times: NDArray[Any] | None = None
+    times: np.ndarray | None = None
 
 
 def prepare(
@@ -79,205 +66,106 @@ def prepare(
     categorical: Collection[str] = (),
     keep: Collection[str] = (),
 ) -> Prepared:
-    """Choose and convert the columns. The target defaults to the last one without another role.
-
-    Args:
-        time: A column that puts the rows in order. It stays an input, unless it has another role.
-        categorical: Columns to read as categories, although they hold numbers or dates.
-        keep: Columns to use with their spellings as written, although they look like IDs or text.
-    """
-    _check_size(table)
-    dropped, as_text, kept = (_find_all(table, names) for names in (drop, categorical, keep))
-    roles = dict.fromkeys(dropped, "it was dropped")
-    id_name, group_name = (None if n is None else table.find(n) for n in (id_column, groups))
-    for column, role in ((group_name, "it gives the groups"), (id_name, "it names the rows")):
-        roles |= {} if column is None else {column: role}
-    time_name = None if time is None else table.find(time)
-    clock = {} if time_name is None else {time_name: "it gives the times"}
-    name = _target_name(table, target, clock | roles)
-    asked = None if task is None else choose(task, _TASKS, "--task")
+    """Choose and convert the columns. The arguments are the flags of `stablegd fit`."""
+    check_shape(table.source, len(table.cells), 1, training=True)
+    if len(table.names) < 2:
+        raise table.error("has one column. If it has more, give --separator.")
+    dropped, as_text, kept = map(table.find_all, (drop, categorical, keep))
+    id_name, group_name, time_name = (n and table.find(n) for n in (id_column, groups, time))
+    aside = dict.fromkeys(dropped, "it was dropped")
+    roles = {group_name: "it gives the groups", id_name: "it names the rows"}
+    aside |= {name: role for name, role in roles.items() if name}
+    taken = {time_name: "it gives the times"} | {**aside}
+    free = [name for name in table.names if name not in taken] or table.names
+    if (name := free[-1] if target is None else table.find(target)) in taken:
+        raise unfit_target(name, f"cannot be the target, since {taken[name]}.")
+    asked = choose(task, _TASKS, "--task") if task else None
     asked = asked or ("classification" if name in as_text else None)
-    read = read_target(table, name, asked, as_written=name in kept)
+    column = Column(table, name)
+    y, task, reason = read_target(column, asked, name in kept)
 
-    notices, labelled = [*table.notices, *read.notices], ~pd.isna(read.values)
-    if not labelled.all():
-        notices.append(
-            f"Skipped {(~labelled).sum():,} row(s) with no value for {name!r}, on line(s) "
-            f"{listed(table.lines[~labelled])}."
-        )
-        table = table.keep_rows(np.flatnonzero(labelled))
-    if len(table.lines) < MIN_ROWS:
-        raise InputError(
-            f"{table.source} has too few rows: {len(table.lines)} with a value for {name!r}. "
-            f"Give at least {MIN_ROWS}."
-        )
-    y = read.values[labelled]
-    check_target(name, y, read.task)
-    if target is None and y.dtype != object and identifiers.names_an_id(name):
-        raise InputError(
-            f"The last column, {name!r}, looks like an identifier. Name the column to predict "
-            "with --target."
-        )
+    notices = table.notices + column.notices
+    if (blank := pd.isna(y)).any():
+        lines = listed(table.lines[blank])
+        notices.append(f"Skipped {blank.sum():,} row(s) with no {name!r}, on line(s) {lines}.")
+        table, y = replace(table, cells=table.cells[~blank]), y[~blank]
+    if len(y) < MIN_ROWS:
+        raise table.error(f"has too few rows: {len(y)}. Give at least {MIN_ROWS}.")
+    if (count := len(pd.unique(y))) == 1:
+        raise unfit_target(name, "is constant, so there is nothing to learn.")
+    if task == "classification" and count > MAX_CLASSES:
+        raise unfit_target(name, f"has {count:,} classes, and the limit is {MAX_CLASSES}.")
+    if target is None and task == "regression" and names_an_id(name):
+        raise unfit_target(name, "is the last column, but looks like an identifier.")
 
-    inputs, set_aside = {}, {}
-    for column in table.names:
-        if column in roles:
-            set_aside[column] = roles[column]
-        elif column != name:
-            values, reason, said = read_input(table, column, column in as_text, column in kept)
-            if reason is None:
-                inputs[column] = values
-                notices += said
-            else:
-                set_aside[column] = reason
-                notices.append(" ".join([f"Set {column!r} aside: {reason}.", *said]))
+    inputs, units = {}, dict[str, str]()
+    for other in [other for other in table.names if other not in aside and other != name]:
+        column = Column(table, other)
+        values, why = read_input(column, other in as_text, other in kept)
+        notices += column.notices
+        if why is None:
+            inputs[other] = values
+            units |= {} if column.unit is None else {other: column.unit}
+        else:
+            aside[other] = why
     if not inputs:
-        reasons = " ".join(f"Set {c!r} aside: {why}." for c, why in list(set_aside.items())[:5])
-        raise InputError(
-            f"{table.source} has no usable input column. {reasons} Add a column of numbers or "
-            "categories that varies, or name one with --keep."
-        )
-    if id_name is None:
-        found = [column for column, reason in set_aside.items() if reason in _NAMES_ROWS]
-        id_name = min(found, key=lambda column: not table.cells[column].is_unique, default=None)
+        reasons = " ".join(f"Set {c!r} aside: {why}." for c, why in [*aside.items()][:5])
+        raise table.error(f"has no usable input. {reasons} Add one, or give --keep.")
+    found = [c for c, why in aside.items() if why in (INDEX, ROW_NUMBER, IDENTIFIER)]
+    id_name = id_name or min(found, key=lambda c: not table.cells[c].is_unique, default=None)
+    categories = {c: sorted(set(v) - {None}) for c, v in inputs.items() if v.dtype == object}
+    read = table.options
+    habits = read.separator, read.decimal, read.dates, [*read.missing], units
     return Prepared(
         table.source,
-        _frame(inputs),
+        as_frame(inputs, table),
         name,
         y,
         table.text(name),
-        read.task,
-        read.reason,
+        task,
+        reason,
         table.lines,
         id_name,
-        None if id_name is None else table.text(id_name),
-        None if group_name is None else _group_numbers(table, group_name, notices),
-        set_aside,
+        table.text(id_name) if id_name else None,
+        _group_numbers(Column(table, group_name), notices) if group_name else None,
+        aside,
         notices,
-        _schema(table, name, inputs),
+        TrainingSchema(table.names, name, categories, *habits),
         time_name,
-        None if time_name is None else _times(table, time_name, notices),
+        _times(Column(table, time_name), notices) if time_name else None,
     )
 
 
 def new_rows(table: Table, kinds: Mapping[str, Kind]) -> pd.DataFrame:
     """Return a model's inputs from a table to predict. What was decided joins `table.notices`."""
-    found = {name: table.matches(name) for name in kinds}
     # A column that is another input by its exact name cannot stand in for this one.
-    found = {
-        name: [c for c in alike if c == name or c not in kinds] for name, alike in found.items()
-    }
+    found = {n: [c for c in table.matches(n) if c == n or c not in kinds] for n in kinds}
     if lacking := [name for name, alike in found.items() if not alike]:
-        raise InputError(
-            f"{table.source} has no column {listed(lacking, 10)}, which the model needs. It has "
-            f"{listed(table.names, 10)}. Add or rename the column; its cells may be empty."
-        )
-    inputs: dict[str, NDArray[Any]] = {}
-    for name, (column, *rivals) in found.items():
-        if rivals or (
-            f"{column} (2)" in table.names and f"{column} (2)" not in table.schema.columns
-        ):
-            raise InputError(f"{table.source} has two columns that may be {name!r}. Rename one.")
-        if kinds[name] == "text":
-            known = table.schema.categories.get(name, ())
-            inputs[name], notices = as_known_categories(table, column, known)
-        elif kinds[name] == "date":
-            inputs[name], notices = as_dates(Column.of(table, column))
-        else:
-            cells = _booleans_as_digits(Column.of(table, column))
-            inputs[name], notices = as_numbers(cells)
-            # A sheet holds a percentage as its fraction, which needs no sign.
-            if name in table.schema.units and column not in table.typed:
-                require_unit(cells, table.schema.units[name])
-        table.notices.extend(notices)
-    return _frame(inputs)
+        remedy = f"Add it, even if empty, or rename one of {listed(table.names, 10)}."
+        raise table.error(f"has no column {listed(lacking, 10)}, which the model needs. {remedy}")
+    inputs, extra = {}, set(table.names) - set(table.schema.columns)
+    for name, (given, *rivals) in found.items():
+        if rivals or f"{given} (2)" in extra:
+            raise table.error(f"has two columns that may be {name!r}. Rename one.")
+        column = Column(table, given, trained_as=name)
+        inputs[name] = column.read(kinds[name])
+        table.notices += column.notices
+    return as_frame(inputs, table)
 
 
-def _check_size(table: Table) -> None:
-    if len(table.lines) > MAX_TRAINING_ROWS:
-        raise InputError(
-            f"{table.source} has {len(table.lines):,} rows, and the limit for training is "
-            f"{MAX_TRAINING_ROWS:,}. Use a random sample of them."
-        )
-    if len(table.names) < 2:
-        raise InputError(
-            f"{table.source} has one column, and at least one input and a target are needed. If "
-            "it has more, name the character between them with --separator."
-        )
-
-
-def _find_all(table: Table, names: Collection[str]) -> list[str]:
-    """An entry that is no column's name may be several names between commas."""
-    parts = ([name] if table.matches(name) else name.split(",") for name in names)
-    return [table.find(name) for part in parts for name in part]
-
-
-def _target_name(table: Table, target: str | None, roles: Mapping[str, str]) -> str:
-    free = [name for name in table.names if name not in roles] or table.names
-    name = free[-1] if target is None else table.find(target)
-    if name in roles:
-        raise InputError(
-            f"{name!r} cannot be the target, since {roles[name]}. Name different columns with "
-            "--target, --drop, --id, --groups and --time."
-        )
-    return name
-
-
-def _group_numbers(table: Table, name: str, notices: list[str]) -> Indices:
-    labels, said = as_categories(table, name)
-    numbers, distinct = pd.factorize(labels)
-    notices += said
+def _group_numbers(column: Column, notices: list[str]) -> Indices:
+    numbers, distinct = pd.factorize(column.categories())
     if (alone := numbers < 0).any():
         numbers[alone] = len(distinct) + np.arange(alone.sum())
-        notices.append(f"{alone.sum():,} row(s) have no {name!r}, so each is a group of its own.")
+        column.tell(f"{alone.sum():,} row(s) have no value, so each is a group of its own")
+    notices += column.notices
     return numbers
 
 
-def _times(table: Table, name: str, notices: list[str]) -> NDArray[Any]:
-    column = Column.of(table, name)
-    if (kind := kind_of_cells(column)) == "text":
-        raise InputError(
-            f"--time needs dates or numbers, and {name!r} holds text such as "
-            f"{listed(table.text(name), 1)}. Name another column, or write dates as 2024-03-01."
-        )
-    times, said = as_dates(column) if kind == "date" else as_numbers(column)
-    if (missing := pd.isna(times)).any():
-        raise InputError(
-            f"{table.source} has no {name!r} on line(s) {listed(table.lines[missing])}, and --time "
-            "needs one for every row. Fill them in, or remove those rows."
-        )
-    notices += [notice for notice in said if notice not in notices]
+def _times(column: Column, notices: list[str]) -> np.ndarray:
+    if column.kind == "text":
+        raise column.table.error(f"has text in {column.name!r}, and --time needs dates or numbers.")
+    if blank := listed(column.table.lines[pd.isna(times := column.read(column.kind))]):
+        raise column.table.error(f"has no {column.name!r} on line(s) {blank}. --time needs one.")
+    notices += [notice for notice in column.notices if notice not in notices]
     return times
-
-
-def _booleans_as_digits(column: Column) -> Column:
-    cells = [cell if (said := truth(cell)) is None else str(int(said)) for cell in column.cells]
-    if set(cells) <= {"0", "1"}:
-        column.cells[:] = cells
-    return column
-
-
-def _frame(inputs: Mapping[str, NDArray[Any]]) -> pd.DataFrame:
-    # Left to itself, pandas would turn strings with None into its own type with NaN.
-    frame = pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in inputs.items()})
-    # Categories that are spelt as dates must not be read as dates again.
-    dated = [
-        name for name, v in inputs.items() if v.dtype == object and kind_of(frame[name]) == "date"
-    ]
-    return frame.astype(dict.fromkeys(dated, "category"))
-
-
-def _schema(table: Table, target: str, inputs: Mapping[str, NDArray[Any]]) -> TrainingSchema:
-    categories = {
-        name: sorted(set(values) - {None})
-        for name, values in inputs.items()
-        if values.dtype == object
-    }
-    units = {
-        name: unit_of(Column.of(table, name))
-        for name, values in inputs.items()
-        if values.dtype.kind == "f" and name not in table.typed
-    }
-    read = table.options
-    conventions = read.separator, read.decimal, read.dates, [*read.missing]
-    return TrainingSchema(table.names, target, categories, *conventions, units)

@@ -1,125 +1,87 @@
-"""Read spreadsheets and Parquet files into the text that a clean CSV file would hold."""
+"""Read workbooks and Parquet files, whose cells keep their own types."""
 
 import io
 import re
 import zipfile
-from datetime import datetime
 from typing import Any
 
-from stablegd.base.errors import InputError
-from stablegd.base.memory import require_memory
-from stablegd.tables.limits import check_bytes, check_shape
+import pandas as pd
+import pyarrow as pa
+import python_calamine as calamine
+from pyarrow import parquet
+
+from stablegd.tables.limits import MAX_CELLS, MAX_MEGABYTES, check_limit, check_shape
 from stablegd.tables.spelling import fold, listed
-from stablegd.tables.table import Grid
-
-# Zip archives (xlsx and ods), and Excel's older format.
-WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-PARQUET_START = b"PAR1\x15"
-
-_LAST_CELL = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d+)"')
-_BYTES_PER_SHEET_CELL = 64
+from stablegd.tables.table import Table
 
 
-def read_sheet(content: bytes, wanted: str | None, source: str) -> Grid:
-    """Return the named sheet, or else the first one that is not far smaller than the largest."""
-    import python_calamine as calamine
-
+def read_sheet(content: bytes, table: Table) -> list[list[Any]]:
+    """Return the rows of the named sheet, or of the first that is not far below the largest."""
     try:
-        _check_workbook_size(content, source)
+        parts = zipfile.ZipFile(io.BytesIO(content)).infolist() if content[:2] == b"PK" else []
+        check_limit(table.source, sum(p.file_size for p in parts) / 1e6, MAX_MEGABYTES, "MB inside")
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-        if wanted is None:
-            visible = calamine.SheetVisibleEnum.Visible
-            names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
-        else:
-            names = [_find_sheet(book.sheet_names, wanted, source)]
+        visible = calamine.SheetVisibleEnum.Visible
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
+        if wanted := table.options.sheet:
+            known = {str(place): name for place, name in enumerate(book.sheet_names, 1)}
+            known |= {fold(name): name for name in book.sheet_names}
+            if fold(wanted) not in known:
+                raise table.error(f"has no sheet {wanted!r}. Choose one of: {listed(names, 20)}.")
+            names = [known[fold(wanted)]]
         sheets = [sheet for name in names if (sheet := book.get_sheet_by_name(name)).height]
     except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
-        raise InputError(
-            f"{source} is not a workbook that can be read ({error}). Unzip it if it is an "
-            "archive, or save it again as xlsx or CSV, with no password."
-        ) from None
+        remedy = "Save it as xlsx or CSV, with no password and no cell far beyond the table."
+        raise table.error(f"is not a workbook that can be read ({error}). {remedy}") from None
     if not sheets:
-        return Grid([], [], [])
+        return []
     largest = max(sheet.height * sheet.width for sheet in sheets)
     chosen = next(sheet for sheet in sheets if 5 * sheet.height * sheet.width >= largest)
-    check_shape(source, chosen.height, chosen.width)
-
-    values = chosen.to_python(skip_empty_area=False)
-    typed = {j for row in values for j, v in enumerate(row) if isinstance(v, float) and v % 1}
-    cells = [list(map(_text, row)) for row in values]
+    bottom, right = (place + 1 for place in chosen.end or (0, 0))
+    check_shape(f"{table.source}, as far as its last cell in row {bottom:,},", bottom, right, False)
+    if others := listed(sheet.name for sheet in sheets if sheet is not chosen):
+        table.notices.append(f"Read the sheet {chosen.name!r}. --sheet chooses another: {others}.")
+    rows = chosen.to_python(skip_empty_area=False)
     # A cell merged downwards holds its value for every row that it spans.
     for (top, left), (bottom, _) in chosen.merged_cell_ranges or ():
-        for row in cells[top + 1 : bottom + 1]:
-            if left < len(row):
-                row[left] = cells[top][left]
-    lines = [line for line, row in enumerate(cells, 1) if any(row)]
-    others = [sheet.name for sheet in sheets if sheet is not chosen]
-    notice = f"Read the sheet {chosen.name!r}. Choose another with --sheet: {listed(others)}."
-    rows = [cells[line - 1] for line in lines]
-    return Grid(rows, lines, [notice] if others else [], frozenset(typed))
+        for row in rows[top + 1 : bottom + 1] if left < right else ():
+            row[left] = rows[top][left]
+    return rows
 
 
-def read_parquet(content: bytes, source: str) -> tuple[list[str], Grid]:
-    """Return the column names and the rows. An index that pandas stored comes first."""
-    import pyarrow as pa
-    from pyarrow import parquet
-
+def read_parquet(content: bytes, table: Table) -> tuple[pd.DataFrame, int]:
+    """Return the columns, and how many of the first ones are an index that pandas stored."""
     try:
         file = parquet.ParquetFile(pa.BufferReader(content))
-        check_shape(source, file.metadata.num_rows, file.metadata.num_columns)
-        table = file.read()
-        index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-        order = sorted(range(table.num_columns), key=lambda j: table.column_names[j] not in index)
-        columns, typed = [], set()
-        for place, column in enumerate(map(table.column, order)):
-            if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
-                typed.add(place)
-            if pa.types.is_floating(column.type) or pa.types.is_timestamp(column.type):
-                # Arrow writes a float32 with its own shortest digits: 0.1, not 0.10000000149.
-                column = column.cast(pa.string())
-            columns.append(list(map(_text, column.to_pylist())))
-    except (pa.ArrowException, OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"{source} is not a Parquet file that can be read ({reason}). Write it again."
-        ) from None
-    names = [re.sub(r"^__index_level_\d+__$", "", table.column_names[j]) for j in order]
-    rows = [list(row) for row in zip(*columns, strict=True)]
-    return names, Grid(rows, list(range(1, len(rows) + 1)), [], frozenset(typed))
+        check_shape(table.source, file.metadata.num_rows, len(file.schema), table.for_training)
+        _check_unpacked_size(file, table.source)
+        data = file.read()
+        frame = data.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+    except (pa.ArrowException, OSError) as error:
+        raise table.error(f"is not a Parquet file that can be read ({error!r}).") from None
+    for place, kind in enumerate(data.schema.types):
+        if re.match("bool|.*(string|binary)(_view)?$|[a-z_]*(list|struct|map)", str(kind)):
+            texts = frame.iloc[:, place].astype(str).str.strip().where(frame.iloc[:, place].notna())
+            # Digits alone, such as postal codes, were stored as text on purpose.
+            codes = texts.dropna().str.isdecimal().all()
+            frame.isetitem(place, texts.astype("category") if codes else texts)
+    index = (data.schema.pandas_metadata or {}).get("index_columns", [])
+    later = [name not in index for name in data.column_names]
+    frame.columns = [re.sub(r"^__index_level_\d+__$", "", name) for name in data.column_names]
+    frame = frame.iloc[:, sorted(range(len(later)), key=later.__getitem__)]
+    return frame.set_axis(range(1, len(frame) + 1)), later.count(False)
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return repr(value).removesuffix(".0")
-    if isinstance(value, datetime):
-        return value.isoformat(" ").removesuffix(" 00:00:00")
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    return "" if value is None else str(value).replace("\u200b", "").strip()
-
-
-def _find_sheet(names: list[str], wanted: str, source: str) -> str:
-    known = {str(place): name for place, name in enumerate(names, 1)}
-    known |= {fold(name): name for name in names}
-    if fold(wanted) not in known:
-        raise InputError(f"{source} has no sheet {wanted!r}. Choose one of: {listed(names, 20)}.")
-    return known[fold(wanted)]
-
-
-def _check_workbook_size(content: bytes, source: str) -> None:
-    """The reader lays a sheet out densely, so one stray cell far away could exhaust the memory."""
-    if not content.startswith(WORKBOOK_STARTS[0]):
-        return
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        check_bytes(f"{source}, unpacked,", sum(part.file_size for part in archive.infolist()))
-        for name in archive.namelist():
-            if name.startswith("xl/worksheets/") and name.endswith(".xml"):
-                with archive.open(name) as part:
-                    last = _LAST_CELL.search(part.read(4096))
-                if last:
-                    width = sum(26**i * (c - ord("A") + 1) for i, c in enumerate(last[1][::-1]))
-                    require_memory(
-                        _BYTES_PER_SHEET_CELL * width * int(last[2]),
-                        f"Reading {source} as far as cell {(last[1] + last[2]).decode()}",
-                        "Delete the rows and columns beyond the table, or save it as CSV.",
-                    )
+def _check_unpacked_size(file: Any, source: str) -> None:
+    """A small file can hold long lists, or one long text many times over."""
+    groups = [file.metadata.row_group(place) for place in range(file.num_row_groups)]
+    size, cells = sum(group.total_byte_size for group in groups), 0
+    for place, leaf in enumerate(file.schema if groups else ()):
+        chunks = [group.column(place) for group in groups]
+        check_limit(source, cells := cells + sum(c.num_values for c in chunks), MAX_CELLS, "cells")
+        check_limit(source, size / 1e6, MAX_MEGABYTES, "MB inside")
+        if leaf.physical_type.endswith("BYTE_ARRAY"):
+            # No cell is longer than its chunk, so this many rows unpack to at most about 60 MB.
+            rows = 1 + 60_000_000 // max(1, *(chunk.total_uncompressed_size for chunk in chunks))
+            for batch in file.iter_batches(rows, columns=[leaf.path]):
+                check_limit(source, (size := size + batch.nbytes) / 1e6, MAX_MEGABYTES, "MB inside")

@@ -14,8 +14,8 @@ from stablegd.base.errors import InputError
 from stablegd.estimators.encoder import Encoder, NumericScale
 from stablegd.estimators.target import Target
 from stablegd.models.losses import Logistic, Squared
+from stablegd.tables.cells import read_numbers
 from stablegd.tables.dtypes import kind_of, numbers_of, seconds_of
-from stablegd.tables.numbers import read_numbers
 from stablegd.tables.target import Task
 
 
@@ -67,10 +67,10 @@ def as_dataset(X: Any, y: Any, task: str | None) -> AnalysedData:
 
 
 def _frame(values: Any, name: str) -> pd.DataFrame:
-    """Return a copy with rows numbered from 0, whose unnamed columns are x0, x1 and so on."""
+    """Return a copy whose unnamed columns are x0, x1 and so on."""
     values = values.to_pandas() if hasattr(values, "to_pandas") else without_tensor(values)
     try:
-        frame = pd.DataFrame(values).reset_index(drop=True)
+        frame = pd.DataFrame(values).copy()
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not a table ({error}). Pass one row per example.") from None
     if frame.empty:
@@ -101,7 +101,8 @@ def _target(y: Any, n_rows: int, task: str | None) -> tuple[Target, str]:
     labels = column.astype(str)
     classes = sorted(labels.unique())
     # Labels that are numbers go in their order. A column from a file knows its decimal mark.
-    numbers = read_numbers(classes, getattr(y, "attrs", {}).get("decimal") or ".")[0]
+    mark = getattr(y, "attrs", {}).get("decimal") or "."
+    numbers = read_numbers(np.array(classes, object), mark)[0]
     numeric = not np.isnan(numbers).any()
     if len(classes) > 2:
         remedy = f"Give {argument('task', 'regression')}, name" if numeric else "Name"
