@@ -8,12 +8,16 @@ from typing import Annotated, Literal
 from typer import Option
 
 import stablegd as sg
-from stablegd.apps.report.folder import check_folder
+from stablegd.apps.report.authors import author_of
+from stablegd.apps.report.folder import check_folder, protect_others
+from stablegd.apps.report.results import write_results
 from stablegd.base.errors import InputError
 from stablegd.cli import options as shared
+from stablegd.cli.fit import MODEL_NAME
 from stablegd.cli.terminal import progress_bar, say
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
+_FIT = "stablegd fit"
 _SCHEMES: dict[str, Literal["auto", "loo"]] = {"auto": "auto", "loo": "loo"}
 
 
@@ -28,6 +32,9 @@ def analyse(
     id_column: shared.IdColumn = None,
     categorical: shared.Categorical = None,
     keep: shared.Keep = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace another command's results, such as a fit's.")
+    ] = False,
     width: Annotated[int, Option(help="The number of neurons, which is even.")] = 1024,
     scaling: Annotated[float, Option(help="The output is divided by width^scaling.")] = 0.5,
     activation: Annotated[str, Option(help="tanh, sigmoid, erf, softplus or gelu.")] = "tanh",
@@ -40,7 +47,10 @@ def analyse(
     ] = None,
     trained: Annotated[str, Option(help="The layers to train: first or both.")] = "first",
     step: Annotated[
-        float | None, Option(help="The main run's step size.", show_default="set from the data")
+        float | None,
+        Option(
+            help="The main run's learning rate, or step size.", show_default="set from the data"
+        ),
     ] = None,
     steps: Annotated[int, Option(min=1, help="The most steps that the main run takes.")] = 2000,
     neighbours: Annotated[
@@ -61,7 +71,7 @@ def analyse(
 ) -> None:
     """Train on a table, measure stability and curvature, and show the bounds beside them.
 
-    Writes report.html, summary.json and curves.csv.
+    Writes report.html, summary.json and curves.csv. For a model, use fit.
     """
     options = shared.read_options(separator, encoding, sheet, header, decimal, dates, missing)
     scheme = int(neighbours) if neighbours.isdecimal() else _SCHEMES.get(neighbours.lower())
@@ -71,9 +81,12 @@ def analyse(
     target_name, group_name = shared.only("--target", target), shared.only("--groups", groups)
     id_name = shared.only("--id", id_column)
     check_folder(out, _OUTPUTS, file)
+    if not overwrite:
+        protect_others((out / name for name in _OUTPUTS), "stablegd analyse")
 
     import pandas as pd
 
+    from stablegd.apps.analyse.analysis import report_files
     from stablegd.apps.dependence import dependence_warnings
     from stablegd.tables.numbers import is_number
     from stablegd.tables.task import prepare
@@ -121,14 +134,22 @@ def analyse(
             progress=progress,
             checkpoint_folder=checkpoint,
         )
-        analysis = replace(found, source=table.source, notices=table.notices + found.notices)
+        notices = table.notices + found.notices
+        if left := [name for name in (MODEL_NAME, "rows.csv") if author_of(out / name) == _FIT]:
+            notices.append(f"This report does not describe an earlier fit's {' or '.join(left)}.")
+        analysis = replace(found, source=table.source, notices=notices)
         progress("Drawing the report", 0, None)
-        analysis.report(out)
+        # A fit may have finished there meanwhile, and then this goes to a spare folder.
+        others = {author_of(out / name) for name in _OUTPUTS} - {None, "stablegd analyse"}
+        write_results(out, report_files(analysis), overwrite=overwrite or not others)
 
     say(f"{table.source}: {len(y):,} rows, {table.task} of {table.target_name}.")
+    say("\n" + "\n\n".join(analysis.findings) + "\n")
     if reason not in analysis.notices:
         say(reason)
     for notice in analysis.notices:
         say(f"Note: {notice}")
-    say("\n" + "\n\n".join(analysis.findings))
-    say(f"\nOpen {out / 'report.html'} for the figures.")
+    say(
+        f"\nOpen {out / 'report.html'} for the figures. This command studies training and saves no "
+        "model. For a model that predicts new rows, run `stablegd fit` on the same table."
+    )

@@ -1,19 +1,24 @@
 """`stablegd fit`. The numerical packages are imported only once the command runs."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
 
-from stablegd.apps.report.folder import check_folder
+from stablegd.apps.report.folder import check_folder, protect_others
+from stablegd.apps.report.results import Results, cause_of
 from stablegd.base.errors import InputError, Notice
 from stablegd.cli import options as shared
+from stablegd.cli.interrupts import InterruptedAfterTraining, ctrl_c_held
 from stablegd.cli.terminal import one_bar, say, warnings_into
 
 MODEL_NAME = "model.stablegd"
-_OUTPUTS = ("summary.json", "curves.csv", "rows.csv", "report.html", MODEL_NAME)
+_REPORT = ("summary.json", "curves.csv", "rows.csv", "report.html")
 _MOST_NOTICES = 40
 
 
@@ -37,7 +42,7 @@ def fit(
     categorical: shared.Categorical = None,
     keep: shared.Keep = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace a model that is already in the folder.")
+        bool, Option("--overwrite", help="Replace a model, or another command's results.")
     ] = False,
     width: Annotated[
         int | None,
@@ -84,8 +89,9 @@ def fit(
         )
     if time_name is not None and scheme == "loo":
         raise InputError("--time cannot leave one row out. Give --neighbours a number of windows.")
-    check_folder(out, _OUTPUTS, file)
-    _protect_model(out, overwrite)
+    check_folder(out, (*_REPORT, MODEL_NAME), file)
+    if not overwrite:
+        _protect_folder(out)
 
     from stablegd.apps.dependence import dependence_warnings, forward_splits
     from stablegd.tables.task import prepare
@@ -110,14 +116,17 @@ def fit(
         splits = forward_splits(data.times, int(scheme), str(data.time_name))
 
     from stablegd.apps.fit.assessment import assess
+    from stablegd.apps.fit.files import report_files
     from stablegd.apps.fit.findings import headlines, what_the_model_holds
     from stablegd.estimators.classifier import StableClassifier
+    from stablegd.estimators.model_file import model_bytes
     from stablegd.estimators.regressor import StableRegressor
 
     kind = StableRegressor if data.task == "regression" else StableClassifier
     estimator = kind(activation=activation, n_jobs=jobs, random_state=seed)
     sizes = {"width": width, "max_steps": steps, "neighbours": splits or scheme}
     estimator.set_params(**{name: size for name, size in sizes.items() if size is not None})
+    results = Results(out)
     with shared.training_on(scheduler), one_bar() as part:
         with warnings_into(caught):
             rows = estimator.fit_encode(
@@ -127,14 +136,17 @@ def fit(
                 progress=part(0, 0.85),
                 checkpoint_folder=checkpoint,
             )
-            assessment = assess(estimator, rows, data.y, progress=part(0.85, 0.98), table=data)
-        # Reading and training may warn of more than the estimator keeps.
-        found = [*caught, *assessment.notices]
-        assessment = replace(assessment, notices=found, command=context.obj)
-        part(0.98, 1)("Drawing the report", 0, None)
-        # Another fit may have finished there meanwhile.
-        _protect_model(out, overwrite)
-        assessment.report(out, with_model=True)
+        model = partial(model_bytes, estimator, data.schema, data.id_name)
+        with _model_saved(results, model, overwrite):
+            with warnings_into(caught):
+                assessment = assess(estimator, rows, data.y, progress=part(0.85, 0.98), table=data)
+            # Reading and training may warn of more than the estimator keeps.
+            found = [*caught, *assessment.notices]
+            assessment = replace(assessment, notices=found, command=context.obj)
+            part(0.98, 1)("Drawing the report", 0, None)
+            # One by one, so that a file that is locked costs no other.
+            for name, make in report_files(assessment).items():
+                results.write({name: make})
 
     cautions = assessment.cautions
     notices = [text for text in dict.fromkeys(map(str, found)) if text not in cautions]
@@ -155,9 +167,34 @@ def fit(
         say(privacy)
 
 
-def _protect_model(out: Path, overwrite: bool) -> None:
-    if not overwrite and os.path.lexists(out / MODEL_NAME):
+def _protect_folder(out: Path) -> None:
+    if os.path.lexists(out / MODEL_NAME):
         raise InputError(
             f"{out / MODEL_NAME} already exists. Give --overwrite to replace it, or give --out "
             "another folder."
         )
+    protect_others((out / name for name in _REPORT), "stablegd fit")
+
+
+@contextmanager
+def _model_saved(results: Results, model: Callable[[], bytes], overwrite: bool) -> Iterator[None]:
+    """Save the model before the report is begun, and if anything then fails, say where it is."""
+    with ctrl_c_held() as pressed:
+        # Another fit may have finished there meanwhile.
+        if (folder := results.write({MODEL_NAME: model}, overwrite=overwrite)) is None:
+            raise InputError(f"{results.account()} The model could not be saved.")
+        results.folder = folder
+        results.set_aside(_REPORT)
+    kept = f"The model is saved as {folder / MODEL_NAME}, for `stablegd predict`."
+    try:
+        if pressed:
+            raise KeyboardInterrupt
+        yield
+    except KeyboardInterrupt:
+        told = f"Interrupted before the report was complete. {kept} {results.account()}"
+        raise InterruptedAfterTraining(told) from None
+    except Exception as error:  # whatever it is, the user must learn that the model is safe
+        results.faults.append(f"{', '.join(_REPORT)} could not be made ({cause_of(error)}).")
+    if results.faults:
+        results.faults.append(kept)
+    results.finish()

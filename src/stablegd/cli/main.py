@@ -1,12 +1,9 @@
 """The `stablegd` command: its subcommands, and the one place where errors become messages."""
 
-import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,11 +12,12 @@ from stablegd.apps.report.words import arguments_as_flags
 from stablegd.base.errors import InputError
 from stablegd.cli.analyse import analyse
 from stablegd.cli.fit import fit
+from stablegd.cli.interrupts import INTERRUPTED, interruptible
 from stablegd.cli.papers import study, verify
 from stablegd.cli.predict import predict
+from stablegd.cli.streams import lenient_streams, require_output_written
 from stablegd.cli.terminal import say
 
-INTERRUPTED = 130
 # What messages call a Python name on the command line, where that is not --name.
 _FLAGS = {
     "checkpoint_folder": "--checkpoint",
@@ -32,29 +30,6 @@ _FLAGS = {
 }
 
 
-def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
-    """Make Ctrl-C end a command with one line that says what was kept."""
-
-    @functools.wraps(command)
-    def wrapped(**options: Any) -> None:
-        try:
-            command(**options)
-        except KeyboardInterrupt as stop:
-            advice = _how_to_resume(options["checkpoint"]) if "checkpoint" in options else ""
-            say(f"{str(stop) or 'Interrupted.'} {advice}".rstrip(), sys.stderr)
-            raise typer.Exit(INTERRUPTED) from None
-
-    return wrapped
-
-
-def _how_to_resume(folder: Path | None) -> str:
-    if folder is None:
-        return "No training was kept. Give --checkpoint DIR to be able to resume."
-    if not any(folder.glob("*/checkpoint.npz")):
-        return "No training had been saved yet."
-    return f"Run the same command again to resume from {folder}."
-
-
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -63,7 +38,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (fit, predict, analyse, verify, study):
-    app.command()(_interruptible(command))
+    app.command()(interruptible(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -72,7 +47,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(result_callback=lambda *_, **__: require_output_written())
 def _options(
     version: Annotated[
         bool,
@@ -82,6 +57,7 @@ def _options(
     """Train neural networks by gradient descent, and see how well they generalise."""
 
 
+@lenient_streams()
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with status 1, a bad command line with 2, Ctrl-C with 130."""
     try:

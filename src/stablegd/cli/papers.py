@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import stablegd as sg
-from stablegd.apps.report.folder import check_folder, plain_values
+from stablegd.apps.report.folder import check_folder, plain_values, protect_others
 from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
 from stablegd.cli import options as shared
 from stablegd.cli.terminal import progress_bar, say
@@ -69,6 +69,7 @@ def study(
     Writes NAME.svg, NAME.png and NAME.csv.
     """
     check_folder(out, [f"{name}.{ending}" for ending in ("svg", "png", "csv")])
+    protect_others([out / f"{name}.csv"], "stablegd study", "Give --out another folder.")
     with progress_bar() as progress:
         working = partial(progress, f"Studying {name}")
         found = sg.study(name, seeds=seeds, seed=seed, quick=quick, n_jobs=jobs, progress=working)

@@ -3,22 +3,25 @@
 import json
 import os
 from collections.abc import Iterable
-from itertools import compress
+from dataclasses import replace
+from itertools import compress, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from typer import Argument, Option
 
-from stablegd.apps.report.folder import Column, check_file, sheet, write_files
+from stablegd.apps.report.folder import Column, check_file, protect_others, sheet, write_files
 from stablegd.base.errors import InputError, Notice
 from stablegd.cli import options as shared
 from stablegd.cli.fit import MODEL_NAME
 from stablegd.cli.terminal import say, warnings_into
 
 if TYPE_CHECKING:
+    from stablegd.estimators.encoder import Encoded
     from stablegd.tables.table import Table
 
 _CONFIDENCE = 0.9
+_CHUNK_CELLS = 1 << 18
 _NOT_CSV = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".tsv", ".stablegd")
 
 
@@ -67,6 +70,9 @@ def predict(
         raise InputError(
             f"Predictions are CSV, not {out.suffix}. Give --out a name ending in .csv."
         )
+    protect_others([place], "stablegd predict", "Give --out another file.")
+
+    import numpy as np
 
     from stablegd.apps.fit.classes import rarest_class, with_threshold
     from stablegd.estimators.base import fitted_state
@@ -84,30 +90,49 @@ def predict(
         frame = new_rows(table, estimator.column_kinds_)
         ids = _ids(table, id_name, usual_id, notices)
         rows = estimator.encode(frame)
-        if isinstance(estimator, StableRegressor):
-            lower, upper = estimator.predict_interval(rows, level).T
-            predictions, extras = estimator.predict(rows), [("lower", lower), ("upper", upper)]
-            meaning = f"lower and upper are estimated to cover {100 * level:g}% of the true values."
-        else:
-            chances, labels = estimator.predict_proba(rows), estimator.classes_.astype(str)
-            predictions = labels[chances.argmax(axis=1)]
-            extras = [(f"probability_{c}", p) for c, p in zip(labels, chances.T, strict=True)]
-            extras.append(("prediction_set", _sets(labels, estimator.predict_set(rows, level))))
-            meaning = (
-                "Each class has a column with its estimated probability. prediction_set is "
-                f"estimated to hold the true class in {100 * level:g}% of the rows."
-            )
-            if threshold is not None:
-                rare = rarest_class(fitted_state(estimator))
-                predictions = labels[with_threshold(chances, rare, threshold)]
-                meaning += (
-                    f" The prediction is {str(labels[rare])!r} in the "
-                    f"{(predictions == labels[rare]).sum():,} row(s) where its probability is at "
-                    f"least {threshold:g}."
-                )
+        labels = getattr(estimator, "classes_", np.empty(0)).astype(str)
+        rare, flagged = None if threshold is None else rarest_class(fitted_state(estimator)), 0
+
+        def columns(part: "Encoded") -> list[Column]:
+            nonlocal flagged
+            if isinstance(estimator, StableRegressor):
+                lower, upper = estimator.predict_interval(part, level).T
+                return [("prediction", estimator.predict(part)), ("lower", lower), ("upper", upper)]
+            chances = estimator.predict_proba(part)
+            chosen = chances.argmax(axis=1)
+            if rare is not None and threshold is not None:
+                chosen = with_threshold(chances, rare, threshold)
+                flagged += int((chosen == rare).sum())
+            return [
+                ("prediction", labels[chosen]),
+                *((f"probability_{c}", p) for c, p in zip(labels, chances.T, strict=True)),
+                ("prediction_set", _sets(labels, estimator.predict_set(part, level))),
+            ]
+
+        def write(stream: BinaryIO) -> None:
+            # In chunks, since with many classes the output is far larger than the input.
+            names, size = iter(ids[1] if ids else ()), max(1, _CHUNK_CELLS // (len(labels) + 3))
+            for start in range(0, len(frame), size):
+                span = slice(start, start + size)
+                part = replace(rows, inputs=rows.inputs[span], far_rows=rows.far_rows[span])
+                own = ids and (ids[0], islice(names, size))
+                stream.write(sheet(columns(part), own, header=not start).encode(errors="replace"))
+
+        write_files(place.parent, {place.name: write})
+    if isinstance(estimator, StableRegressor):
+        meaning = f"lower and upper are estimated to cover {100 * level:g}% of the true values."
+    else:
+        meaning = (
+            "Each class has a column with its estimated probability. prediction_set is "
+            f"estimated to hold the true class in {100 * level:g}% of the rows."
+        )
+    if rare is not None:
+        meaning += (
+            f" The prediction is {str(labels[rare])!r} in the {flagged:,} row(s) where its "
+            f"probability is at least {threshold:g}."
+        )
     if len(lines := table.lines[rows.far_rows]):
         notices.append(Notice(f"The extrapolated rows are on line(s) {listed(lines, 20)}."))
-    write_files(place.parent, {place.name: sheet([("prediction", predictions), *extras], ids)})
 
     say(f"Wrote {len(frame):,} prediction(s) to {out}. {meaning}")
     for notice in (*table.notices, *notices):

@@ -1,6 +1,7 @@
 """What the commands show: progress, notices, and the user's own text."""
 
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 Update = Callable[[str, int, int | None], None]
 # Labels are padded or cut, so that the bar stays in its place.
 _LABEL_WIDTH = 30
+_SECONDS_BETWEEN_LINES = 60.0
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -39,11 +41,25 @@ def _display() -> "Progress":
     )
 
 
+def _log_lines() -> Update:
+    """A log file cannot show a bar, so it gets a line now and then."""
+    last = time.monotonic()
+
+    def update(stage: str, done: int, total: int | None) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES and not sys.stderr.isatty():
+            say(f"{stage}: {done:,} of {total:,}." if total else f"{stage}.", sys.stderr)
+            last = time.monotonic()
+
+    return update
+
+
 @contextmanager
 def progress_bar() -> Iterator[Update]:
     """Yield a function of (stage, done, total) that moves a bar, if stderr is a terminal."""
     with _display() as bar:
         current: dict[str, TaskID] = {}
+        log = _log_lines()
 
         def update(stage: str, done: int, total: int | None) -> None:
             if stage not in current:
@@ -52,6 +68,7 @@ def progress_bar() -> Iterator[Update]:
                 current.clear()
                 current[stage] = bar.add_task(stage, total=total)
             bar.update(current[stage], completed=done)
+            log(stage, done, total)
 
         yield update
 
@@ -63,7 +80,7 @@ def one_bar() -> Iterator[Callable[[float, float], Update]]:
     Within a part, a stage lies between its own `start` and `end`, if it has them.
     """
     with _display() as bar:
-        task = bar.add_task("Starting", total=1)
+        task, log = bar.add_task("Starting", total=1), _log_lines()
 
         def part(first: float, last: float) -> Update:
             def update(stage: str, done: int, total: int | None) -> None:
@@ -72,6 +89,7 @@ def one_bar() -> Iterator[Callable[[float, float], Update]]:
                 reached = max(bar.tasks[0].completed, first + (last - first) * share)
                 label = stage if len(stage) <= _LABEL_WIDTH else stage[: _LABEL_WIDTH - 3] + "..."
                 bar.update(task, description=label.ljust(_LABEL_WIDTH), completed=reached)
+                log(stage, done, total)
 
             return update
 

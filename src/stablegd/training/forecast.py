@@ -40,20 +40,31 @@ def require_room(job: Job, workers: int) -> float:
 
 
 def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
-    """Log what a long job will cost. Nothing is timed if the logger has been silenced."""
+    """Log what a long job will cost."""
+    steps, runs = engine.job.steps - engine.state.step, len(engine.job.problem.splits)
+    serial = steps * math.ceil(len(engine.groups) / workers.count)
+    what = f"Training {runs:,} run(s) for up to {steps:,} steps"
+    announce_work(what, serial, engine, workers, n_bytes)
+
+
+def announce_work(
+    what: str, serial: float, engine: Engine, workers: Workers, n_bytes: float
+) -> None:
+    """Log the cost of work that is long. Nothing is timed if the logger has been silenced.
+
+    Args:
+        what: The start of the sentence.
+        serial: Its length, as the steps of `engine` that one worker takes one after another.
+        engine: What to time. None of its runs moves.
+        workers: Those who share the work.
+        n_bytes: The memory that it needs.
+    """
     logger = logging.getLogger("stablegd")
     if not logger.isEnabledFor(logging.WARNING):
         return
     problem, steps = engine.job.problem, engine.job.steps - engine.state.step
-    runs = len(problem.splits)
-    # The steps that one worker takes, one after another.
-    serial = steps * math.ceil(len(engine.groups) / workers.count)
-    if (
-        serial
-        * min(problem.n, engine.job.algorithm.batch_size or problem.n)
-        * problem.start.parameters.size
-        < _PLAINLY_SHORT
-    ):
+    rows = min(problem.n, engine.job.algorithm.batch_size or problem.n)
+    if serial * rows * problem.start.parameters.size < _PLAINLY_SHORT:
         return
     # The first segment may include compiling, so it can only show that the job is short.
     if engine.time_a_segment(1, workers) * serial < _LONG_SECONDS:
@@ -68,9 +79,9 @@ def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
         length = min(4 * length, steps)
     # Python shows a warning even where logging was never set up, and this is worth showing.
     logger.warning(
-        "Training %s run(s) for up to %s steps on %s worker(s). Estimated time: up to %s. "
-        "Estimated memory: %s.",
-        *(f"{number:,}" for number in (runs, steps, workers.count)),
+        "%s on %s worker(s). Estimated time: up to %s. Estimated memory: %s.",
+        what,
+        f"{workers.count:,}",
         _duration(seconds),
         f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{math.ceil(n_bytes / 1e6)} MB",
     )

@@ -18,7 +18,8 @@ from stablegd.apps.analyse import figures
 from stablegd.apps.analyse.dataset import AnalysedData, as_dataset
 from stablegd.apps.analyse.runs import AnalysedRun, Experiment, analyse_run
 from stablegd.apps.report.drawing import render
-from stablegd.apps.report.folder import check_folder, sheet, summary_json, write_files
+from stablegd.apps.report.folder import check_folder, protect_others, sheet, summary_json
+from stablegd.apps.report.results import Makers, write_results
 from stablegd.apps.report.words import argument, number
 from stablegd.apps.scores import baseline_outputs
 from stablegd.base.arrays import Floats, Indices, as_count, as_positive
@@ -99,22 +100,22 @@ class Analysis:
         """Three paragraphs: where to stop, what error to expect, and which theorems apply."""
         return [_where_to_stop(self), _error_to_expect(self), _which_theorems(self)]
 
-    def report(self, folder: str | os.PathLike[str]) -> None:
+    def report(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write report.html, summary.json and curves.csv, as `stablegd analyse` does.
 
         Args:
-            folder: It is made if need be. An earlier report in it is replaced, once the new one
+            folder: It is made if need be. An earlier analysis in it is replaced, once the new one
                 is complete.
+            overwrite: Whether to replace what another command wrote, such as a fit's report.
 
         Raises:
-            InputError: The folder cannot be written to.
+            InputError: A file cannot be made or written. The message says where the others are.
         """
-        audit = _audit_sentence(self.estimate)
-        page = render("report.html", analysis=self, audit=audit, figures=figures, verdict=_verdict)
-        files = {"summary.json": summary_json(_summary(self)), "curves.csv": _curves_csv(self)}
-        files["report.html"] = page
-        check_folder(Path(folder), files)
-        write_files(Path(folder), files)
+        folder, files = Path(folder), report_files(self)
+        check_folder(folder, files)
+        if not overwrite:
+            protect_others((folder / name for name in files), "stablegd analyse")
+        write_results(folder, files)
 
     def __repr__(self) -> str:
         return "\n\n".join([*self.findings, *(f"Note: {notice}" for notice in self.notices)])
@@ -204,6 +205,7 @@ def analyse(
             folder,
             groups,
         )
+        experiment.announce(steps)
         run, estimate = experiment.train_main(step_size, steps)
         no_certificate = why_not_certifiable(run)
         certified = None if no_certificate else certified_risk(run, partial(progress, "Certifying"))
@@ -222,6 +224,19 @@ def analyse(
     scores = score(main.held_out.predictions[:, None]), score(linear), score(constant)
     checks = estimate, certified, no_certificate, curvatures
     return Analysis(data, main, safe, *checks, *scores, steps, seed, notices)
+
+
+def report_files(analysis: Analysis) -> Makers:
+    def page() -> str:
+        audit = _audit_sentence(analysis.estimate)
+        values = {"analysis": analysis, "audit": audit, "figures": figures, "verdict": _verdict}
+        return render("report.html", **values)
+
+    return {
+        "summary.json": lambda: summary_json(_summary(analysis)),
+        "curves.csv": partial(_curves_csv, analysis),
+        "report.html": page,
+    }
 
 
 def _where_to_stop(analysis: Analysis) -> str:
@@ -279,19 +294,19 @@ def _which_theorems(analysis: Analysis) -> str:
             + _compare(tightest, main, main.run.steps)
         )
     text = "None of the papers' theorems on overfitting covers this whole run"
-    text += f": its step is {number(ratio)} times the safe one." if ratio > 1.5 else "."
+    text += f": its learning rate is {number(ratio)} times what they allow." if ratio > 1.5 else "."
     useful = [
         (step, -bound.curve[step], index)
         for index, bound in enumerate(on_safe)
         for step in range(1, bound.applies_through + 1)
         if not bound.vacuous_at(step)
     ]
+    second = "In a second run, at a learning rate that they allow,"
     if not useful:
-        return f"{text} In a second run, at the safe step, none gives a useful bound either."
+        return f"{text} {second} none gives a useful bound either."
     step, _, index = max(useful)
-    return (
-        f"{text} In a second run, at the safe step, they give a useful bound through step {step}. "
-        + _compare(on_safe[index], safe, step)
+    return f"{text} {second} they give a useful bound through step {step}. " + _compare(
+        on_safe[index], safe, step
     )
 
 

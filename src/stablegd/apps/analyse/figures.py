@@ -252,7 +252,7 @@ def _on(one: AnalysedRun, quantity: Quantity) -> list[Bound]:
 
 
 def _title(name: str, one: AnalysedRun) -> str:
-    return f"{name}, step size {number(one.run.step_sizes[0])}"
+    return f"{name}, learning rate {number(one.run.step_sizes[0])}"
 
 
 def _both_titles(main: AnalysedRun, safe: AnalysedRun) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,15 +18,20 @@ from stablegd.base.memory import require_memory
 from stablegd.estimators.predictor import StageProgress
 from stablegd.models.losses import Loss
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.optim.algorithm import Algorithm
 from stablegd.stability.estimate import LeaveOneOutEstimate, estimate_leave_one_out
 from stablegd.theory.bound import Bound
 from stablegd.theory.evaluate import bounds
 from stablegd.theory.weak.bounds import mean_of_steps
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
+from stablegd.training.engine import Engine, Job
+from stablegd.training.forecast import announce_work, require_room
 from stablegd.training.neighbours import KFold, LeaveGroupOut, LeaveOneOut, distinct_row_ids
+from stablegd.training.problem import build_problem
 from stablegd.training.run import Run
 from stablegd.training.steps import learning_step_size
 from stablegd.training.train import train
+from stablegd.training.workers import Workers
 
 Kind = Literal["measured", "estimated"]
 
@@ -35,6 +41,11 @@ _SAFE_STEPS, _SAFE_NEIGHBOURS = 64, 16
 _FIRST_STEPS = 512
 # On a smaller job, a short first run could save less than it would cost when all steps are needed.
 _CHEAP_ROW_STEPS = 2_000_000
+# For the forecast, the rough cost of other work in float32 training steps: a step of the safe run,
+# the eigenvalues at one checkpoint, and the certificate with the kernel's factor and the bounds
+_SAFE_STEP_COST, _CURVATURE_COST, _THEORY_COST = 3, 350, 3000
+# The estimate advances two batches of runs, one after the other.
+_AUDIT_BATCHES = (7, 2)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,8 +144,9 @@ class Experiment:
 
     def __post_init__(self) -> None:
         n, width = len(self.X), self.start.width
+        self._bytes = 8 * (3 * n * width + (_SAFE_NEIGHBOURS + 100) * self.start.parameters.size)
         require_memory(
-            8 * (3 * n * width + (_SAFE_NEIGHBOURS + 100) * self.start.parameters.size),
+            self._bytes,
             f"Analysing {n:,} rows at width {width:,}",
             f"Use a smaller {argument('width')} or fewer rows.",
         )
@@ -166,6 +178,37 @@ class Experiment:
         if count < _FOLDS:
             self.notices.append(f"With only {count} groups, the held-out error is very uncertain.")
         return numbers
+
+    def announce(self, steps: int) -> None:
+        """Log what the whole analysis will cost if it is long. Its first run is a small part."""
+        n = len(self.X)
+        problem = build_problem(
+            self.start, self.X, self.y, self.loss, self.folds, None, "float32", None
+        )
+        job = Job(problem, Algorithm(step_size=self._usual_step), steps, None, None, None, False, 1)
+        runs = n + 1 if self.neighbours == "loo" and self._independent else len(problem.splits)
+        with Workers(self.n_jobs, at_most=runs) as workers:
+            n_bytes = self._bytes + require_room(job, workers.local)
+            looks = [min(_FIRST_STEPS, steps)]
+            if self.neighbours == "auto" and self._independent:
+                looks = [steps] if n * steps <= _CHEAP_ROW_STEPS else sorted({*looks, steps})
+            audit = sum(math.ceil(batch / workers.threads) for batch in _AUDIT_BATCHES)
+            safe = min(_SAFE_STEPS, steps) * math.ceil((_SAFE_NEIGHBOURS + 1) / workers.count)
+            checkpoints = math.ceil((steps.bit_length() + 2) / min(4, workers.count))
+            serial = (
+                max(looks)
+                + audit * sum(looks)
+                + steps * math.ceil(runs / workers.count)  # needed if the audit fails
+                + _SAFE_STEP_COST * safe
+                + _CURVATURE_COST * checkpoints
+                + _THEORY_COST
+            )
+            what = f"The whole analysis: {n:,} rows for up to {steps:,} steps"
+            announce_work(what, serial, Engine(job), workers, n_bytes)
+
+    @property
+    def _independent(self) -> bool:
+        return self.groups is None and len(np.unique(self.duplicates)) == len(self.X)
 
     def train_main(
         self, step_size: float | None, steps: int
@@ -203,8 +246,7 @@ class Experiment:
                     f" A twin left in flatters leave-one-out, so {_FOLDS} folds were used instead."
                 )
             self.notices.append(notice)
-        independent = not repeats and self.groups is None
-        wanted = self.neighbours == "auto" and independent
+        wanted = self.neighbours == "auto" and self._independent
         at_once = wanted and len(self.X) * steps <= _CHEAP_ROW_STEPS
         run, estimate = estimate_through(steps if at_once else min(_FIRST_STEPS, steps))
         if wanted:
@@ -222,7 +264,7 @@ class Experiment:
                 f"The leave-one-out estimate failed its audit after step {trusted:,}, so the "
                 f"held-out risk was measured with {_FOLDS} folds."
             )
-        scheme = LeaveOneOut() if self.neighbours == "loo" and independent else self.folds
+        scheme = LeaveOneOut() if self.neighbours == "loo" and self._independent else self.folds
         run = descend("measured", steps=steps, neighbours=scheme, patience=_PATIENCE)
         self._refuse_divergence(run)
         self._note_unsteadiness(run)
@@ -234,7 +276,7 @@ class Experiment:
         shuffled = np.random.default_rng(self.seed).permutation(len(self.X))
         repeated = np.bincount(self.duplicates)[self.duplicates[shuffled]] > 1
         scheme = LeaveOneOut(shuffled[np.argsort(repeated, kind="stable")][:_SAFE_NEIGHBOURS])
-        stage, steps = "Training at the safe step", min(_SAFE_STEPS, most_steps)
+        stage, steps = "Training the safe run", min(_SAFE_STEPS, most_steps)
         return self._train(stage, "safe", steps=steps, neighbours=scheme, checkpoints=range(steps))
 
     def _train(self, stage: str, subfolder: str, **settings: Any) -> Run[TwoLayerNet]:
@@ -255,8 +297,8 @@ class Experiment:
         risk = run.train_risk
         if risk[-1] > 1.001 * risk[0]:
             raise InputError(
-                f"Descent diverged at step {np.argmax(risk > 1.001 * risk[0])}: with the step size "
-                f"{run.step_sizes[0]:.3g} the training risk rose from {risk[0]:.3g} to "
+                f"Descent diverged at step {np.argmax(risk > 1.001 * risk[0])}: with the learning "
+                f"rate {run.step_sizes[0]:.3g} the training risk rose from {risk[0]:.3g} to "
                 f"{risk[-1]:.3g}. Use a smaller one, such as {self._smaller_step(run)}."
             )
 
@@ -264,5 +306,6 @@ class Experiment:
         if len(rises := np.flatnonzero(np.diff(run.train_risk) > 1e-4 * run.train_risk[0])):
             self.notices.append(
                 f"The training risk rose at step {rises[0] + 1:,}, so descent was unstable and the "
-                f"held-out error may not hold for the full run. Try {self._smaller_step(run)}."
+                "held-out error may not hold for the full run. Try a lower learning rate: "
+                f"{self._smaller_step(run)}."
             )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,8 @@ from stablegd.apps.fit.effects import main_effects
 from stablegd.apps.fit.files import report_files
 from stablegd.apps.fit.importance import measure_importance
 from stablegd.apps.fit.measurements import Measurements, scored_rows
-from stablegd.apps.report.folder import write_files
+from stablegd.apps.report.folder import check_folder, protect_others
+from stablegd.apps.report.results import write_results
 from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs, boosting_outputs
 from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError, Notice
@@ -30,7 +33,7 @@ from stablegd.estimators.encoder import Encoded
 from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.frames import as_target
 from stablegd.estimators.intervals import held_out_intervals
-from stablegd.estimators.model_file import Estimator, model_bytes
+from stablegd.estimators.model_file import Estimator, load_model, model_bytes
 from stablegd.estimators.predictor import Stage, StageProgress
 from stablegd.tables.task import Prepared
 
@@ -90,19 +93,34 @@ class Assessment(Measurements):
         """What error to expect and what was trained, in plain sentences."""
         return findings.findings(self)
 
-    def report(self, folder: str | os.PathLike[str], *, with_model: bool = False) -> None:
-        """Write report.html, summary.json, curves.csv and rows.csv, all of them or none.
+    def report(
+        self, folder: str | os.PathLike[str], *, with_model: bool = False, overwrite: bool = False
+    ) -> None:
+        """Write report.html, summary.json, curves.csv and rows.csv.
 
         Args:
-            folder: It is made if need be. Files of those names in it are replaced.
+            folder: It is made if need be. An earlier fit's files in it are replaced.
             with_model: Whether to write or replace model.stablegd too, for `stablegd predict`.
+            overwrite: Whether to replace what another command wrote, such as an analysis.
+
+        Raises:
+            InputError: A file cannot be made or written. The message says where the others are.
         """
-        files = report_files(self)
+        folder, files = Path(folder), dict(report_files(self))
+        read = () if self.table is None else (self.table.schema, self.table.id_name)
         if with_model:
-            read = () if self.table is None else (self.table.schema, self.table.id_name)
             # It is moved into place last, so a folder that has a new model has its report too.
-            files["model.stablegd"] = model_bytes(self.estimator, *read)
-        write_files(Path(folder), files)
+            files["model.stablegd"] = partial(model_bytes, self.estimator, *read)
+        check_folder(folder, files)
+        if not overwrite:
+            protect_others((folder / name for name in files), "stablegd fit")
+        write_results(folder, files)
+        if not with_model and _holds_another_fit(folder / "model.stablegd", self.estimator):
+            text = (
+                f"{folder / 'model.stablegd'} is not the model that this report describes. Pass "
+                "with_model=True to replace it."
+            )
+            warnings.warn(text, Notice, stacklevel=2)
 
     def __repr__(self) -> str:
         return "\n\n".join([*(f"Warning: {text}" for text in self.cautions), *self.findings])
@@ -175,6 +193,14 @@ def assess(
     with single_threaded_blas():
         effects = main_effects(fitted, inputs, assessment.inputs, importance.joint, rare)
     return replace(assessment, effects=effects)
+
+
+def _holds_another_fit(path: Path, estimator: Estimator) -> bool:
+    try:
+        saved = fitted_state(load_model(path))
+    except InputError:
+        return path.exists()
+    return not np.array_equal(saved.outputs, fitted_state(estimator).outputs, equal_nan=True)
 
 
 def _baselines(fitted: Fitted, inputs: Floats) -> tuple[dict[str, Floats], list[Notice]]:

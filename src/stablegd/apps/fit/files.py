@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from stablegd.apps.fit.measurements import (
 )
 from stablegd.apps.report.folder import Column, sheet, summary_json
 from stablegd.apps.report.page import render_page
+from stablegd.apps.report.results import Makers
 from stablegd.estimators.base import fitted_state
 from stablegd.estimators.target import Score
 
@@ -28,16 +30,21 @@ _WHERE_AND_HOW = ("--out", "--jobs", "--checkpoint", "--scheduler")
 _INPUTS_SHOWN = 8
 
 
-def report_files(assessment: Measurements) -> dict[str, str | bytes]:
-    search, summary = fitted_state(assessment.estimator).predictor.search, _summary(assessment)
+def report_files(assessment: Measurements) -> Makers:
+    summary = cache(partial(_summary, assessment))
+    return {
+        "summary.json": lambda: summary_json(summary()),
+        "curves.csv": partial(_curves_csv, assessment),
+        "rows.csv": partial(_rows_csv, assessment),
+        "report.html": lambda: _page(assessment, summary()),
+    }
+
+
+def _curves_csv(assessment: Measurements) -> str:
+    search = fitted_state(assessment.estimator).predictor.search
     train, held_out = search.train_risk, search.held_out_risk
     curves = [("train_risk", train), ("held_out_risk", held_out), ("gap", held_out - train)]
-    return {
-        "summary.json": summary_json(summary),
-        "curves.csv": sheet([("step", range(len(train))), *curves]),
-        "rows.csv": _rows_csv(assessment),
-        "report.html": _page(assessment, summary),
-    }
+    return sheet([("step", range(len(train))), *curves])
 
 
 def _rows_csv(assessment: Measurements) -> str:

@@ -1,19 +1,23 @@
 """The output folder: check it before the work, format its CSV and JSON, and write them whole."""
 
+import errno
 import json
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from stablegd.apps.report.authors import author_of
 from stablegd.apps.report.words import argument
 from stablegd.base.errors import InputError
-from stablegd.base.files import write_atomically
+from stablegd.base.files import Content, probe, write_atomically
 
 _SUMMARY_VERSION = 1
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 Column = tuple[str, Iterable[Any]]
 
@@ -35,11 +39,30 @@ def check_folder(folder: Path, names: Iterable[str], source: Path | None = None)
             raise InputError(
                 f"Cannot write to {existing}. Give {out} a folder that you can write to."
             )
+        for part in folder.absolute().parts[len(existing.absolute().parts) :]:
+            # Looking a name up finds one that is too long, and creates nothing.
+            with suppress(FileNotFoundError):
+                (existing / part).lstat()
+        for path in (folder, *folder.parents):
+            if path.is_symlink() and not path.exists():
+                raise InputError(f"{path} is a broken link. Give {out} another folder.")
         for path in (folder / name for name in names):
             if path.is_dir():
                 raise InputError(f"{path} is a folder. Move it, or give {out} another folder.")
             if _same(path, source):
                 raise InputError(f"The output would replace {source}. Give {out} another folder.")
+            probe(path if existing == folder else existing / folder.name)
+
+
+def protect_others(paths: Iterable[Path], author: str, remedy: str | None = None) -> None:
+    """Refuse to replace a file that another command than `author` wrote."""
+    for path in paths:
+        if (other := author_of(path)) not in (None, author):
+            usual = (
+                f"Give {argument('overwrite', True)} to replace it, or give {argument('folder')} "
+                "another folder."
+            )
+            raise InputError(f"{path} was written by `{other}`. {remedy or usual}")
 
 
 def check_file(path: Path, sources: Iterable[Path]) -> Path:
@@ -52,15 +75,16 @@ def check_file(path: Path, sources: Iterable[Path]) -> Path:
             if _same(path, source):
                 raise InputError(f"The output would replace {source}. Give --out another file.")
         path = Path(os.path.realpath(path))
-    check_folder(path.parent, ())
+    check_folder(path.parent, [path.name])
     return path
 
 
-def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
-    """Write files into a folder, which is made if need be. None is ever left half-written."""
+def write_files(folder: Path, files: Mapping[str, Content], *, overwrite: bool = True) -> None:
+    """Write files into a folder, which is made if need be. Either all are written or none."""
     with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        write_atomically({folder / name: content for name, content in files.items()})
+        paths = {folder / name: content for name, content in files.items()}
+        write_atomically(paths, overwrite=overwrite)
 
 
 def _same(path: Path, source: Path | None) -> bool:
@@ -72,9 +96,15 @@ def _explained(place: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if isinstance(error, PermissionError):
+            remedy = "Close any program that has it open, check its permissions, or give"
+        else:
+            remedy = "Free some space, or give" if error.errno in _NO_ROOM else "Give"
+        if error.filename and Path(error.filename).parent == place:
+            place = Path(error.filename)
         raise InputError(
-            f"Cannot write to {place}: {error.strerror}. Free some space, or give "
-            f"{argument('folder')} another folder."
+            f"Cannot write to {place}: {error.strerror}. {remedy} {argument('folder')} another "
+            "place."
         ) from None
 
 
@@ -95,7 +125,9 @@ def plain_values(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def sheet(columns: Sequence[Column], ids: Column | None = None, ids_at: int = 0) -> str:
+def sheet(
+    columns: Sequence[Column], ids: Column | None = None, ids_at: int = 0, *, header: bool = True
+) -> str:
     """Return named columns of text or numbers as CSV, with the user's ID column among them.
 
     A spreadsheet can open it without running the user's text as a formula.
@@ -104,7 +136,8 @@ def sheet(columns: Sequence[Column], ids: Column | None = None, ids_at: int = 0)
     if ids is not None:
         taken = ids[0].casefold() in {name.casefold() for name, _ in columns}
         columns.insert(ids_at, (f"id_{ids[0]}" if taken else ids[0], ids[1]))
-    lines = zip(*(map(_cell, [name, *values]) for name, values in columns), strict=True)
+    cells = (chain([name] if header else [], values) for name, values in columns)
+    lines = zip(*(map(_cell, column) for column in cells), strict=True)
     return "".join(",".join(line) + "\n" for line in lines)
 
 

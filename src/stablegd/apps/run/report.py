@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stablegd.apps.report.drawing import render
+from stablegd.apps.report.folder import protect_others
 from stablegd.apps.report.words import number
 from stablegd.apps.run import figures
 from stablegd.apps.run.suspects import held_out_rows, suspects
@@ -16,6 +17,7 @@ from stablegd.apps.run.tables import stability_table
 from stablegd.apps.run.words import described
 from stablegd.base.archive import write_file
 from stablegd.base.errors import InputError
+from stablegd.base.files import probe
 from stablegd.theory.bound import Bound
 from stablegd.theory.error_bound import error_bound
 from stablegd.theory.evaluate import bounds
@@ -31,6 +33,11 @@ def write_report(run: Run[Any], path: str | os.PathLike[str], controls: bool) ->
     # Before the controls, which may take long.
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
+    protect_others([path], "Run.report", "Name another file.")
+    try:
+        probe(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file.") from None
     stability, held_out = stability_table(run, train=controls), run.held_out_rows is not None
     refusal, results = _theory(run)
     page = render(

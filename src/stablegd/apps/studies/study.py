@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from stablegd.apps.report.drawing import as_svg
-from stablegd.apps.report.folder import write_files
+from stablegd.apps.report.results import Makers, write_results
 from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
 from stablegd.apps.studies.curvature import SCALING, WIDTH
 from stablegd.apps.studies.risk import CONSISTENCY, ORACLE, STABILITY
@@ -55,14 +56,24 @@ class StudyResult:
         Args:
             folder: It is made if it is missing.
         """
-        figure, png = self.plot(), io.BytesIO()
-        # Text is kept as text, since its outlines would be most of the file.
-        with matplotlib.rc_context({"svg.fonttype": "none"}):
-            files: dict[str, str | bytes] = {f"{self.name}.svg": as_svg(figure)}
-        figure.savefig(png, format="png", dpi=120)
-        files[f"{self.name}.png"] = png.getvalue()
-        files[f"{self.name}.csv"] = self.table.to_csv(index=False, lineterminator="\n")
-        write_files(Path(folder), files)
+        figure = cache(self.plot)
+
+        def svg() -> bytes:
+            # Text is kept as text, since its outlines would be most of the file.
+            with matplotlib.rc_context({"svg.fonttype": "none"}):
+                return as_svg(figure())
+
+        def png() -> bytes:
+            figure().savefig(buffer := io.BytesIO(), format="png", dpi=120)
+            return buffer.getvalue()
+
+        table = partial(self.table.to_csv, index=False, lineterminator="\n")
+        files: Makers = {
+            f"{self.name}.svg": svg,
+            f"{self.name}.png": png,
+            f"{self.name}.csv": table,
+        }
+        write_results(Path(folder), files)
 
 
 def study(
