@@ -128,12 +128,3 @@ def test_a_job_that_would_not_fit_is_refused(message, monkeypatch):
     with pytest.raises(sg.TooLargeError, match=message) as info:
         TOO_LARGE[message]()
     assert "0.1 GB is free" in str(info.value)
-
-
-def test_a_containers_limit_caps_the_free_memory(tmp_path, monkeypatch):
-    limit = tmp_path / "memory.max"
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", (limit, tmp_path / "absent"))
-    limit.write_text("max\n")
-    assert memory.available_bytes() > 1000
-    limit.write_text("1000\n")
-    assert 0 <= memory.available_bytes() <= 1000

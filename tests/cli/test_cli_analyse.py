@@ -112,6 +112,15 @@ def test_the_page_is_self_contained_and_escapes_column_names(out):
     assert set(addresses) == {"data:"}
 
 
+def test_the_page_opens_plainly_and_folds_the_lemmas_away(out):
+    page, findings = (out / "report.html").read_text(), results(out)[0]["findings"]
+    assert re.search(r"its learning rate is [\d.]+ times the safe one", findings[2])
+    assert not re.search("its step|safe step|step size|steps of", " ".join(findings))
+    assert page.index('class="findings"') < page.index("stablegd fit") < page.index("<h2>")
+    assert re.search(r"Every bound</h2>\s*<details>", page)
+    assert re.search(r"</details>\s*<h2>Settings", page)
+
+
 def test_one_seed_gives_the_same_files_on_any_number_of_threads(out, table, tmp_path):
     assert command("analyse", table, "--out", tmp_path, *QUICK, "--jobs", 1) == 0
     for path in out.iterdir():
@@ -143,7 +152,9 @@ def test_codes_for_many_classes_are_taken_as_numbers_with_a_notice(sample, tmp_p
 @pytest.mark.usefixtures("unrendered")
 def test_it_says_when_the_risk_was_still_falling(table, tmp_path, capsys):
     assert command("analyse", table, "--out", tmp_path, "--width", 32, "--steps", 1) == 0
-    assert "still falling" in capsys.readouterr().out
+    said = capsys.readouterr().out.splitlines()
+    assert "still falling" in said[2]
+    assert "run `stablegd fit`" in said[-1]
     assert results(tmp_path)[0]["still_falling"]
 
 

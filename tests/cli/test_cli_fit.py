@@ -199,16 +199,13 @@ def test_a_model_is_replaced_only_on_request(table, tmp_path, capsys):
 
 
 def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, capsys, monkeypatch):
-    synced = []
-
     def fill_up(descriptor):
-        synced.append(descriptor)
-        if len(synced) == len(OUTPUTS):
-            raise OSError(28, "No space left on device")
+        raise OSError(28, "No space left on device")
 
     (tmp_path / "summary.json").write_text("earlier")
     monkeypatch.setattr(os, "fsync", fill_up)
-    assert "No space left" in refusal(capsys, "fit", table, "--out", tmp_path, *QUICK)
+    line = refusal(capsys, "fit", table, "--out", tmp_path, *QUICK)
+    assert re.search("No space left.*No other folder.*could not be saved", line)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
         "summary.json": "earlier"
     }

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -70,6 +71,24 @@ def test_the_commands_print_the_forecast(tmp_path, monkeypatch, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Training 5 run(s) for up to 40 steps")
     assert not logging.getLogger("stablegd").handlers
+
+
+def test_an_analysis_is_forecast_whole_before_any_of_it_runs(tmp_path, monkeypatch, capsys):
+    """Its first run of 512 steps would take 5 seconds, and so would not be announced."""
+    monkeypatch.setattr(engine.Engine, "time_a_segment", lambda self, steps, workers: steps / 100)
+    press_ctrl_c(monkeypatch, lambda _: True)
+    flags = ["--steps", 5000, "--jobs", 1, "--out", tmp_path]
+    assert command("analyse", "--example", "diabetes", *flags) == 130
+    line = capsys.readouterr().err.splitlines()[0]
+    assert line.startswith("The whole analysis: 442 rows for up to 5,000 steps on 1 worker(s).")
+    # The run, 9 more to estimate and audit it, and 11 if that fails: 21 times 50 seconds.
+    assert 17.5 < float(re.search(r"up to ([\d.]+) minutes", line)[1]) < 22
+
+
+def test_a_log_gets_lines_in_place_of_the_bar(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("stablegd.cli.terminal._SECONDS_BETWEEN_LINES", 0)
+    assert command(*ANALYSE, "--out", tmp_path) == 0
+    assert {"Training: 20 of 20.", "Measuring curvature."} <= {*capsys.readouterr().err.split("\n")}
 
 
 def press_ctrl_c(monkeypatch, when):

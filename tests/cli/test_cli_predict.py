@@ -146,3 +146,29 @@ def test_a_unit_must_be_that_of_training(tmp_path, capsys, unrendered, trained, 
     new = write_csv(tmp_path / "new.csv", {"x": [f"{v}{given}" for v in x[:3]], "z": x[:3]})
     assert command("predict", tmp_path, new, "--out", tmp_path / "out.csv") == status
     assert ("differs from the training file" in capsys.readouterr().err) == bool(status)
+
+
+def test_chunks_give_the_same_file_and_never_hold_all_the_probabilities(
+    tmp_path, monkeypatch, capsys
+):
+    x = np.linspace(-2, 2, 25)
+    model = StableClassifier(width=8, max_steps=10, neighbours=3, activation="tanh", random_state=0)
+    save_model(model.fit(x[:, None], np.repeat(list("abc"), [10, 10, 5])), tmp_path / "m")
+    text = "tag,x0\n" + "".join(f"r{row},{value}\n" for row, value in enumerate(x))
+    arguments = tmp_path / "m", text, tmp_path, "--id", "tag", "--threshold", 0.3
+    whole, said = predicted(*arguments), capsys.readouterr().out
+    sizes, predict_proba = [], StableClassifier.predict_proba
+
+    def counted(self, rows):
+        sizes.append(len(rows.inputs))
+        return predict_proba(self, rows)
+
+    monkeypatch.setattr(StableClassifier, "predict_proba", counted)
+    monkeypatch.setattr("stablegd.cli.predict._CHUNK_CELLS", 60)
+    parts = predicted(*arguments)
+    assert (sizes, capsys.readouterr().out, list(parts)) == ([10, 10, 5], said, list(whole))
+    for name, cells in whole.items():
+        if name.startswith("probability"):
+            assert numbers(parts[name]) == pytest.approx(numbers(cells), rel=1e-12)
+        else:
+            assert parts[name] == cells

@@ -44,6 +44,7 @@ for command in (fit, predict, analyse, verify, study):
 def _print_version(asked: bool) -> None:
     if asked:
         say(f"stablegd {__version__}")
+        require_output_written()
         raise typer.Exit
 
 

@@ -294,14 +294,14 @@ def _which_theorems(analysis: Analysis) -> str:
             + _compare(tightest, main, main.run.steps)
         )
     text = "None of the papers' theorems on overfitting covers this whole run"
-    text += f": its learning rate is {number(ratio)} times what they allow." if ratio > 1.5 else "."
+    text += f": its learning rate is {number(ratio)} times the safe one." if ratio > 1.5 else "."
     useful = [
         (step, -bound.curve[step], index)
         for index, bound in enumerate(on_safe)
         for step in range(1, bound.applies_through + 1)
         if not bound.vacuous_at(step)
     ]
-    second = "In a second run, at a learning rate that they allow,"
+    second = "In a second run, at the safe learning rate,"
     if not useful:
         return f"{text} {second} none gives a useful bound either."
     step, _, index = max(useful)

@@ -185,7 +185,7 @@ class Experiment:
         problem = build_problem(
             self.start, self.X, self.y, self.loss, self.folds, None, "float32", None
         )
-        job = Job(problem, Algorithm(step_size=self._usual_step), steps, None, None, None, False, 1)
+        job = Job(problem, Algorithm(step_size=self._usual_step), steps)
         runs = n + 1 if self.neighbours == "loo" and self._independent else len(problem.splits)
         with Workers(self.n_jobs, at_most=runs) as workers:
             n_bytes = self._bytes + require_room(job, workers.local)

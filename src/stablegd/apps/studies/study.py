@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,9 @@ class StudyResult:
             figure().savefig(buffer := io.BytesIO(), format="png", dpi=120)
             return buffer.getvalue()
 
-        table = partial(self.table.to_csv, index=False, lineterminator="\n")
+        def table() -> str:
+            return self.table.to_csv(index=False, lineterminator="\n")
+
         files: Makers = {
             f"{self.name}.svg": svg,
             f"{self.name}.png": png,
