@@ -82,6 +82,10 @@ def test_trust_is_withdrawn_before_a_moving_kernel_misleads_the_choice_of_step()
             trust_reached_the_minimum += np.argmin(exact) <= estimate.trusted_through
             with pytest.warns(RuntimeWarning, match="trusted only through"):
                 estimate.influence(X[0], run.steps)
+            with pytest.warns(
+                RuntimeWarning, match=f"explains step {estimate.best_step:,} of 3,000"
+            ):
+                estimate.influence(X[0])
     assert misled >= trust_reached_the_minimum >= 2
 
 
