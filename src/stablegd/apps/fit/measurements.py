@@ -1,5 +1,7 @@
 """What is measured of a fitted estimator. The sentences and the files are made from this."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Any
 
