@@ -5,6 +5,7 @@ The truth is real leave-one-out refits, by plain PyTorch loops on the same batch
 
 import argparse
 import copy
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -113,7 +114,7 @@ def dattri_methods(run: sg.Run, tests: TensorDataset) -> Iterator[tuple[str, Cal
         yield f"EK-FAC, damping {damping}", partial(at_the_end, kind, damping=damping)
         kind = classic.IFAttributorDataInf
         yield f"DataInf, damping {damping}", partial(at_the_end, kind, regularization=damping)
-    for rate in (0.05, 0.5):
+    for rate in (0.005, 0.05, 0.2):
         yield f"DVEmb, rate {rate}", partial(embedding, rate)
 
 
@@ -156,7 +157,12 @@ def accuracy(with_peer: bool) -> None:
         found, seconds = timed(partial(sg.influence, run, X, y, audit=0), 2)
         audited, peers = sg.influence(run, X, y), [(np.nan, np.nan, "")]
         for name, method in dattri_methods(run, TensorDataset(X, y)) if with_peer else ():
-            scores, took = timed(method)
+            try:
+                scores, took = timed(method)
+            except ValueError as error:  # DVEmb refuses a rate at which it blows up
+                print(f"{name}: {error}", file=sys.stderr)
+                continue
+            print(f"{name}: {correlation(scores.detach()):.2f} in {took:.1f} s", file=sys.stderr)
             peers.append((correlation(scores.detach()), took, name))
         best = max(peers, key=lambda peer: np.nan_to_num(peer[0], nan=-2))
         ours = f"{correlation(found.scores.T):.2f} | {seconds:.1f}"
