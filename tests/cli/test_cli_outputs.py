@@ -18,6 +18,7 @@ from commands import QUICK, command, numbers, read_csv, refusal, write_csv
 
 import stablegd as sg
 from stablegd.apps.report.authors import author_of
+from stablegd.apps.studies.study import StudyResult
 from stablegd.training.engine import Engine
 
 pytestmark = pytest.mark.usefixtures("unrendered")
@@ -251,7 +252,7 @@ def test_a_figure_that_fails_does_not_cost_the_numbers(folders, table, monkeypat
     assert sorted(contents(out)) == ["curves.csv", "summary.json"]
     assert [path.name for path in out.glob("earlier-*/*")] == ["report.html"]
 
-    monkeypatch.setattr(sg.StudyResult, "plot", raising(OverflowError("too far")))
+    monkeypatch.setattr(StudyResult, "plot", raising(OverflowError("too far")))
     assert "width.svg could not be made" in refusal(capsys, *STUDY, "--out", out)
     assert set(read_csv(out / "width.csv")["seed"]) == {"0", "1"}
     assert author_of(out / "width.csv") == "stablegd study"
