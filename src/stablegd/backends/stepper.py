@@ -60,7 +60,9 @@ class Split:
 
     def trained(self) -> Indices:
         """List the rows, on demand: lists for all of leave-one-out would be n × n."""
-        return np.concatenate([np.delete(np.arange(self.n), self.left_out), self.added])
+        kept = np.ones(self.n, bool)
+        kept[self.left_out] = False
+        return np.concatenate([kept.nonzero()[0], self.added])
 
     @property
     def n_predicted(self) -> int:

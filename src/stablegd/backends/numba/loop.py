@@ -7,6 +7,7 @@ serves every network.
 import hashlib
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,10 @@ from stablegd.base.compiled import compiled
 SQUARED, LOGISTIC, PSEUDO_HUBER, LOG_COSH, SOFTMAX = range(5)
 
 # Helpers are only called from compiled code, and wrappers for Python would double the compile time.
-_helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+# Nothing here allocates, so Numba's reference counts are turned off too.
+_helper = partial(
+    numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy"
+)
 
 
 def _cached_on_disk(function: Callable[..., None]) -> Any:
@@ -34,7 +38,7 @@ def _cached_on_disk(function: Callable[..., None]) -> Any:
     """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     digest = hashlib.sha256(sources).hexdigest()
-    return compiled(function, (digest, VECTOR_BYTES, np.__version__, scipy.__version__))
+    return compiled(function, (digest, VECTOR_BYTES, np.__version__, scipy.__version__), _nrt=False)
 
 
 @_helper
@@ -70,26 +74,8 @@ def _log_sum_exp(sums: Floats, offset: int, scale: float) -> float:
     return float(scale * top + math.log(total))
 
 
-@_helper
-def _forward_tile(work: Workspace, inputs: Floats, rows: Indices, first: int) -> int:
-    """Take the tile of `rows` that begins at `first` forward, and return its length."""
-    count = min(TILE_ROWS, len(rows) - first)
-    for offset in range(count):
-        row = numba.uintp(rows[first + offset])
-        for column in range(inputs.shape[1]):
-            work.tile[offset, column] = inputs[row, column]
-    padded = -(-count // BLOCK_ROWS) * BLOCK_ROWS
-    for offset in range(count, padded):
-        for column in range(work.tile.shape[1]):
-            work.tile[offset, column] = 0
-        for output in range(work.grad_outputs.shape[1]):
-            work.grad_outputs[offset, output] = 0
-    forward(work, padded)
-    return count
-
-
 # Reordering lets the length's sum be vectorised. The compiled order is still the same every time.
-@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath={"reassoc", "contract"})
+@_helper(fastmath={"reassoc", "contract"})
 def _take_step(work: Workspace, step_size: float, momentum: float, weight_decay: float) -> float:
     """Move the weights, clear the gradient, and return the length of the move."""
     panels, outputs, lanes = work.output.shape
@@ -113,7 +99,7 @@ def _take_step(work: Workspace, step_size: float, momentum: float, weight_decay:
 @_cached_on_disk
 def run_segment(
     work: Workspace,
-    network_scale: float,
+    scale: float,
     inputs: Floats,
     targets: Floats,
     weights: Floats,
@@ -124,6 +110,7 @@ def run_segment(
     step_sizes: Floats,
     momenta: Floats,
     weight_decay: float,
+    score_last: bool,
     last_gradient: bool,
     risks: Floats,
     largest_slopes: Floats,
@@ -135,27 +122,40 @@ def run_segment(
     The first three have an entry for the start and one after each step: the weighted risk, the
     largest |g′| on the trained rows, and the predictions. Those are for the watched rows and then,
     if there is room, for the trained ones. `step_lengths` has the length of each move.
-    """
-    steps, outputs = len(step_sizes), targets.shape[1]
-    watch_trained = predictions.shape[1] > len(watched_rows)
-    for step in range(steps + 1):
-        for first in range(0, len(watched_rows), TILE_ROWS):
-            for offset in range(_forward_tile(work, inputs, watched_rows, first)):
-                for output in range(outputs):
-                    prediction = network_scale * work.sums[offset, output]
-                    predictions[step, first + offset, output] = prediction
 
+    Without `score_last`, only the watched rows pass through the last iterate, whose risk is then
+    given as 0. With `last_gradient`, its gradient is left in `work`.
+    """
+    steps, outputs, watched = len(step_sizes), targets.shape[1], len(watched_rows)
+    sums, grad_outputs = work.sums, work.grad_outputs
+    watched_tiles = -(-watched // TILE_ROWS)
+    tiles = watched_tiles - (-len(trained_rows) // TILE_ROWS)
+    for step in range(steps + 1):
         risk, largest_derivative = 0.0, 0.0
-        for first in range(0, len(trained_rows), TILE_ROWS):
-            count = _forward_tile(work, inputs, trained_rows, first)
-            for offset in range(count):
-                row = trained_rows[first + offset]
-                log_sum = _log_sum_exp(work.sums, offset, network_scale) if loss == SOFTMAX else 0.0
+        # One loop takes both kinds of tile, since each call of `forward` is compiled anew.
+        for tile in range(tiles if step < steps or score_last else watched_tiles):
+            trains = tile >= watched_tiles
+            rows = trained_rows if trains else watched_rows
+            first = TILE_ROWS * (tile - watched_tiles if trains else tile)
+            count = min(TILE_ROWS, len(rows) - first)
+            padded = -(-count // BLOCK_ROWS) * BLOCK_ROWS
+            for offset in range(padded):
+                work.rows[offset] = rows[first + min(offset, count - 1)]
+            forward(work, inputs, padded)
+
+            place = first + watched if trains else first
+            if place < predictions.shape[1]:
+                for offset in range(count):
+                    for output in range(outputs):
+                        predictions[step, place + offset, output] = scale * sums[offset, output]
+            if not trains:
+                continue
+            for offset in range(padded):
+                row = numba.uintp(work.rows[offset])
+                weight = weights[row] if offset < count else 0.0
+                log_sum = _log_sum_exp(sums, offset, scale) if loss == SOFTMAX else 0.0
                 for output in range(outputs):
-                    prediction = network_scale * work.sums[offset, output]
-                    if watch_trained:
-                        predictions[step, len(watched_rows) + first + offset, output] = prediction
-                    target = targets[row, output]
+                    prediction, target = scale * sums[offset, output], targets[row, output]
                     if loss == SOFTMAX:
                         minus_log_p = log_sum - prediction
                         value, derivative = target * minus_log_p, math.exp(-minus_log_p) - target
@@ -163,13 +163,12 @@ def run_segment(
                         value, derivative = _loss_and_derivative(
                             loss, loss_scale, prediction, target
                         )
-                    risk += weights[row] * value
+                    risk += weight * value
                     largest_derivative = max(largest_derivative, abs(derivative))
-                    work.grad_outputs[offset, output] = network_scale * weights[row] * derivative
-                if outputs == 1:
-                    grad_output = work.grad_outputs[offset, 0]
-                    for column in range(work.tile.shape[1]):
-                        work.tile[offset, column] *= grad_output
+                    grad_outputs[offset, output] = scale * weight * derivative
+                factor = grad_outputs[offset, 0] if outputs == 1 else inputs.dtype.type(1)
+                for column in range(inputs.shape[1]):
+                    work.tile[offset, column] = factor * inputs[row, column]
             if step < steps or last_gradient:
                 backward(work, count)
         risks[step], largest_slopes[step] = risk, largest_derivative

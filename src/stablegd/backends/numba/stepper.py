@@ -1,13 +1,14 @@
 """The stepper that hands each segment to the compiled loop."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from stablegd.backends.numba import loop
-from stablegd.backends.numba.workspace import Workspace, new_workspace, pack, unpack
+from stablegd.backends.numba.workspace import Workspace, new_workspace
 from stablegd.backends.stepper import NumpyStepper, Segment, SegmentResult, Split
 from stablegd.base.arrays import Floats
 from stablegd.models.losses import (
@@ -37,6 +38,14 @@ class KernelStepper(NumpyStepper):
 
     model: TwoLayerNet
     optimizer: GradientDescent
+    # Building a workspace holds the GIL for longer than a short segment takes, so they are reused.
+    _idle: defaultdict[np.dtype[Any], list[Workspace]] = field(
+        default_factory=lambda: defaultdict(list), init=False, repr=False
+    )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a workspace would lose its alignment, and the links between its views.
+        return type(self), (self.model, self.rows, self.optimizer)
 
     @staticmethod
     def supports(optimizer: object, loss: Loss) -> TypeGuard[GradientDescent]:
@@ -44,23 +53,27 @@ class KernelStepper(NumpyStepper):
         return type(loss) in _LOSS_CODES and type(optimizer) is GradientDescent
 
     def advance_run(self, segment: Segment, split: Split, state: RunState) -> SegmentResult:
-        work, records = self._launch(segment, split, state)
-        layers, after = self.model.layers, {"weights": work.parameters, "velocity": work.velocity}
-        return SegmentResult({key: unpack(layers, after[key], work) for key in state}, *records)
+        return self._launch(segment, split, state, tuple(state))
 
     def gradient(self, split: Split, weights: Floats) -> Floats:
-        work, _ = self._launch(Segment(0, np.zeros(0)), split, {"weights": weights}, True)
-        return unpack(self.model.layers, work.gradient, work)
+        result = self._launch(Segment(0, np.zeros(0)), split, {"weights": weights}, ("gradient",))
+        return result.state["gradient"]
 
     def _launch(
-        self, segment: Segment, split: Split, state: RunState, last_gradient: bool = False
-    ) -> tuple[Workspace, tuple[Floats, ...]]:
+        self, segment: Segment, split: Split, state: RunState, wanted: tuple[str, ...]
+    ) -> SegmentResult:
+        """Run the kernel, and return as the state those of its vectors that are wanted."""
         rows, layers = self.rows, self.model.layers
         dtype, steps = state["weights"].dtype, len(segment.step_sizes)
-        work = new_workspace(layers, self.model.activation, dtype)
-        work.parameters[:] = pack(layers, state["weights"], work)
-        if "velocity" in state:
-            work.velocity[:] = pack(layers, state["velocity"], work)
+        try:
+            work = self._idle[dtype].pop()
+        except IndexError:
+            work = new_workspace(layers, self.model.activation, dtype)
+        vectors = {"weights": work.parameters, "velocity": work.velocity, "gradient": work.gradient}
+        for key, vector in vectors.items():
+            vector.fill(0)
+            if key in state:
+                vector[work.places] = state[key]
         records = (
             np.empty(steps + 1),
             np.empty(steps + 1),
@@ -80,10 +93,13 @@ class KernelStepper(NumpyStepper):
             _read_only(segment.step_sizes, np.float64),
             _read_only(self.optimizer.momenta(segment.first + np.arange(steps)), np.float64),
             self.optimizer.weight_decay,
-            last_gradient,
+            split.scored or split.watch_trained or not steps,
+            "gradient" in wanted,
             *records,
         )
-        return work, records
+        after = {key: vectors[key].take(work.places) for key in wanted}
+        self._idle[dtype].append(work)
+        return SegmentResult(after, *records)
 
 
 def _read_only(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:

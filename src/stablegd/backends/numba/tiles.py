@@ -1,8 +1,8 @@
 """The forward and backward pass over one tile of rows, a panel of neurons at a time.
 
 These functions emit vector code (see `vectors`). Their loops over `count()` run in the kernel, and
-their loops over `range()` are unrolled. A tile is padded to whole blocks with rows whose inputs and
-output gradients are zero.
+their loops over `range()` are unrolled. A tile is padded to whole blocks with copies of its last row,
+whose output gradients are zero.
 """
 
 from collections.abc import Callable
@@ -41,29 +41,38 @@ def _by_column(matrix: Array, first: Index, offset: int, term: Index) -> Vector:
     return matrix.broadcast(term, first + offset)
 
 
-def _sum_inputs(work: SimpleNamespace, panel: Index, first: Index) -> None:
-    """activations[row] = Σ_a tile[row, a]·hidden[a], for one block of rows."""
-    inputs = work.tile.shape[1]
+def _sum_inputs(work: SimpleNamespace, inputs: Array, panel: Index, first: Index) -> None:
+    """derivatives[row] = Σ_a inputs[row, a]·hidden[a], for one block of rows."""
+    sources = [work.rows.integer(row) for row in _block(first)]
     sums = _block_product(
-        partial(_by_row, work.tile, first), work.hidden, panel, inputs, BLOCK_ROWS
+        lambda offset, term: inputs.broadcast(sources[offset], term),
+        work.hidden,
+        panel,
+        inputs.shape[1],
+        BLOCK_ROWS,
     )
     for row, vector in zip(_block(first), sums, strict=True):
-        work.activations.store(vector, panel, row)
+        work.derivatives.store(vector, panel, row)
 
 
 def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
+    """Replace the panel's sums by φ′ of them, and add its share to the predictions."""
     for code, activation in enumerate(VECTOR_ACTIVATIONS.values()):
         with work.activation.equals(code):
             for row in rows.count(_ACTIVATED_TOGETHER):
                 value, derivative = activation(
-                    work.activations.load(panel, row, count=_ACTIVATED_TOGETHER)
+                    work.derivatives.load(panel, row, count=_ACTIVATED_TOGETHER)
                 )
-                work.activations.store(value, panel, row)
                 work.derivatives.store(derivative, panel, row)
+                with work.trains_output.equals(1):
+                    work.activations.store(value, panel, row)
+                for output in work.output.shape[1].count():
+                    weights = work.output.load(panel, output).repeated(_ACTIVATED_TOGETHER)
+                    work.lane_sums.add(value * weights, output, row)
 
 
 @emitted
-def forward(work: SimpleNamespace, rows: Index) -> None:
+def forward(work: SimpleNamespace, inputs: Array, rows: Index) -> None:
     """Fill `activations`, `derivatives` and `sums` for the first `rows` rows of the tile."""
     panels, outputs, _ = work.output.shape
     for output in outputs.count():
@@ -71,13 +80,8 @@ def forward(work: SimpleNamespace, rows: Index) -> None:
             work.lane_sums.store(work.lane_sums.zero(), output, row)
     for panel in panels.count():
         for first in rows.count(BLOCK_ROWS):
-            _sum_inputs(work, panel, first)
+            _sum_inputs(work, inputs, panel, first)
         _activate(work, panel, rows)
-        for output in outputs.count():
-            weights = work.output.load(panel, output)
-            for first in rows.count(BLOCK_ROWS):
-                for row in _block(first):
-                    work.lane_sums.add(work.activations.load(panel, row) * weights, output, row)
     for output in outputs.count():
         for row in rows.count():
             work.sums.store_total(work.lane_sums.load(output, row), row, output)

@@ -141,6 +141,12 @@ class Vector:
         power = self._from_bits(self.builder.shl(bits, _filled(bits.type, mantissa)))
         return shifted - offset, power
 
+    def repeated(self, times: int) -> "Vector":
+        """Return this vector, end to end with itself."""
+        order = [*range(self.value.type.count)] * times
+        lanes = ir.VectorType(cgutils.int32_t, len(order))(order)
+        return Vector(self.builder, self.builder.shuffle_vector(self.value, self.value, lanes))
+
     def total(self) -> Any:
         """Return the sum of the lanes as one LLVM float, by adding halves."""
         builder, value = self.builder, self.value
@@ -211,7 +217,8 @@ class Array:
         self._builder.store(vector.value, pointer, align=self._itemsize)
 
     def add(self, vector: Vector, *indices: Index) -> None:
-        self.store(self.load(*indices) + vector, *indices)
+        count = vector.value.type.count // self._lanes
+        self.store(self.load(*indices, count=count) + vector, *indices)
 
     def broadcast(self, *indices: Index) -> Vector:
         """Read one number into every lane."""
@@ -221,27 +228,33 @@ class Array:
         everywhere = ir.Constant(ir.VectorType(cgutils.int32_t, self._lanes), None)
         return Vector(builder, builder.shuffle_vector(first, zero, everywhere))
 
+    def integer(self, *indices: Index) -> Index:
+        """Read one entry of an array of indices."""
+        return Index(self._builder, self._builder.load(self._pointer(indices, False)))
+
     def store_total(self, vector: Vector, *indices: Index) -> None:
         """Write the sum of a vector's lanes as one number."""
         self._builder.store(vector.total(), self._pointer(indices, False))
 
 
-def emitted(body: Callable[[SimpleNamespace, Index], None]) -> Any:
-    """Make `body(work, rows)` callable from Numba, on a named tuple of arrays and integers."""
+def emitted(body: Callable[..., None]) -> Any:
+    """Make `body` callable from Numba, on arrays, integers and named tuples of them."""
 
-    def define(typing_context: Any, work: Any, rows: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            values = cgutils.unpack_tuple(builder, arguments[0])
-            fields = {
-                name: Array(context, builder, kind, value)
-                if isinstance(kind, types.Array)
-                else Index(builder, value)
-                for name, kind, value in zip(work.fields, work.types, values, strict=True)
-            }
-            body(SimpleNamespace(**fields), Index(builder, arguments[1]))
-            return context.get_dummy_value()
+    def wrapped(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+        if isinstance(kind, types.BaseNamedTuple):
+            fields = zip(kind.fields, kind, cgutils.unpack_tuple(builder, value), strict=True)
+            return SimpleNamespace(**{name: wrapped(context, builder, *f) for name, *f in fields})
+        if isinstance(kind, types.Array):
+            return Array(context, builder, kind, value)
+        return Index(builder, value)
 
-        return types.void(work, types.intp), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, arguments[0])
+        body(*(wrapped(context, builder, *a) for a in zip(signature.args[0], values, strict=True)))
+        return context.get_dummy_value()
+
+    def define(typing_context: Any, *kinds: Any) -> Any:
+        return types.void(types.StarArgTuple.from_types(kinds)), generate
 
     define.__name__ = define.__qualname__ = body.__name__
     return intrinsic(define)

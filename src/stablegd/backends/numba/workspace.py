@@ -11,12 +11,12 @@ import numpy as np
 
 from stablegd.backends.numba.functions import VECTOR_ACTIVATIONS
 from stablegd.backends.numba.vectors import VECTOR_BYTES
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, Indices
 from stablegd.models.layers import Layers
 
 # A block's totals fill 12 of AVX2's 16 registers, and a tile is a whole number of blocks.
 BLOCK_ROWS = 6
-TILE_ROWS = 96
+TILE_ROWS = 48
 
 
 class Workspace(NamedTuple):
@@ -25,13 +25,15 @@ class Workspace(NamedTuple):
     parameters: Floats  # the trained weights as one vector; `hidden` and `output` view its memory
     gradient: Floats  # laid out the same way
     velocity: Floats  # laid out the same way
+    places: Indices  # (p,), where each of the model's parameters lies in those three
     hidden: Floats  # (P, d, L), the first layer's weights
     output: Floats  # (P, k, L), the output weights
     hidden_gradient: Floats  # (P, d, L), the gradient in `hidden`
     output_gradient: Floats  # (P, k, L), the gradient in `output`
-    tile: Floats  # (R, d), the tile's inputs
-    activations: Floats  # (P, R, L), the pre-activations hidden·x and then φ of them
-    derivatives: Floats  # (P, R, L), φ′ and then the gradient in the pre-activations
+    rows: Indices  # (R,), the tile's row numbers
+    tile: Floats  # (R, d), their inputs, for the backward pass
+    activations: Floats  # (P, R, L), φ(hidden·x), if the output weights are trained
+    derivatives: Floats  # (P, R, L), hidden·x, then φ′ of that, then the gradient in it
     lane_sums: Floats  # (k, R, L), the predictions before their lanes are added
     sums: Floats  # (R, k), the predictions before scaling
     grad_outputs: Floats  # (R, k), the output gradients: the risk's gradient in `sums`
@@ -54,15 +56,22 @@ def new_workspace(layers: Layers, activation: str, dtype: np.dtype[Any]) -> Work
         skipped = -buffer.ctypes.data % VECTOR_BYTES // dtype.itemsize
         return buffer[skipped : skipped + math.prod(shape)].reshape(shape)
 
+    def by_neuron(begin: int, end: int) -> Indices:
+        in_panels = np.arange(begin, end).reshape(panels, -1, lanes)
+        return in_panels.transpose(0, 2, 1).reshape(panels * lanes, -1)[:width]
+
+    in_hidden, in_output = by_neuron(0, boundary), by_neuron(boundary, size)
     parameters, gradient = aligned(size), aligned(size)
     work = Workspace(
         parameters=parameters[:trained],
         gradient=gradient[:trained],
         velocity=aligned(trained),
+        places=layers.join(in_hidden, in_output),
         hidden=parameters[:boundary].reshape(panels, d, lanes),
         output=parameters[boundary:].reshape(panels, k, lanes),
         hidden_gradient=gradient[:boundary].reshape(panels, d, lanes),
         output_gradient=gradient[boundary:].reshape(panels, k, lanes),
+        rows=np.zeros(TILE_ROWS, np.intp),
         tile=aligned(TILE_ROWS, d),
         activations=aligned(panels, TILE_ROWS, lanes),
         derivatives=aligned(panels, TILE_ROWS, lanes),
@@ -73,27 +82,5 @@ def new_workspace(layers: Layers, activation: str, dtype: np.dtype[Any]) -> Work
         trains_output=int(layers.both),
         width=width,
     )
-    parameters[boundary:] = _to_panels(layers.output, work)
+    parameters[in_output] = layers.output
     return work
-
-
-def pack(layers: Layers, vector: Floats, work: Workspace) -> Floats:
-    """Reorder a vector from the model's layout to the workspace's."""
-    return np.concatenate([_to_panels(part, work) for part in layers.split(vector)])
-
-
-def unpack(layers: Layers, packed: Floats, work: Workspace) -> Floats:
-    """Undo `pack`."""
-    panels, _, lanes = work.hidden.shape
-    hidden, output = (
-        part.reshape(panels, -1, lanes).transpose(0, 2, 1).reshape(panels * lanes, -1)[: work.width]
-        for part in (packed[: work.hidden.size], packed[work.hidden.size :])
-    )
-    return layers.join(hidden, output)
-
-
-def _to_panels(matrix: Floats, work: Workspace) -> Floats:
-    panels, _, lanes = work.hidden.shape
-    padded = np.zeros((panels * lanes, matrix.shape[1]), work.hidden.dtype)
-    padded[: len(matrix)] = matrix
-    return padded.reshape(panels, lanes, -1).transpose(0, 2, 1).ravel()
