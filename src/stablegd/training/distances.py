@@ -13,6 +13,7 @@ from stablegd.training.workers import Workers
 # Up to this many neighbours every pair's spectral norm is taken; above it, a ring of pairs.
 _ALL_PAIRS_UP_TO = 12
 _COMPARED_ROWS = 128
+_LEAST_SIZE_TO_ITERATE, _POWER_STEPS = 32, 24
 
 
 @dataclass(frozen=True)
@@ -80,4 +81,28 @@ def _squared_spectral_norms(model: HasWeightMatrix, weights: Floats, pairs: Indi
     if matrices.shape[1] < matrices.shape[2]:
         matrices = matrices.transpose(0, 2, 1)
     grams = (matrices.transpose(0, 2, 1) @ matrices).astype(np.float64)
-    return size * size * np.linalg.eigvalsh(grams)[:, -1]
+    return size * size * largest_eigenvalues(grams, float(np.finfo(weights.dtype).eps))
+
+
+def largest_eigenvalues(grams: Floats, tolerance: float) -> Floats:
+    """Return λmax of each positive semidefinite matrix (count, d, d), to a relative tolerance.
+
+    A left-out row moves the weights mostly in one direction, which power iteration soon finds. At a
+    Rayleigh quotient ρ with residual r, no other eigenvalue exceeds b = √(‖G‖²_F − ρ²), and if
+    b < ρ then λmax − ρ ≤ r²/(ρ − b) (Temple's inequality). LAPACK takes those that this leaves open.
+    """
+    if grams.shape[1] < _LEAST_SIZE_TO_ITERATE:
+        return np.linalg.eigvalsh(grams)[:, -1]
+    sizes = np.sqrt(np.einsum("kab,kab->k", grams, grams))
+    vectors = np.einsum("kaa->ka", grams)[..., None]
+    with np.errstate(all="ignore"):
+        for _ in range(_POWER_STEPS):
+            vectors = grams @ vectors / sizes[:, None, None]
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        images = grams @ vectors
+        values = (vectors * images).sum(axis=(1, 2))
+        residuals = np.square(images - values[:, None, None] * vectors).sum(axis=(1, 2))
+        gaps = values - np.sqrt(np.abs(sizes**2 - values**2))
+        unproven = ~(residuals < tolerance * values * gaps)
+    values[unproven] = np.linalg.eigvalsh(grams[unproven])[:, -1]
+    return np.asarray(values)

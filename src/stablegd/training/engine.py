@@ -195,8 +195,6 @@ class Engine:
         snapshot_steps, length = self.job.snapshot_steps, 1
         while (origin := self.state.step) < self.last_step:
             following = bisect_right(snapshot_steps, origin)
-            if snapshot_steps[following - 1] == origin:
-                self.snapshot(workers)
             end = min(origin + length, snapshot_steps[following], self.last_step)
             try:
                 seconds = self.advance(end - origin, workers)
@@ -220,14 +218,18 @@ class Engine:
             if self.state.step == self.state.probe_step:
                 self._set_step_size()
             steps = min(steps, self.state.probe_step - self.state.step)
-        state = self.state
-        begin, end = state.step, state.step + steps
+        begin, end = self.state.step, self.state.step + steps
         # The first iterate was the last of the round before.
         evaluated = self.job.evaluated(begin + (begin > 0), end) if steps else np.array([begin])
         segment = self._segment(begin, end, evaluated - begin)
+        results = self._segments(segment, self.state.runs, workers)
+        snapshot_steps = self.job.snapshot_steps
+        if snapshot_steps[bisect_right(snapshot_steps, begin) - 1] == begin:
+            # The distances fill the time in which a thread would wait for the round's last segment.
+            self.snapshot(workers)
         runs: list[RunState] = []
-        held, worst, seconds = [], np.zeros(steps + 1), 0.0
-        for result, took in self._segments(segment, state.runs, workers):
+        state, held, worst, seconds = self.state, [], np.zeros(steps + 1), 0.0
+        for result, took in results:
             worst, seconds = np.maximum(worst, result.risks), seconds + took
             worst[1:][~np.isfinite(result.step_lengths)] = np.inf
             if runs:
@@ -392,8 +394,8 @@ class Engine:
         """Yield the result of each of the first few runs, with its part of its group's seconds."""
         splits = splits or self.job.problem.splits
         tasks = [(segment, splits[g], runs[g]) for g in self.groups if g.start < len(runs)]
-        for results, seconds in workers.map(self._work, tasks):
-            yield from ((result, seconds / len(results)) for result in results)
+        groups = workers.map(self._work, tasks)
+        return ((result, took / len(results)) for results, took in groups for result in results)
 
     def _round_length(self, workers: Workers, seconds_per_step: float) -> int:
         """The pace is one group's, without the wait for a network, which short rounds worsen."""

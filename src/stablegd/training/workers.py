@@ -86,21 +86,20 @@ class Workers:
                 self._pool.shutdown()
 
     def map(self, work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
-        """Yield work(task) for each task, in order.
+        """Yield work(task) for each task, in order. Threads begin before any result is asked for.
 
         A Dask worker is sent `work` once, however often the same object is passed in a row. So the
         data belong in it, and not in the tasks.
         """
         if self._cluster:
             self.count = self._capped(self._cluster.threads())
-            yield from self._cluster.map(work, tasks, self.count)
-        elif self.count == self.threads:
-            yield from self.map_locally(work, tasks)
-        else:
-            # Lists work on every backend, and short ones bound the results held at once.
-            size, delayed = 64 * self.count, joblib.delayed(partial(_on_one_blas_thread, work))
-            for start in range(0, len(tasks), size):
-                yield from self._parallel(map(delayed, tasks[start : start + size]))
+            return self._cluster.map(work, tasks, self.count)
+        if self.count == self.threads:
+            return self.map_locally(work, tasks)
+        # Lists work on every backend, and short ones bound the results held at once.
+        size, delayed = 64 * self.count, joblib.delayed(partial(_on_one_blas_thread, work))
+        parts = (tasks[start : start + size] for start in range(0, len(tasks), size))
+        return (result for part in parts for result in self._parallel(map(delayed, part)))
 
     def map_locally(
         self, work: Callable[[_Task], _Result], tasks: Sequence[_Task]
