@@ -47,7 +47,7 @@ from .stability.estimate import (
     estimate_leave_one_out as estimate_leave_one_out,
 )
 from .stability.influence import Influence as Influence, influence as influence
-from .tables.public import read_table as read_table
+from .tables.reading import read_table as read_table
 from .theory.bound import Bound as Bound, Hypothesis as Hypothesis
 from .theory.certificate import Certificate as Certificate, certify as certify
 from .theory.checking import (

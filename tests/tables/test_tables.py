@@ -5,8 +5,8 @@ import pytest
 
 from stablegd import InputError
 from stablegd.apps.analyse.dataset import as_dataset
-from stablegd.tables.examples import example_table
-from stablegd.tables.reading import read_file
+from stablegd.tables.options import ReadOptions
+from stablegd.tables.reading import example_table, read_file
 from stablegd.tables.task import prepare
 
 
@@ -18,7 +18,7 @@ def encode(table):
 def load(tmp_path, content, target=None):
     path = tmp_path / "table.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return encode(prepare(read_file(path), target=target))
+    return encode(prepare(read_file(path, ReadOptions()), target=target))
 
 
 def csv_text(**columns):

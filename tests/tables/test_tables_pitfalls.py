@@ -15,8 +15,9 @@ from pyarrow import parquet
 
 import stablegd as sg
 from stablegd.estimators.model_file import read_model
-from stablegd.tables import limits
+from stablegd.tables.options import ReadOptions
 from stablegd.tables.reading import read_file
+from stablegd.tables.table import LIMITS
 from stablegd.tables.task import new_rows, prepare
 
 N = 30
@@ -40,7 +41,9 @@ def write(tmp_path):
 @pytest.fixture
 def load(write):
     def load(content, target=None, **arguments):
-        return prepare(read_file(write(content), target=target), target=target, **arguments)
+        return prepare(
+            read_file(write(content), ReadOptions(target=target)), target=target, **arguments
+        )
 
     return load
 
@@ -152,6 +155,17 @@ def test_a_real_row_named_like_a_total_is_kept(load, name):
     assert said(prepared, f"Kept line(s) {N + 2}")
 
 
+def test_a_category_named_total_is_no_total_even_where_a_row_is_the_mean(load):
+    assert (
+        len(
+            load(
+                pd.DataFrame({"c": ["total", "part"] * 15, "y": [2.5, 1, 2.5, 4] * 7 + [2.5] * 2})
+            ).y
+        )
+        == N
+    )
+
+
 def test_the_top_of_a_dilution_series_is_no_total(load):
     assert len(load(pd.DataFrame({"dose": 2.0 ** np.arange(N), "y": Y})).y) == N
 
@@ -188,7 +202,7 @@ def test_of_two_rows_of_names_the_target_chooses(load):
 @pytest.mark.parametrize("units", ["-,-", "-,kg", "(m),(kg)"])
 def test_units_do_not_shift_the_rows_to_predict(load, write, units):
     schema = load(beside(Y)).schema
-    table = read_file(write(f"c,x\n{units}\n1.5,2\n3,4\n5,6\n"), schema=schema)
+    table = read_file(write(f"c,x\n{units}\n1.5,2\n3,4\n5,6\n"), ReadOptions(), schema)
     assert new_rows(table, {"c": "number"})["c"].to_dict() == {3: 1.5, 4: 3, 5: 5}
     assert said(table, "Skipped line(s) 2 ")
 
@@ -203,7 +217,7 @@ def test_a_scale_beside_bare_numbers_names_its_line(load, cell, odd_one_is_bare)
 
 def test_a_scale_that_training_lacked_names_its_line(load, write):
     schema = load(beside(Y)).schema
-    table = read_file(write("c,x\n6.1k,2\n7k,3\n"), schema=schema)
+    table = read_file(write("c,x\n6.1k,2\n7k,3\n"), ReadOptions(), schema)
     with pytest.raises(sg.InputError, match=r"line 2.*training file"):
         new_rows(table, {"c": "number"})
 
@@ -279,7 +293,7 @@ def test_nul_bytes_and_a_very_long_cell_are_read(load):
 def test_serial_dates_to_predict_are_named_as_such(load, write):
     schema = load(beside(["2024-01-01", "2024-02-01"])).schema
     with pytest.raises(sg.InputError, match=r"line 2.*serial numbers as dates"):
-        new_rows(read_file(write("c,x\n45321,2\n"), schema=schema), {"c": "date"})
+        new_rows(read_file(write("c,x\n45321,2\n"), ReadOptions(), schema), {"c": "date"})
 
 
 def test_fit_names_a_wild_cell_s_line_and_its_model_keeps_the_century(write, tmp_path, capsys):
@@ -289,19 +303,19 @@ def test_fit_names_a_wild_cell_s_line_and_its_model_keeps_the_century(write, tmp
     assert "on line 6, far beyond" in capsys.readouterr().out
     assert read_csv(tmp_path / "rows.csv")["line"][4] == "6"
     schema = read_model(tmp_path / "model.stablegd")[1]
-    found = new_rows(read_file(write("c,x\n03/14/47,2\n"), schema=schema), {"c": "date"})
+    found = new_rows(read_file(write("c,x\n03/14/47,2\n"), ReadOptions(), schema), {"c": "date"})
     assert found["c"].tolist() == [pd.Timestamp("2047-03-14")]
 
 
 @pytest.mark.parametrize("kind", ["text", "list"])
 def test_a_small_parquet_file_that_unpacks_to_gigabytes_is_refused(write, kind, monkeypatch):
-    monkeypatch.setattr("stablegd.tables.typed_files.MAX_MEGABYTES", 50)
+    monkeypatch.setitem(LIMITS, "MB", 50)
     repeated = pa.DictionaryArray.from_arrays(np.zeros(9000, np.int32), ["x" * 10**6])
     column = repeated if kind == "text" else pa.ListArray.from_arrays(np.arange(9001), repeated)
     parquet.write_table(pa.table({"c": column}), content := io.BytesIO(), store_schema=False)
     assert len(content.getvalue()) < 200_000
-    with pytest.raises(sg.InputError, match=r"table has at least .* MB inside"):
-        read_file(write(content.getvalue()))
+    with pytest.raises(sg.InputError, match=r"table has at least .* MB once unpacked"):
+        sg.read_table(write(content.getvalue()))
 
 
 @pytest.mark.parametrize("form", ["to_csv", "to_parquet"])
@@ -315,11 +329,11 @@ def test_too_many_training_rows_are_refused_before_they_are_read(write, tmp_path
 
 
 def test_the_limit_counts_rows_of_data_alone(write, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROWS", 500)
+    monkeypatch.setitem(LIMITS, "rows", 500)
     top, row = "Survey\n\nnote,x\n(text),(m)\n", '"two\nlines",2.5\n,\n'
-    assert len(read_file(write(top + row * 500)).lines) == 500
+    assert len(read_file(write(top + row * 500), ReadOptions()).lines) == 500
     with pytest.raises(sg.InputError, match="501 rows, and the limit is 500"):
-        read_file(write(top + row * 501))
+        read_file(write(top + row * 501), ReadOptions())
 
 
 def test_python_users_get_what_the_commands_get(load, write):

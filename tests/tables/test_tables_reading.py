@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 from stablegd import InputError
-from stablegd.tables import limits
 from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.reading import read_file
+from stablegd.tables.table import LIMITS
 from stablegd.tables.task import new_rows, prepare
 
 GENERATOR = np.random.default_rng(0)
@@ -258,8 +258,8 @@ def test_parquet_with_an_index_and_narrow_types(read):
         (b"\x1f\x8b\x08\x00\x01", {}, "uncompressed"),
         (workbook(Data=[NAMES, *ROWS])[:900], {}, "not a workbook that can be read"),
         (TRUTH.to_parquet()[:900], {}, "not a Parquet file that can be read"),
-        ("1," * limits.MAX_COLUMNS + "1\n", {}, "10,001 columns, and the limit is 10,000"),
-        ("1\n" * (limits.MAX_ROWS + 1), {}, "2,000,001 rows, and the limit"),
+        ("1," * LIMITS["columns"] + "1\n", {}, "10,001 columns, and the limit is 10,000"),
+        ("1\n" * (LIMITS["rows"] + 1), {}, "2,000,001 rows, and the limit"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )

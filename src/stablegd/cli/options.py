@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -154,8 +155,8 @@ def load_table(
     if file is not None:
         from stablegd.tables.reading import read_file
 
-        return read_file(file, options, schema, target, for_training=schema is None)
-    from stablegd.tables.examples import example_table
+        return read_file(file, replace(options, target=target, training=schema is None), schema)
+    from stablegd.tables.reading import example_table
 
     return example_table(example or "")
 

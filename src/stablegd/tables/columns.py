@@ -28,13 +28,15 @@ _FORMS = {
 
 
 class Column:
-    """One column and its notices. In a file to predict, `trained_as` is its name in training."""
+    """One column. In a file to predict, `trained_as` is its name in training."""
 
     def __init__(self, table: Table, name: str, trained_as: str = "") -> None:
         self.table, self.name, self.trained_as = table, name, trained_as
         self.given, self.declared = table.cells[name], set(map(fold, table.options.missing))
-        self.notices: list[str] = []
         self.unit: str | None = None
+        self.marked = np.zeros(len(self.given), bool)
+        if self.declared:
+            self.marked = each(lambda cell: fold(cell) in self.declared, self.texts)
 
     @cached_property
     def texts(self) -> Texts:
@@ -42,7 +44,7 @@ class Column:
 
     @cached_property
     def kind(self) -> Kind:
-        return kind_of(self.given[~self._marked()] if self.declared else self.given, in_file=True)
+        return kind_of(self.given[~self.marked] if self.declared else self.given, in_file=True)
 
     def read(self, kind: Kind, as_written: bool = False) -> np.ndarray:
         if kind == "text":
@@ -124,12 +126,9 @@ class Column:
         label = codes or (is_target and (len(labels) < 2 or (common and "na" not in used)))
         return words | spelling.MISSING_MARKS | (set() if label and not self.trained_as else {"na"})
 
-    def _marked(self) -> Mask:
-        return each(lambda cell: self.declared and fold(cell) in self.declared, self.texts)
-
     def _checked(self, values: np.ndarray, wanted: str) -> np.ndarray:
         """Refuse cells that could not be read, unless they are missing."""
-        absent, unread = self._marked(), pd.isna(values)
+        absent, unread = self.marked.copy(), pd.isna(values)
         absent[unread] |= each(spelling.is_absent, self.texts[unread])
         word, dated = self.texts[np.argmax(unread & ~absent)][:40], values.dtype.kind == "M"
         remedy = f"Correct it (a detection limit is written <0.5), or give --missing {word!r}"
@@ -176,14 +175,14 @@ class Column:
                 self.tell(f"read {found[0]!r} on line {line} as {values[row]:.15g}{more}")
 
     def tell(self, text: str) -> None:
-        self.notices.append(f"In {self.name!r}, {text}.")
+        self.table.notices.append(f"In {self.name!r}, {text}.")
 
     def refuse(self, bad: Mask, why: str) -> None:
         for row in np.flatnonzero(bad)[:1]:
             line, *others = self.given.index[bad]
             more = f" See also line(s) {listed(others)}." if others else ""
-            place = f"line {line}, column {self.name!r}"
-            raise self.table.error(f"{self.texts[row][:40]!r} {why}{more}", place)
+            cell = listed([self.texts[row]])
+            raise self.table.error(f"{cell} {why}{more}", f"{line}, column {self.name!r}")
 
 
 def as_frame(columns: Mapping[str, np.ndarray], table: Table) -> pd.DataFrame:

@@ -10,10 +10,9 @@ from typing import Any
 import chardet
 import clevercsv
 
-from stablegd.tables.limits import MAX_ROWS
 from stablegd.tables.options import SPACES
 from stablegd.tables.spelling import fold
-from stablegd.tables.table import Table
+from stablegd.tables.table import LIMITS, Table
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _CODE_PAGES = ["cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "big5", "cp949"]
@@ -32,7 +31,8 @@ def split_text(content: bytes, table: Table) -> tuple[Iterator[tuple[int, list[s
         separator, text = separator or declared[1], text[declared.end() :]
     dialect = _dialect(text, separator, table)
     table.options = replace(table.options, separator=dialect["delimiter"])
-    return _rows(text, dialect, table), sum(1 for _ in islice(_ROW.finditer(text), 2 * MAX_ROWS))
+    count = sum(1 for _ in islice(_ROW.finditer(text), LIMITS["rows"] + 999))
+    return _rows(text, dialect, table), count
 
 
 def _decode(content: bytes, table: Table) -> str:
@@ -46,9 +46,7 @@ def _decode(content: bytes, table: Table) -> str:
         text = content.decode(encoding)
     except (LookupError, UnicodeError) as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise table.error(
-            f"this is not {encoding} text. Give --encoding.", f"line {line}"
-        ) from None
+        raise table.error(f"this is not {encoding} text. Give its --encoding.", line) from None
     if not table.options.encoding and encoding.lower() not in _UNICODE:
         table.notices.append(f"Read the file as {encoding}. If it looks wrong, give --encoding.")
     table.notices += ["Read NUL bytes as spaces."] if "\0" in text else []
@@ -95,6 +93,4 @@ def _rows(text: str, dialect: dict[str, Any], table: Table) -> Iterator[tuple[in
                 yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
-        raise table.error(
-            f"{error}. Close quotes, and double inner ones.", f"line {start}"
-        ) from None
+        raise table.error(f"{error}. Close its quotes, and double inner ones.", start) from None

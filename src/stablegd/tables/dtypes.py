@@ -20,8 +20,6 @@ MOST_CODES = 20
 
 _NUMBERS = (numbers.Real, decimal.Decimal, np.bool_, datetime.timedelta)
 _DATES = (datetime.date, np.datetime64, pd.Period)
-# A day with an optional time, or a month of a year that could hardly be a part number.
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d.*)?|(1[5-9]|2[01])\d\d-\d\d")
 
 
 def kind_of(column: pd.Series, *, in_file: bool = False) -> Kind:
@@ -38,7 +36,7 @@ def kind_of(column: pd.Series, *, in_file: bool = False) -> Kind:
         return "number"
     if in_file:
         return _kind_of_texts(texts_of(column))
-    cells = column[~_blank(column)]
+    cells = column[each(str.strip, texts_of(column))]
     return "date" if len(cells) and are_dates(cells).all() else "text"
 
 
@@ -70,8 +68,8 @@ def _kind_of_texts(texts: Texts) -> Kind:
 
 def are_dates(column: pd.Series) -> Mask:
     """Say which cells are dates, or strings that spell a real date as ISO 8601 does."""
-    likely = [isinstance(c, _DATES) or bool(_ISO_DATE.fullmatch(str(c).strip())) for c in column]
-    return np.array(likely & ~np.isnat(_moments(column)) if likely else [], bool)
+    likely = [isinstance(c, _DATES) or bool(date_parts(str(c).strip())) for c in column]
+    return np.where(likely, ~np.isnat(_moments(column)), False)
 
 
 def numbers_of(column: pd.Series) -> Floats:
@@ -95,7 +93,7 @@ def numbers_of(column: pd.Series) -> Floats:
 def seconds_of(column: pd.Series) -> Floats:
     """Return seconds since 1970, with NaN for missing cells. A time without a zone is in UTC."""
     if (missing := np.isnat(moments := _moments(column))).any():
-        _refuse(column, missing & ~_blank(column), "a date")
+        _refuse(column, missing & each(str.strip, texts_of(column)), "a date")
     return np.where(missing, np.nan, moments.astype(np.int64) / 1e6)
 
 
@@ -108,10 +106,6 @@ def text_of(cell: object) -> str:
     # One missing cell turns a column of whole numbers into floats, so 3.0 must match 3.
     whole = type(cell) is not str and isinstance(cell, float | np.floating) and cell.is_integer()
     return f"{cell:.0f}" if whole else str(cell)
-
-
-def _blank(column: pd.Series) -> Mask:
-    return np.array([not text.strip() for text in texts_of(column)], bool)
 
 
 def _moments(cells: pd.Series) -> np.ndarray:

@@ -10,8 +10,8 @@ from stablegd.base.arrays import Floats
 from stablegd.tables.cells import is_number
 from stablegd.tables.columns import Column
 from stablegd.tables.dtypes import MOST_CODES
-from stablegd.tables.limits import MAX_CATEGORIES, check_limit
 from stablegd.tables.spelling import Texts, each
+from stablegd.tables.table import LIMITS
 
 ROW_NUMBER, IDENTIFIER, INDEX = "it is a row number", "it is an identifier", "it is the index"
 
@@ -20,18 +20,14 @@ _THINGS = (
     "customer|user|order|serial|obs|observation|run|trial|item|entry|s|sr|sl"
 )
 # Names as `words` gives them. The first kind says what the column is, and the second only hints.
-_ID_NAME = re.compile(
-    rf"(?:.* )?(?:id|uuid|guid|identifier)|id .*|(?:{_THINGS}) ?(?:id|number|no|nr|num|#)"
-)
-_COUNTER_NAME = re.compile(
-    rf"(?:{_THINGS})|index|idx|key|no|nr|num|number|#|rownames|unnamed.*|.* (?:no|nr|#|key|code)"
-)
-_VAGUE_NAME = re.compile(r"column \d+|v 1|0|.*(?:id|index|number|num)")
-_MEASURE_NAME = re.compile(
-    r"\b(?:age|time|(?:second|minute|hour|day|week|month|year|cycle)s?|dose|temp|temperature|"
+_ID_NAME = rf"(.* )?(id|uuid|guid|identifier)|id .*|({_THINGS}) ?(id|number|no|nr|num|#)"
+_COUNTER = rf"({_THINGS})|index|idx|key|no|nr|num|number|#|rownames|unnamed.*|.* (no|nr|#|key|code)"
+_VAGUE_NAME = r"column \d+|v 1|0|.*(id|index|number|num)"
+_MEASURE_NAME = (
+    r"\b(age|time|(second|minute|hour|day|week|month|year|cycle)s?|dose|temp|temperature|"
     r"angle|depth|distance|height|length|weight|mass|size|speed|count|score|percent)\b"
 )
-_TEXT_NAME = re.compile(r"(?:.* )?(?:comments?|notes?|remarks?|descriptions?)")
+_TEXT_NAME = r"(.* )?(comments?|notes?|remarks?|descriptions?)"
 _NEARLY_ALL = 0.9
 
 
@@ -41,14 +37,14 @@ def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarra
     # An ID with fractions is an inner diameter, and one with a few values is a site or a batch.
     coded = kind == "number" and not kept and names_an_id(name)
     coded = coded and not any(re.search(r"\.(?!0$)|,", cell) for cell in column.texts)
-    values = column.read(kind := "text" if coded else kind, kept)
-    present = ~pd.isna(values)
+    kind, told = "text" if coded else kind, len(table.notices)
+    present = ~pd.isna(values := column.read(kind, kept))
     count, why = len(pd.unique(values[present])), None
     # One mark or none, as in a column of ticks, is two categories.
     if count == 0 or (count == 1 and (kind != "text" or present.all())):
         why = "it is constant" if count else "it is empty"
     elif kept or categorical:
-        check_limit(repr(name), count if kind == "text" else 0, MAX_CATEGORIES, "categories")
+        table.check(count if kind == "text" else 0, "categories", f" in {name!r}")
     elif name in table.stored_index or (coded and count > MOST_CODES):
         why = IDENTIFIER if coded else INDEX
     elif kind == "text":
@@ -60,7 +56,7 @@ def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarra
     elif kind == "number" and len(table.names) > 2:
         why = _why_not_numbers(name, values[present], name == table.names[0])
     if why is not None:
-        column.notices = [f"Set {name!r} aside: {why}." + " To use it, give --keep." * (count > 1)]
+        table.notices[told:] = [f"Set {name!r} aside: {why}." + " See --keep." * (count > 1)]
     return values, why
 
 
@@ -71,7 +67,7 @@ def words(name: str) -> str:
 
 
 def names_an_id(name: str) -> bool:
-    return bool(_ID_NAME.fullmatch(words(name)))
+    return bool(re.fullmatch(_ID_NAME, words(name)))
 
 
 def _why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
@@ -88,12 +84,12 @@ def _why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
     reason = ROW_NUMBER if low <= 1 and fullness > 0.5 else IDENTIFIER
     if distinct < _NEARLY_ALL * len(values):
         return None
-    if _COUNTER_NAME.fullmatch(words(name)):
+    if re.fullmatch(_COUNTER, words(name)):
         return reason
-    if distinct < len(values) or _MEASURE_NAME.search(words(name)):
+    if distinct < len(values) or re.search(_MEASURE_NAME, words(name)):
         return None
     # R gives its row names the name X.
-    vague = _VAGUE_NAME.fullmatch(words(name)) or (name == "X" and low <= distinct)
+    vague = re.fullmatch(_VAGUE_NAME, words(name)) or (name == "X" and low <= distinct)
     if vague and fullness >= (0.2 if is_first else 0.5):
         # Among a few dozen rows, measurements can be all different by chance.
         unlikely = distinct * fullness > 10 or (np.diff(values) > 0).all()
@@ -110,9 +106,9 @@ def why_not_categories(name: str, texts: Texts) -> str | None:
     lone = sum(count == 1 for count in counts.values())
     scattered = len(counts) > len(texts) / 2 or lone > max(10, _NEARLY_ALL * counts.total())
     sentences = length >= 4 and (scattered or (lone > 2 and 3 * lone > len(counts)))
-    if sentences or (_TEXT_NAME.fullmatch(words(name)) and (length >= 3 or scattered)):
+    if sentences or (re.fullmatch(_TEXT_NAME, words(name)) and (length >= 3 or scattered)):
         return "it is free text"
     if len(counts) >= _NEARLY_ALL * len(texts) or (names_an_id(name) and scattered):
         return IDENTIFIER
-    too_many = scattered or len(counts) > MAX_CATEGORIES
+    too_many = scattered or len(counts) > LIMITS["categories"]
     return f"{len(counts):,} different texts are too many" if too_many else None

@@ -16,8 +16,8 @@ class ReadOptions:
 
     Attributes:
         header: The line of the column names, or 0 if there are none.
-        decimal: "." or ",".
-        dates: DAY_FIRST or MONTH_FIRST.
+        training: Whether the limit on training rows applies.
+        target: The column to predict. A line that holds its name is the header.
         missing: Words or codes for a missing cell. If any is given, no other word is one in text.
     """
 
@@ -28,6 +28,8 @@ class ReadOptions:
     decimal: str | None = None
     dates: str | None = None
     missing: Sequence[str] = ()
+    target: str | None = None
+    training: bool = False
 
     def __post_init__(self) -> None:
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):

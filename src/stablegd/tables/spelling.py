@@ -40,7 +40,7 @@ def is_absent(cell: str) -> bool:
 def each(function: Callable[[Any], Any], cells: Any, dtype: Any = bool) -> NDArray[Any]:
     """Apply a function to a column, calling it once for each different cell."""
     places, distinct = pd.factorize(cells, use_na_sentinel=False)
-    return np.take(np.fromiter(map(function, distinct), dtype, len(distinct)), places)
+    return np.asarray(np.fromiter(map(function, distinct), dtype, len(distinct))[places])
 
 
 def listed(items: Iterable[Any], most: int = 5) -> str:

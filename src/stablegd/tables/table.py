@@ -1,4 +1,4 @@
-"""A table as the user wrote it."""
+"""A table as the user wrote it, and the largest that is taken."""
 
 import re
 from collections.abc import Iterable
@@ -9,9 +9,13 @@ import pandas as pd
 
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import InputError
+from stablegd.base.memory import require_memory
 from stablegd.tables.dtypes import texts_of
 from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.spelling import Texts, fold, listed
+
+LIMITS = {"MB": 500, "rows": 2_000_000, "rows to train on": 200_000, "columns": 10_000}
+LIMITS |= {"cells": 50_000_000, "categories": 1000, "classes": 100}
 
 
 @dataclass
@@ -29,7 +33,6 @@ class Table:
     cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     options: ReadOptions = field(default_factory=ReadOptions)
     schema: TrainingSchema = field(default_factory=TrainingSchema)
-    for_training: bool = False
     notices: list[str] = field(default_factory=list)
     missing_words: set[str] = field(default_factory=set)
     stored_index: list[str] = field(default_factory=list)
@@ -42,8 +45,21 @@ class Table:
     def lines(self) -> Indices:
         return self.cells.index.to_numpy()
 
-    def error(self, text: str, place: str = "") -> InputError:
-        return InputError(f"{self.source}, {place}: {text}" if place else f"{self.source} {text}")
+    def error(self, text: str, line: int | str = "") -> InputError:
+        return InputError(self.source + (f", line {line}: " if line else " ") + text)
+
+    def check(self, count: float, unit: str, where: str = "") -> None:
+        """Refuse what is past a limit. Each is checked before the work that it guards."""
+        if count > LIMITS[unit]:
+            found = f"has at least {count:,.0f} {unit}{where}"
+            raise self.error(f"{found}, and the limit is {LIMITS[unit]:,}. Use fewer {unit}.")
+
+    def check_shape(self, rows: int, columns: int) -> None:
+        self.check(rows, "rows to train on" if self.options.training else "rows")
+        self.check(columns, "columns")
+        self.check(rows * columns, "cells")
+        # A short cell is a Python string, with its places in a row's list and in the frame.
+        require_memory(120 * rows * columns, f"Reading {self.source}", "Use fewer rows.")
 
     def text(self, name: str) -> Texts:
         column, dated = self.cells[name], self.cells[name].dtype.kind == "M"

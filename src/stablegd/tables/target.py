@@ -11,12 +11,12 @@ from stablegd.base.errors import InputError
 from stablegd.tables.columns import Column
 from stablegd.tables.dtypes import MOST_CODES
 from stablegd.tables.identifiers import why_not_categories, words
-from stablegd.tables.limits import MAX_CLASSES
+from stablegd.tables.table import LIMITS
 
 Task = Literal["regression", "classification"]
 
-_CLASS_NAME = r"class|type|label|category|species|kind|group|cluster|code|digit|diagnosis|variety"
-_QUANTITY_NAME = r"quality|score|rating|count|age|number of|years|days|price"
+_CLASS = r"class|type|label|category|species|kind|group|cluster|code|digit|diagnosis|variety"
+_QUANTITY = r"quality|score|rating|count|age|number of|years|days|price"
 # Up to this many consecutive whole numbers are taken for codes, whatever their frequencies.
 _FEW_CODES = 5
 
@@ -60,9 +60,9 @@ def _judge(name: str, numbers: Floats) -> tuple[Task, str]:
         return "regression", "holds numbers with fractions"
     recurring = counts.sum() >= 3 * len(values)
     task: Task = "regression"
-    if re.search(rf"\b({_QUANTITY_NAME})\b", name):
+    if re.search(rf"\b({_QUANTITY})\b", name):
         why = " and is named like a quantity"
-    elif re.search(rf"\b({_CLASS_NAME})\b", name) and recurring and len(values) <= MAX_CLASSES:
+    elif re.search(rf"\b({_CLASS})\b", name) and recurring and len(values) <= LIMITS["classes"]:
         task, why = "classification", " and is named like a class"
     elif len(values) > MOST_CODES or not recurring or np.ptp(values) >= 2 * len(values):
         why = ", too many or too far apart for codes"
@@ -70,10 +70,7 @@ def _judge(name: str, numbers: Floats) -> tuple[Task, str]:
         why = " that thin out away from one peak, as a quantity's do"
     else:
         task, why = "classification", " that look like codes"
-    advice = "To change that, give --task " + (
-        "classification" if task == "regression" else "regression"
-    )
-    return task, f"holds {len(values):,} different whole numbers{why}. {advice}"
+    return task, f"holds {len(values):,} different whole numbers{why}. --task changes that"
 
 
 def _has_one_peak(counts: np.ndarray) -> bool:

@@ -10,7 +10,6 @@ from stablegd.base.arrays import Indices, choose
 from stablegd.tables.columns import Column, as_frame
 from stablegd.tables.dtypes import Kind
 from stablegd.tables.identifiers import IDENTIFIER, INDEX, ROW_NUMBER, names_an_id, read_input
-from stablegd.tables.limits import MAX_CLASSES, check_shape
 from stablegd.tables.options import TrainingSchema
 from stablegd.tables.spelling import Texts, listed
 from stablegd.tables.table import Table
@@ -67,7 +66,7 @@ def prepare(
     keep: Collection[str] = (),
 ) -> Prepared:
     """Choose and convert the columns. The arguments are the flags of `stablegd fit`."""
-    check_shape(table.source, len(table.cells), 1, training=True)
+    table.check(len(table.cells), "rows to train on")
     if len(table.names) < 2:
         raise table.error("has one column. If it has more, give --separator.")
     dropped, as_text, kept = map(table.find_all, (drop, categorical, keep))
@@ -81,10 +80,9 @@ def prepare(
         raise unfit_target(name, f"cannot be the target, since {taken[name]}.")
     asked = choose(task, _TASKS, "--task") if task else None
     asked = asked or ("classification" if name in as_text else None)
-    column = Column(table, name)
-    y, task, reason = read_target(column, asked, name in kept)
 
-    notices = table.notices + column.notices
+    table = replace(table, notices=(notices := table.notices.copy()))
+    y, task, reason = read_target(Column(table, name), asked, name in kept)
     if (blank := pd.isna(y)).any():
         lines = listed(table.lines[blank])
         notices.append(f"Skipped {blank.sum():,} row(s) with no {name!r}, on line(s) {lines}.")
@@ -93,16 +91,13 @@ def prepare(
         raise table.error(f"has too few rows: {len(y)}. Give at least {MIN_ROWS}.")
     if (count := len(pd.unique(y))) == 1:
         raise unfit_target(name, "is constant, so there is nothing to learn.")
-    if task == "classification" and count > MAX_CLASSES:
-        raise unfit_target(name, f"has {count:,} classes, and the limit is {MAX_CLASSES}.")
+    table.check(count if task == "classification" else 0, "classes", f" in {name!r}")
     if target is None and task == "regression" and names_an_id(name):
         raise unfit_target(name, "is the last column, but looks like an identifier.")
 
     inputs, units = {}, dict[str, str]()
     for other in [other for other in table.names if other not in aside and other != name]:
-        column = Column(table, other)
-        values, why = read_input(column, other in as_text, other in kept)
-        notices += column.notices
+        values, why = read_input(column := Column(table, other), other in as_text, other in kept)
         if why is None:
             inputs[other] = values
             units |= {} if column.unit is None else {other: column.unit}
@@ -127,12 +122,12 @@ def prepare(
         table.lines,
         id_name,
         table.text(id_name) if id_name else None,
-        _group_numbers(Column(table, group_name), notices) if group_name else None,
+        _group_numbers(Column(table, group_name)) if group_name else None,
         aside,
         notices,
         TrainingSchema(table.names, name, categories, *habits),
         time_name,
-        _times(Column(table, time_name), notices) if time_name else None,
+        _times(Column(table, time_name)) if time_name else None,
     )
 
 
@@ -147,25 +142,21 @@ def new_rows(table: Table, kinds: Mapping[str, Kind]) -> pd.DataFrame:
     for name, (given, *rivals) in found.items():
         if rivals or f"{given} (2)" in extra:
             raise table.error(f"has two columns that may be {name!r}. Rename one.")
-        column = Column(table, given, trained_as=name)
-        inputs[name] = column.read(kinds[name])
-        table.notices += column.notices
+        inputs[name] = Column(table, given, trained_as=name).read(kinds[name])
     return as_frame(inputs, table)
 
 
-def _group_numbers(column: Column, notices: list[str]) -> Indices:
+def _group_numbers(column: Column) -> Indices:
     numbers, distinct = pd.factorize(column.categories())
     if (alone := numbers < 0).any():
         numbers[alone] = len(distinct) + np.arange(alone.sum())
         column.tell(f"{alone.sum():,} row(s) have no value, so each is a group of its own")
-    notices += column.notices
     return numbers
 
 
-def _times(column: Column, notices: list[str]) -> np.ndarray:
+def _times(column: Column) -> np.ndarray:
     if column.kind == "text":
         raise column.table.error(f"has text in {column.name!r}, and --time needs dates or numbers.")
     if blank := listed(column.table.lines[pd.isna(times := column.read(column.kind))]):
         raise column.table.error(f"has no {column.name!r} on line(s) {blank}. --time needs one.")
-    notices += [notice for notice in column.notices if notice not in notices]
     return times

@@ -20,12 +20,12 @@ _LABEL = re.compile(
 
 def drop_totals(table: Table) -> None:
     """Skip rows that sum the others or a block of them, or that give the statistic they name."""
-    lines, columns = table.cells.index, []
-    named = np.full(len(lines), "", object)
+    lines, columns, named = table.lines, [], np.full(len(table.lines), "", object)
     for texts in map(table.text, table.names if len(lines) > 3 else ()):
         numbers = read_numbers(texts, table.options.decimal or ".")[0]
         columns.append(np.where(np.abs(numbers) < 1e150, numbers, np.nan))
-        found = each(_statistic, np.where(np.isnan(numbers), texts, ""), object)
+        words = np.where(np.isnan(numbers), texts, "")
+        found = each(lambda cell: getattr(_LABEL.fullmatch(cell), "lastgroup", ""), words, object)
         # Among categories, `max` and `average` are real ones, which recur.
         real = pd.Series(found).duplicated(keep=False) & (found != "sum")
         named = np.where((found == "") | real, named, found)
@@ -37,9 +37,10 @@ def drop_totals(table: Table) -> None:
     for row in np.flatnonzero((named != "") & ~totals & (len(plain) > 2))[-30:]:
         # A row of totals often has the means of some columns, and is rounded.
         wanted = [plain.agg(how) for how in (("sum", "mean") if sums[row] else [named[row]])]
-        rounded = np.vstack([np.round(wanted, digits) for digits in range(4)])
-        agree = np.isclose(values[row], rounded, 1e-3, 0).any(axis=0)[np.isfinite(values[row])]
-        totals[row] = agree.any() and agree.mean() >= (0.5 if sums[row] and sums.sum() < 3 else 1)
+        match = np.isclose(values[row], [np.round(wanted, n) for n in range(4)], 1e-3, 0)
+        share = match.any(axis=(0, 1)).sum() / max(1, np.isfinite(values[row]).sum())
+        summed = sums[row] and (match[:, 0] & (values[row] != 0)).any()
+        totals[row] = share >= 0.5 if summed else share == 1 and (named == named[row]).sum() < 3
     rest = np.where(totals[:, None], np.nan, values)
     agree = np.isclose(rest, np.nansum(rest, axis=0) - rest, 1e-3, 0) & (rest != 0)
     # With no label, it must dwarf the other rows. The top of a twofold dilution series does not.
@@ -50,10 +51,6 @@ def drop_totals(table: Table) -> None:
     if 0 < len(kept := lines[(named != "") & ~totals]) < len(lines) / 5:
         table.notices.append(f"Kept line(s) {listed(kept)}: named like totals, they do not add up.")
     table.cells = table.cells[~totals]
-
-
-def _statistic(cell: str) -> str:
-    return found.lastgroup or "" if (found := _LABEL.fullmatch(cell)) else ""
 
 
 def _subtotals(values: Floats, named: Mask) -> Mask:

@@ -10,16 +10,17 @@ import pyarrow as pa
 import python_calamine as calamine
 from pyarrow import parquet
 
-from stablegd.tables.limits import MAX_CELLS, MAX_MEGABYTES, check_limit, check_shape
+from stablegd.tables.dtypes import text_of
+from stablegd.tables.layout import extract, name_columns
 from stablegd.tables.spelling import fold, listed
 from stablegd.tables.table import Table
 
 
-def read_sheet(content: bytes, table: Table) -> list[list[Any]]:
-    """Return the rows of the named sheet, or of the first that is not far below the largest."""
+def read_sheet(content: bytes, table: Table) -> None:
+    """Give the table the cells of the named sheet, or of the first that is not far too small."""
     try:
         parts = zipfile.ZipFile(io.BytesIO(content)).infolist() if content[:2] == b"PK" else []
-        check_limit(table.source, sum(p.file_size for p in parts) / 1e6, MAX_MEGABYTES, "MB inside")
+        table.check(sum(part.file_size for part in parts) / 1e6, "MB", " once unpacked")
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         visible = calamine.SheetVisibleEnum.Visible
         names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
@@ -34,11 +35,11 @@ def read_sheet(content: bytes, table: Table) -> list[list[Any]]:
         remedy = "Save it as xlsx or CSV, with no password and no cell far beyond the table."
         raise table.error(f"is not a workbook that can be read ({error}). {remedy}") from None
     if not sheets:
-        return []
+        raise table.error("is empty. Give a header row, and the data below it.")
     largest = max(sheet.height * sheet.width for sheet in sheets)
     chosen = next(sheet for sheet in sheets if 5 * sheet.height * sheet.width >= largest)
     bottom, right = (place + 1 for place in chosen.end or (0, 0))
-    check_shape(f"{table.source}, as far as its last cell in row {bottom:,},", bottom, right, False)
+    table.check(bottom * right, "cells", f" as far as its last one, in row {bottom:,}")
     if others := listed(sheet.name for sheet in sheets if sheet is not chosen):
         table.notices.append(f"Read the sheet {chosen.name!r}. --sheet chooses another: {others}.")
     rows = chosen.to_python(skip_empty_area=False)
@@ -46,15 +47,23 @@ def read_sheet(content: bytes, table: Table) -> list[list[Any]]:
     for (top, left), (bottom, _) in chosen.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1] if left < right else ():
             row[left] = rows[top][left]
-    return rows
+    texts = ([text_of(cell).strip() for cell in row] for row in rows)
+    filled = ((line, row) for line, row in enumerate(texts, 1) if any(row))
+    used = extract(filled, sum(row.count("") < right for row in rows), table)
+    own = pd.DataFrame([rows[line - 1] for line in table.lines], table.lines, dtype=object)
+    own = own[used].set_axis(table.names, axis=1)
+    is_text = own.map(lambda cell: isinstance(cell, str | bool))
+    table.cells = own.mask(is_text, table.cells).mask(table.cells == "").infer_objects()
 
 
-def read_parquet(content: bytes, table: Table) -> tuple[pd.DataFrame, int]:
-    """Return the columns, and how many of the first ones are an index that pandas stored."""
+def read_parquet(content: bytes, table: Table) -> None:
+    """Give the table its columns. An index that pandas stored comes first."""
     try:
         file = parquet.ParquetFile(pa.BufferReader(content))
-        check_shape(table.source, file.metadata.num_rows, len(file.schema), table.for_training)
-        _check_unpacked_size(file, table.source)
+        table.check_shape(file.metadata.num_rows, len(file.schema))
+        if not (file.metadata.num_rows and len(file.schema)):
+            raise table.error("has no rows. Give a file with at least one.")
+        _check_unpacked_size(file, table)
         data = file.read()
         frame = data.to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except (pa.ArrowException, OSError) as error:
@@ -66,22 +75,23 @@ def read_parquet(content: bytes, table: Table) -> tuple[pd.DataFrame, int]:
             codes = texts.dropna().str.isdecimal().all()
             frame.isetitem(place, texts.astype("category") if codes else texts)
     index = (data.schema.pandas_metadata or {}).get("index_columns", [])
-    later = [name not in index for name in data.column_names]
-    frame.columns = [re.sub(r"^__index_level_\d+__$", "", name) for name in data.column_names]
-    frame = frame.iloc[:, sorted(range(len(later)), key=later.__getitem__)]
-    return frame.set_axis(range(1, len(frame) + 1)), later.count(False)
+    order = sorted(range(frame.shape[1]), key=lambda place: frame.columns[place] not in index)
+    names = [re.sub(r"^__index_level_\d+__$", "", frame.columns[place]) for place in order]
+    table.cells = frame.iloc[:, order].set_axis(name_columns(names, len(names), table), axis=1)
+    table.cells.index += 1
+    table.stored_index = table.names[: sum(name in index for name in frame)]
 
 
-def _check_unpacked_size(file: Any, source: str) -> None:
+def _check_unpacked_size(file: Any, table: Table) -> None:
     """A small file can hold long lists, or one long text many times over."""
     groups = [file.metadata.row_group(place) for place in range(file.num_row_groups)]
     size, cells = sum(group.total_byte_size for group in groups), 0
-    for place, leaf in enumerate(file.schema if groups else ()):
+    for place, leaf in enumerate(file.schema):
         chunks = [group.column(place) for group in groups]
-        check_limit(source, cells := cells + sum(c.num_values for c in chunks), MAX_CELLS, "cells")
-        check_limit(source, size / 1e6, MAX_MEGABYTES, "MB inside")
+        table.check(cells := cells + sum(chunk.num_values for chunk in chunks), "cells")
+        table.check(size / 1e6, "MB", " once unpacked")
         if leaf.physical_type.endswith("BYTE_ARRAY"):
             # No cell is longer than its chunk, so this many rows unpack to at most about 60 MB.
             rows = 1 + 60_000_000 // max(1, *(chunk.total_uncompressed_size for chunk in chunks))
             for batch in file.iter_batches(rows, columns=[leaf.path]):
-                check_limit(source, (size := size + batch.nbytes) / 1e6, MAX_MEGABYTES, "MB inside")
+                table.check((size := size + batch.nbytes) / 1e6, "MB", " once unpacked")
