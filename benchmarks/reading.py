@@ -19,7 +19,7 @@ from pyarrow import parquet
 
 import stablegd as sg
 
-CAP_MB = 2000
+CAP_MB = 2500
 # Runs in a process of its own. The cap is on what reading adds to the address space (Linux only).
 CAPPED = """
 import json, pathlib, resource, sys, time

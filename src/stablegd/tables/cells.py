@@ -91,8 +91,7 @@ def is_value(cell: str) -> bool:
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Return each mark that some cell needs: 0,5 and 1.234,5 need the comma, and 1,234 neither."""
-    # Cells that differ only in their digits, zeros apart, need the same mark.
-    shapes = set(re.sub("[2-9]", "1", "\n".join(cells)).split("\n"))
+    shapes = {re.sub(r"\d{4,}", "1111", cell) for cell in cells}  # Long fractions are all alike.
     fits = ([mark for mark in ".," if read_number(c, mark)[0] > -np.inf] for c in shapes)
     return {marks[0] for marks in fits if len(marks) == 1}
 

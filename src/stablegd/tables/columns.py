@@ -37,14 +37,11 @@ class Column:
         self.marked = np.zeros(len(self.given), bool)
         if self.declared:
             self.marked = each(lambda cell: fold(cell) in self.declared, self.texts)
+        self.kind = kind_of(self.given[~self.marked] if self.declared else self.given, in_file=True)
 
     @cached_property
     def texts(self) -> Texts:
         return self.table.text(self.name)
-
-    @cached_property
-    def kind(self) -> Kind:
-        return kind_of(self.given[~self.marked] if self.declared else self.given, in_file=True)
 
     def read(self, kind: Kind, as_written: bool = False) -> np.ndarray:
         if kind == "text":
@@ -181,8 +178,8 @@ class Column:
         for row in np.flatnonzero(bad)[:1]:
             line, *others = self.given.index[bad]
             more = f" See also line(s) {listed(others)}." if others else ""
-            cell = listed([self.texts[row]])
-            raise self.table.error(f"{cell} {why}{more}", f"{line}, column {self.name!r}")
+            place = f"{line}, column {self.name!r}"
+            raise self.table.error(f"{self.texts[row][:40]!r} {why}{more}", place)
 
 
 def as_frame(columns: Mapping[str, np.ndarray], table: Table) -> pd.DataFrame:

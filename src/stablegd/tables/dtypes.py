@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
@@ -29,24 +30,24 @@ def kind_of(column: pd.Series, *, in_file: bool = False) -> Kind:
     """
     if isinstance(column.dtype, pd.CategoricalDtype):
         return "text"
-    types = set(map(type, column.dropna())) if column.dtype.kind in "OUS" else set()
+    types = set(map(type, column.dropna().to_numpy())) if column.dtype.kind in "OUS" else set()
     if column.dtype.kind == "M" or (types and all(issubclass(cell, _DATES) for cell in types)):
         return "date"
     if all(issubclass(cell, _NUMBERS) for cell in types):
         return "number"
     if in_file:
-        return _kind_of_texts(texts_of(column))
+        return _kind_of_texts(column.value_counts(sort=False))
     cells = column[each(str.strip, texts_of(column))]
     return "date" if len(cells) and are_dates(cells).all() else "text"
 
 
-def _kind_of_texts(texts: Texts) -> Kind:
+def _kind_of_texts(found: pd.Series) -> Kind:
     """Numbers with a few stray words count as numbers, so that the words are reported."""
-    found = pd.Series(texts[texts != ""]).value_counts(sort=False)
     # A few hundred evenly spaced cells are enough to tell a column of thousands.
     found = found.iloc[:: max(1, len(found) // 200)]
-    found = found[each(lambda cell: cell.casefold() not in MISSING_WORDS, found.index)]
-    cells, counts = found.index.to_numpy(object), found.to_numpy()
+    cells = texts_of(found.index.to_series())
+    present = each(lambda cell: cell and cell.casefold() not in MISSING_WORDS, cells)
+    cells, counts = cells[present], found.to_numpy()[present]
     if 2 * counts[each(date_parts, cells)].sum() > counts.sum():
         return "date"
     limits = each(re.compile("[<≤>≥]").match, cells)
@@ -99,12 +100,13 @@ def seconds_of(column: pd.Series) -> Floats:
 
 def texts_of(column: pd.Series) -> Texts:
     """Return strings, with "" for missing cells."""
-    return np.array([*map(text_of, np.where(column.isna(), "", column.to_numpy(object)))], object)
+    cells = np.where(column.isna(), "", column.to_numpy(object))
+    return cells if infer_dtype(cells) == "string" else np.array([*map(text_of, cells)], object)
 
 
 def text_of(cell: object) -> str:
     # One missing cell turns a column of whole numbers into floats, so 3.0 must match 3.
-    whole = type(cell) is not str and isinstance(cell, float | np.floating) and cell.is_integer()
+    whole = isinstance(cell, float | np.floating) and cell.is_integer()
     return f"{cell:.0f}" if whole else str(cell)
 
 

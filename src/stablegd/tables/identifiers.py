@@ -39,7 +39,9 @@ def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarra
     coded = coded and not any(re.search(r"\.(?!0$)|,", cell) for cell in column.texts)
     kind, told = "text" if coded else kind, len(table.notices)
     present = ~pd.isna(values := column.read(kind, kept))
-    count, why = len(pd.unique(values[present])), None
+    found, why = values[present], None
+    # Numbers need only be told from a constant, which is faster than counting them.
+    count = len(set(found) if kind == "text" or not len(found) else {found.min(), found.max()})
     # One mark or none, as in a column of ticks, is two categories.
     if count == 0 or (count == 1 and (kind != "text" or present.all())):
         why = "it is constant" if count else "it is empty"
@@ -49,12 +51,12 @@ def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarra
         why = IDENTIFIER if coded else INDEX
     elif kind == "text":
         why = why_not_categories(name, values)
-        if 0 < 2 * (odd := present & ~each(is_number, column.texts)).sum() < present.sum():
-            word = f"{values[odd][0]!r} on line {column.given.index[odd][0]}"
+        if 0 < 2 * (odd := ~each(is_number, found)).sum() < len(found):
+            word = f"{found[odd][0]!r} on line {table.lines[present][odd][0]}"
             column.tell(f"read numbers as categories, beside {word}. If a gap, give --missing")
     # The only input of a table is meant as one, even if it runs 1, 2, 3.
-    elif kind == "number" and len(table.names) > 2:
-        why = _why_not_numbers(name, values[present], name == table.names[0])
+    elif kind == "number" and table.cells.shape[1] > 2:
+        why = _why_not_numbers(name, found, name == table.cells.columns[0])
     if why is not None:
         table.notices[told:] = [f"Set {name!r} aside: {why}." + " See --keep." * (count > 1)]
     return values, why

@@ -13,8 +13,7 @@ from stablegd.tables.spelling import MISSING_MARKS, fold, is_absent, listed, tid
 from stablegd.tables.table import Table
 
 Row = list[str]
-# The header is sought among the first rows, and notes among the last.
-_HEAD, _FOOT = 400, 30
+_HEAD, _FOOT = 400, 30  # The header is sought among the first rows, and notes among the last.
 
 
 class Profile:
@@ -147,7 +146,7 @@ def _find_header(head: dict[int, Row], profile: Profile, table: Table) -> int:
     rows = {line: row for line, row in head.items() if profile.spans(row)} or head
     known, target = set(map(fold, table.schema.columns)), table.options.target or ""
     least = max(2, len(known) - 2) if all(map(is_value, known)) else len(known) / 2
-    for line, row in rows.items():
+    for line, row in rows.items() if known else ():
         if len(known & set(map(fold, row))) > max(least, sum(map(bool, row)) / 2):
             return line
     plain = [at for at, row in rows.items() if not (profile.is_comment(row) or row[0][-1:] == ":")]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from stablegd.base.errors import InputError
 
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
-# As a separator, a space stands for any run of spaces and tabs.
-SPACES = " "
+SPACES = " "  # As a separator, a space stands for any run of spaces and tabs.
 
 
 @dataclass(frozen=True)

@@ -110,8 +110,7 @@ def _tell_of_gaps(table: Table) -> None:
     filled = (cells.notna() & (cells != "")).to_numpy()
     apart = filled.sum(axis=0) > np.maximum(1, 4 * (filled[1:] & filled[:-1]).sum(axis=0))
     if names := listed(cells.columns[filled[0] & apart & (len(lines) > 5)]):
-        advice = "If a cell stands for the rows below it, fill it down."
-        table.notices.append(f"Read the empty cells of {names} as missing. {advice}")
+        table.notices.append(f"If a cell of {names} stands for the empty ones below, fill it down.")
     gaps: list[int] = []
     for row in np.flatnonzero(np.diff(lines) > 1) if table.schema.columns else ():
         breaks = "".join(map(str, cells.iloc[row])).count("\n")
@@ -128,10 +127,11 @@ def _with_habits(table: Table) -> Table:
     """Note the decimal mark, the order of dates and the missing words that its columns show."""
     marks, orders, options, schema = set[Any](), set[Any](), table.options, table.schema
     for name in table.cells.select_dtypes(["object", "string"]):
-        if kind_of(column := table.cells[name][:10_000], in_file=True) != "text":
-            texts = [cell for cell in column.unique() if isinstance(cell, str)]
+        if (kind := kind_of(column := table.cells[name], in_file=True)) != "text":
+            texts = [cell for cell in column.unique()[:2000] if isinstance(cell, str)]
             table.missing_words |= {fold(cell) for cell in texts if is_absent(cell)}
-            marks, orders = marks | decimal_marks(texts), orders | date_orders(texts)
+            marks |= decimal_marks(texts) if kind == "number" else set()
+            orders |= date_orders(texts) if kind == "date" else set()
     # A file with another separator came from elsewhere, and may have another decimal mark.
     if not marks and (options.separator == schema.separator or len(table.names) == 1):
         marks = {schema.decimal}

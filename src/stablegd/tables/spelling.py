@@ -20,7 +20,6 @@ MISSING_MARKS |= {"#n/a", "#na", "#nv", "#div/0!", "#value!", "#ref!", "#num!", 
 MISSING_WORDS = {"na"} | LABEL_WORDS | MISSING_MARKS
 TRUTH = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "1"), "1")
 TRUTH |= dict.fromkeys(("false", "no", "falsch", "faux", "falso", "0"), "0")
-_MEANINGFUL = re.compile(r"[^\W_]|∞")
 
 
 def fold(text: str) -> str:
@@ -34,7 +33,7 @@ def tidy(text: str) -> str:
 
 def is_absent(cell: str) -> bool:
     """Whether it would be missing among numbers, as any cell with no letter or digit is."""
-    return cell.casefold() in MISSING_WORDS or not _MEANINGFUL.search(cell)
+    return cell.casefold() in MISSING_WORDS or not re.search(r"[^\W_]|∞", cell)
 
 
 def each(function: Callable[[Any], Any], cells: Any, dtype: Any = bool) -> NDArray[Any]:

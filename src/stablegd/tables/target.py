@@ -17,8 +17,7 @@ Task = Literal["regression", "classification"]
 
 _CLASS = r"class|type|label|category|species|kind|group|cluster|code|digit|diagnosis|variety"
 _QUANTITY = r"quality|score|rating|count|age|number of|years|days|price"
-# Up to this many consecutive whole numbers are taken for codes, whatever their frequencies.
-_FEW_CODES = 5
+_FEW_CODES = 5  # So few consecutive whole numbers are codes, whatever their frequencies.
 
 
 def read_target(column: Column, task: Task | None, kept: bool) -> tuple[np.ndarray, Task, str]:

@@ -19,8 +19,8 @@ from stablegd.tables.table import Table
 def read_sheet(content: bytes, table: Table) -> None:
     """Give the table the cells of the named sheet, or of the first that is not far too small."""
     try:
-        parts = zipfile.ZipFile(io.BytesIO(content)).infolist() if content[:2] == b"PK" else []
-        table.check(sum(part.file_size for part in parts) / 1e6, "MB", " once unpacked")
+        if content.startswith(b"PK"):
+            _check_archive(zipfile.ZipFile(io.BytesIO(content)), table)
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         visible = calamine.SheetVisibleEnum.Visible
         names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
@@ -38,22 +38,31 @@ def read_sheet(content: bytes, table: Table) -> None:
         raise table.error("is empty. Give a header row, and the data below it.")
     largest = max(sheet.height * sheet.width for sheet in sheets)
     chosen = next(sheet for sheet in sheets if 5 * sheet.height * sheet.width >= largest)
-    bottom, right = (place + 1 for place in chosen.end or (0, 0))
-    table.check(bottom * right, "cells", f" as far as its last one, in row {bottom:,}")
+    table.check(chosen.total_height * chosen.total_width, "cells")
     if others := listed(sheet.name for sheet in sheets if sheet is not chosen):
         table.notices.append(f"Read the sheet {chosen.name!r}. --sheet chooses another: {others}.")
     rows = chosen.to_python(skip_empty_area=False)
     # A cell merged downwards holds its value for every row that it spans.
     for (top, left), (bottom, _) in chosen.merged_cell_ranges or ():
-        for row in rows[top + 1 : bottom + 1] if left < right else ():
+        for row in rows[top + 1 : bottom + 1] if left < len(rows[0]) else ():
             row[left] = rows[top][left]
     texts = ([text_of(cell).strip() for cell in row] for row in rows)
     filled = ((line, row) for line, row in enumerate(texts, 1) if any(row))
-    used = extract(filled, sum(row.count("") < right for row in rows), table)
+    used = extract(filled, sum(row.count("") < len(row) for row in rows), table)
     own = pd.DataFrame([rows[line - 1] for line in table.lines], table.lines, dtype=object)
     own = own[used].set_axis(table.names, axis=1)
     is_text = own.map(lambda cell: isinstance(cell, str | bool))
     table.cells = own.mask(is_text, table.cells).mask(table.cells == "").infer_objects()
+
+
+def _check_archive(archive: zipfile.ZipFile, table: Table) -> None:
+    """calamine lays a sheet out densely, so one far value could exhaust the memory."""
+    table.check(sum(part.file_size for part in archive.infolist()) / 1e6, "MB", " once unpacked")
+    for part in (part for part in archive.infolist() if part.file_size < 20e6):
+        if found := re.findall(rb'<c r="([A-Z]+)(\d+)"[^>]*(?<!/)>', archive.read(part)):
+            letters = max({letters for letters, _ in found}, key=lambda text: (len(text), text))
+            width = sum(26**i * (letter - 64) for i, letter in enumerate(letters[::-1]))
+            table.check(width * int(found[-1][1]), "cells", " as far as its farthest value")
 
 
 def read_parquet(content: bytes, table: Table) -> None:
@@ -64,8 +73,7 @@ def read_parquet(content: bytes, table: Table) -> None:
         if not (file.metadata.num_rows and len(file.schema)):
             raise table.error("has no rows. Give a file with at least one.")
         _check_unpacked_size(file, table)
-        data = file.read()
-        frame = data.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+        frame = (data := file.read()).to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except (pa.ArrowException, OSError) as error:
         raise table.error(f"is not a Parquet file that can be read ({error!r}).") from None
     for place, kind in enumerate(data.schema.types):
