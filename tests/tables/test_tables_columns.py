@@ -62,7 +62,7 @@ def test_dressed_numbers_are_read_with_a_notice(load, cells, values):
     ("cell", "message"),
     [
         ("oops", "'oops' is not a number.*--missing 'oops'"),
-        ("<LOD", "is not a number.*detection limit is written <0.5"),
+        ("<LOD", "is not a number.*a limit like <0.5"),
         ("1,5", "decimal point"),
         ("5%", "sign or unit"),
         ("5 kg", "sign or unit"),
@@ -127,7 +127,7 @@ def test_ambiguous_dates_need_evidence_or_the_option(load):
 
 
 def test_spellings_of_one_category_are_merged_unless_it_is_kept(load):
-    cells = ["Café Noir", "Café Noir", "café  noir", "Cafe\u0301\u00a0Noir", "Tea"]
+    cells = ["Café Noir", "Café Noir", "café  noir", "Cafe\u0301\u00a0Noir.", "Tea"]
     prepared = load({"x": cells, "y": ["TRUE", "TRUE", "yes", "False", "False", "0"]})
     assert set(prepared.frame["x"]) == {"Café Noir", "Tea"}
     assert prepared.y[:6].tolist() == ["TRUE"] * 3 + ["False"] * 3

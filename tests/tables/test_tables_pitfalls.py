@@ -89,6 +89,9 @@ def test_parquet_keeps_its_types(load):
     frame = pd.DataFrame(
         {
             "grade": pd.Categorical(["1", "2", "3"] * 10),
+            "size": pd.Categorical([7, None, 9] * 10),
+            "raw": [b"a", b"\xff"] * 15,
+            "quarter": pd.period_range("2020Q2", periods=N, freq="Q"),
             "zip": ["02116", "10001", None] * 10,
             "took": pd.to_timedelta(X * 100, "h"),
             "when": pd.date_range("2020-01-01", periods=N, tz="Asia/Tokyo"),
@@ -101,6 +104,9 @@ def test_parquet_keeps_its_types(load):
     )
     found = load(frame.to_parquet()).frame
     assert found["grade"].tolist() == ["1", "2", "3"] * 10
+    assert found["size"].cat.categories.tolist() == ["7", "9"]
+    assert found["raw"].iloc[0] == "a"
+    assert found["quarter"].iloc[0] == pd.Timestamp("2020-04-01")
     assert found["zip"].cat.categories.tolist() == ["02116", "10001"]
     np.testing.assert_allclose(found["took"], X * 360_000)
     assert found["when"].iloc[0] == pd.Timestamp("2019-12-31 15:00")
@@ -231,7 +237,16 @@ def test_detection_limits_are_low_or_high_numbers(load, name, share):
     assert said(prepared, "'<2.0' on line 3 as 1, half")
 
 
-@pytest.mark.parametrize("cells", [["<=50K", ">50K"], ["1", "2", ">2"], ["0", "+", "++"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["<=50K", ">50K"],
+        ["1", "2", ">2"],
+        ["0", "+", "++"],
+        ["1:10", "1:40"],
+        ["Mark-12", "Mayo-13"],
+    ],
+)
 def test_bands_and_grades_stay_categories(load, cells):
     assert set(load(beside(cells)).frame["c"]) == set(cells)
 
@@ -326,6 +341,19 @@ def test_too_many_training_rows_are_refused_before_they_are_read(write, tmp_path
     line = refusal(capsys, "fit", path, "--out", tmp_path / "out")
     assert "table has at least 300,00" in line
     assert "the limit is 200,000" in line
+
+
+def test_a_value_far_out_in_a_sheet_is_refused_before_the_sheet_is_laid_out(write):
+    book = openpyxl.Workbook()
+    book.active["A1"] = book.active["BZ1048576"] = "x"
+    book.save(content := io.BytesIO())
+    with pytest.raises(sg.InputError, match="81,788,928 cells as far as its farthest value"):
+        sg.read_table(write(content.getvalue()))
+
+
+def test_the_header_option_reaches_past_a_long_preamble(write):
+    path = write("words, and more words\n" * 499 + beside(Y).to_csv(index=False, sep=";"))
+    assert read_file(path, ReadOptions(header=500)).cells.shape == (N, 3)
 
 
 def test_the_limit_counts_rows_of_data_alone(write, monkeypatch):

@@ -30,7 +30,7 @@ _DURATION = re.compile(
 )
 
 _DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
-_MONTH = r"(?P<month>(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6})\.?"
+_MONTH = r"(?P<month>(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)(\w*(er|ry|ch|il|st)|[ety])?)"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?"
 _TIME = r"(?:(?:T|,?\s+)(?P<time>\d\d?:[\d:.,]+\s*(?:[AP]M)?\s*(?:Z|UTC|GMT|[-+][\d:]+)?))?"
 _NO_VERSION = r"(?!(\d\.\d\d?|\d\d\.\d)\.\d\d$)"  # such as 1.2.10
@@ -40,11 +40,11 @@ _DATES = [
     for form in (
         r"(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
         rf"{_NO_VERSION}(?P<a>[0-3]?\d)(?P<mark>[-/.]) ?(?P<b>[0-3]?\d)(?P=mark) ?{_YEAR}",
-        rf"{_WEEKDAY}{_DAY}[-\s/]*{_MONTH}[-\s/,]*{_YEAR}",
-        rf"{_WEEKDAY}{_MONTH}[-\s]+{_DAY}[-\s,]+{_YEAR}",
+        rf"{_WEEKDAY}{_DAY}[-\s/]*{_MONTH}\.?[-\s/,]*{_YEAR}",
+        rf"{_WEEKDAY}{_MONTH}\.?[-\s]+{_DAY}[-\s,]+{_YEAR}",
         r"(?P<year>(?:1[5-9]|2[01])\d\d)[-/](?P<month>0\d|1[012])",
         r"(?P<month>0?\d|1[012])[-/](?P<year>(?:19|20)\d\d)",
-        rf"{_MONTH}(?:[-/]|\s(?=\d{{4}})|\s'){_YEAR}",
+        rf"{_MONTH}\.?(?:[-/]|\s(?=\d{{4}})|\s'){_YEAR}",
     )
 ]
 

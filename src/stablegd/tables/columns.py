@@ -10,7 +10,7 @@ import pandas as pd
 
 from stablegd.base.arrays import Floats
 from stablegd.tables import cells, spelling
-from stablegd.tables.dtypes import Kind, kind_of
+from stablegd.tables.dtypes import Kind, kind_of, moments_of
 from stablegd.tables.options import DAY_FIRST, MONTH_FIRST
 from stablegd.tables.spelling import TRUTH, Mask, Texts, each, fold, listed
 from stablegd.tables.table import Table
@@ -64,7 +64,7 @@ class Column:
             self._tell_of_forms(values, written, mark)
             values[own] = cells.read_numbers(self.texts[own], ".")[0]
             name = "point" if mark == "." else "comma"
-            values = self._checked(values, f"a number with a decimal {name}")
+            values = self._checked(values, f"a number with a decimal {name}, or a limit like <0.5")
         self.refuse(np.isinf(values), "is infinite. Correct or empty the cell.")
         if self.declared:
             codes = cells.read_numbers(np.array([*self.declared], object), mark)[0]
@@ -78,8 +78,8 @@ class Column:
 
     def dates(self) -> np.ndarray:
         """Return the dates, with NaT for missing cells."""
-        if self.given.dtype.kind == "M":
-            return np.array(self.given.to_numpy("datetime64[us]"))
+        if self.given.dtype.kind == "M" or isinstance(self.given.dtype, pd.PeriodDtype):
+            return moments_of(self.given)
         found, near = cells.date_orders(self.texts), self.table.schema.years.get(self.trained_as)
         order = self.table.options.dates or (found.pop() if len(found) == 1 else None)
         dates = cells.read_dates(self.texts, order or DAY_FIRST, near)
@@ -101,11 +101,11 @@ class Column:
         present = [cell for cell, _ in counts.most_common() if cell and fold(cell) not in words]
         if kept := [cell for cell in present if fold(cell) in spelling.MISSING_WORDS]:
             self.tell(f"kept {listed(kept)} as a label. If it is a gap, give --missing={kept[0]!r}")
-        # In a column of booleans, TRUE, yes and 1 are one category. As classes, so are 1 and 1.0.
+        # TRUE, yes and 1 are one boolean, "red." is "red", and as classes 1.0 is 1.
         truth = TRUTH if all(fold(cell) in TRUTH for cell in known or present) else {}
         spelt, usual = {c: c for c in (present if as_written else known)}, dict[str, str]()
         for cell in [*known, *present]:
-            key = re.sub(r"(?<=\d)[.,]0+$", "", fold(cell)) if is_target else fold(cell)
+            key = re.sub(r"(?<=\w)\.$" + r"|(?<=\d)[.,]0+$" * is_target, "", fold(cell))
             first = usual.setdefault(truth.get(key, key), spelt.get(cell, spelling.tidy(cell)))
             spelt.setdefault(cell, first)
         if merged := [f"{c!r} as {to!r}" for c, to in spelt.items() if spelling.tidy(c) != to != c]:
@@ -128,10 +128,10 @@ class Column:
         absent, unread = self.marked.copy(), pd.isna(values)
         absent[unread] |= each(spelling.is_absent, self.texts[unread])
         word, dated = self.texts[np.argmax(unread & ~absent)][:40], values.dtype.kind == "M"
-        remedy = f"Correct it (a detection limit is written <0.5), or give --missing {word!r}"
+        remedy = f"Correct it, or give --missing {word!r},"
         if cells.is_number(word):
-            remedy = "Format a spreadsheet's serial numbers as dates" if dated else "Give --decimal"
-        self.refuse(unread & ~absent, f"is not {wanted}. {remedy}. See also --categorical, --drop.")
+            remedy = "Format serial numbers as dates, or give" if dated else "Give --decimal,"
+        self.refuse(unread & ~absent, f"is not {wanted}. {remedy} --categorical or --drop.")
         if (told := absent & (self.texts != "")).any():
             lines = listed(self.given.index[told])
             self.tell(f"read {listed(pd.unique(self.texts[told]))} as missing, on line(s) {lines}")

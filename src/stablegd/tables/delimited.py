@@ -56,6 +56,7 @@ def _decode(content: bytes, table: Table) -> str:
 
 
 def _dialect(text: str, separator: str | None, table: Table) -> dict[str, Any]:
+    text = text.split("\n", (table.options.header or 1) - 1)[-1]
     lines = (found[1] for found in re.finditer(r"(?m)^(?!# ) *+(.{0,5000}\S)", text))
     # CleverCSV knows neither padding nor runs of spaces.
     sample = re.sub(" *([,;\t| ]) *", r"\1", "\n".join(islice(lines, 200))[:40_000])

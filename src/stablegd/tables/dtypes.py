@@ -70,7 +70,7 @@ def _kind_of_texts(found: pd.Series) -> Kind:
 def are_dates(column: pd.Series) -> Mask:
     """Say which cells are dates, or strings that spell a real date as ISO 8601 does."""
     likely = [isinstance(c, _DATES) or bool(date_parts(str(c).strip())) for c in column]
-    return np.where(likely, ~np.isnat(_moments(column)), False)
+    return np.where(likely, ~np.isnat(moments_of(column)), False)
 
 
 def numbers_of(column: pd.Series) -> Floats:
@@ -93,7 +93,7 @@ def numbers_of(column: pd.Series) -> Floats:
 
 def seconds_of(column: pd.Series) -> Floats:
     """Return seconds since 1970, with NaN for missing cells. A time without a zone is in UTC."""
-    if (missing := np.isnat(moments := _moments(column))).any():
+    if (missing := np.isnat(moments := moments_of(column))).any():
         _refuse(column, missing & each(str.strip, texts_of(column)), "a date")
     return np.where(missing, np.nan, moments.astype(np.int64) / 1e6)
 
@@ -110,7 +110,7 @@ def text_of(cell: object) -> str:
     return f"{cell:.0f}" if whole else str(cell)
 
 
-def _moments(cells: pd.Series) -> np.ndarray:
+def moments_of(cells: pd.Series) -> np.ndarray:
     if cells.dtype.kind != "M":
         # pandas would read a bare number as nanoseconds.
         kept = [c.start_time if isinstance(c, pd.Period) else c for c in cells]

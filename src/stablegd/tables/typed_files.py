@@ -76,13 +76,17 @@ def read_parquet(content: bytes, table: Table) -> None:
         frame = (data := file.read()).to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except (pa.ArrowException, OSError) as error:
         raise table.error(f"is not a Parquet file that can be read ({error!r}).") from None
-    for place, kind in enumerate(data.schema.types):
-        if re.match("bool|.*(string|binary)(_view)?$|[a-z_]*(list|struct|map)", str(kind)):
-            texts = frame.iloc[:, place].astype(str).str.strip().where(frame.iloc[:, place].notna())
+    stored = data.schema.pandas_metadata or {"columns": [], "index_columns": []}
+    index, kinds = stored["index_columns"], {c["name"]: c["pandas_type"] for c in stored["columns"]}
+    for place, (name, kind) in enumerate(zip(frame, map(str, data.schema.types), strict=True)):
+        coded = kinds.get(name) == "categorical"
+        if coded or re.match("bool|.*(string|binary)(_view)?$|[a-z_]*(list|struct|map)", kind):
+            cells = frame.iloc[:, place].dropna()
+            cells = cells.str.decode("utf-8", "replace") if kind.endswith("binary") else cells
+            texts = cells.astype(str).str.strip().reindex(frame.index)
             # Digits alone, such as postal codes, were stored as text on purpose.
-            codes = texts.dropna().str.isdecimal().all()
-            frame.isetitem(place, texts.astype("category") if codes else texts)
-    index = (data.schema.pandas_metadata or {}).get("index_columns", [])
+            coded = coded or texts.dropna().str.isdecimal().all()
+            frame.isetitem(place, texts.astype("category") if coded else texts)
     order = sorted(range(frame.shape[1]), key=lambda place: frame.columns[place] not in index)
     names = [re.sub(r"^__index_level_\d+__$", "", frame.columns[place]) for place in order]
     table.cells = frame.iloc[:, order].set_axis(name_columns(names, len(names), table), axis=1)
