@@ -145,7 +145,7 @@ def frozen(array: _Array) -> _Array:
     return copy
 
 
-def chunks(count: int, elements_each: int) -> Iterator[slice]:
-    """Split `count` items into slices whose temporaries stay small."""
-    size = max(1, _CHUNK_ELEMENTS // max(1, elements_each))
+def chunks(count: int, elements_each: int, at_most: int | None = None) -> Iterator[slice]:
+    """Split `count` items into slices whose temporaries stay small, or under `at_most` elements."""
+    size = max(1, min(_CHUNK_ELEMENTS, at_most or _CHUNK_ELEMENTS) // max(1, elements_each))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))

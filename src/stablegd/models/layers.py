@@ -5,6 +5,7 @@ part Jᵀg″J, which is positive semidefinite, plus the residual part Σ_i g′
 derivative of f links two neurons, so the residual part is block diagonal by neuron.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,9 @@ from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import Activation, Elementwise
 from stablegd.models.protocol import Operator, Residuals
+
+# Larger temporaries come fresh from the system each time, which costs more than filling them.
+_CACHED_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,14 @@ class Layers:
         hidden, output = np.split(vector, [self.hidden.size])
         return hidden.reshape(self.hidden.shape), output.reshape(len(self.hidden), -1)
 
+    def row_chunks(self, n: int) -> Iterator[slice]:
+        """Split n rows so that a table of rows × neurons stays in the cache, if the weights do."""
+        return chunks(n, len(self.hidden), max(_CACHED_ELEMENTS, 4 * self.hidden.size))
+
     def tabulate(self, function: Elementwise, inputs: Floats) -> Floats:
         """Return function(hidden_j·x_i), shaped (n, M)."""
         table = np.empty((len(inputs), len(self.hidden)))
-        for rows in chunks(*table.shape):
+        for rows in self.row_chunks(len(inputs)):
             table[rows] = function(inputs[rows] @ self.hidden.T)
         return table
 
@@ -46,7 +54,7 @@ class Layers:
         """Return f, shaped (n, k)."""
         parts = [
             self.activation.value(inputs[rows] @ self.hidden.T) @ self.output
-            for rows in chunks(len(inputs), len(self.hidden))
+            for rows in self.row_chunks(len(inputs))
         ]
         return self.scale * np.concatenate(parts)
 
@@ -54,14 +62,14 @@ class Layers:
         """Return J·direction, shaped (n, k), a few rows at a time."""
         parts = [
             Jacobian(self, inputs[rows]).jvp(direction)
-            for rows in chunks(len(inputs), len(self.hidden))
+            for rows in self.row_chunks(len(inputs))
         ]
         return np.concatenate(parts)
 
     def vjp(self, inputs: Floats, coefficients: Floats) -> Floats:
         """Return Jᵀ·coefficients (p,), for coefficients (n, k), a few rows at a time."""
         total = np.zeros(self.hidden.size + (self.output.size if self.both else 0))
-        for rows in chunks(len(inputs), len(self.hidden)):
+        for rows in self.row_chunks(len(inputs)):
             total += Jacobian(self, inputs[rows]).vjp(coefficients[rows])
         return total
 
@@ -201,8 +209,8 @@ def _residual_blocks(
     blocks = np.zeros((len(hidden), size, size))
     # A_j is symmetric, so only its lower triangle is summed.
     first, second = np.tril_indices(d)
-    lower = np.zeros((len(hidden), len(first)))
-    for rows in chunks(len(inputs), max(len(hidden), len(first), d * k)):
+    lower, longest = np.zeros((len(hidden), len(first))), max(len(hidden), len(first), d * k)
+    for rows in chunks(len(inputs), longest, max(_CACHED_ELEMENTS, lower.size)):
         sums, x, g = hidden @ inputs[rows].T, coordinates[rows], slopes[rows]
         seconds = layers.activation.second(sums) * (output @ g.T)
         columns = np.ascontiguousarray(x.T)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stablegd.base.arrays import Floats
 from stablegd.models.losses import Loss
@@ -47,13 +49,20 @@ def curvature_along(
         n_jobs: The number of threads. None means all cores.
     """
     require_run(run)
-    measure = partial(
-        curvature, top=top, trace=trace, tolerance=tolerance, max_products=max_products
-    )
+    options = {"top": top, "trace": trace, "tolerance": tolerance, "max_products": max_products}
+    with measuring_curvature(run, n_jobs, **options) as curvatures:
+        return list(curvatures)
+
+
+@contextmanager
+def measuring_curvature(
+    run: Run[ModelT], n_jobs: int | None, **options: Any
+) -> Iterator[Iterator[Curvature]]:
+    """Give the curvature at each checkpoint. Threads work on it while the caller does more."""
     # A worker needs one model, and not the whole run.
     stops = [
         _Checkpoint(model, run.X, run.y, run.loss, run.sample_weight, run.algorithm)
         for model in run.checkpoint_models
     ]
     with Workers(n_jobs, at_most=_MOST_WORKERS) as workers:
-        return list(workers.map(measure, stops))
+        yield workers.map(partial(curvature, **options), stops)

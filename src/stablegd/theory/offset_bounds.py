@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, chunks
+from stablegd.base.arrays import Floats
 from stablegd.models.layers import Layers, residual_range
 from stablegd.models.smoothness import top_second_moment
 from stablegd.models.two_layer import TwoLayerNet
@@ -39,7 +39,7 @@ class _Anchor:
         weights = np.square(layers.scale * layers.output[:, 0])
         squares = [
             np.square(layers.activation.first(inputs[rows] @ layers.hidden.T)) @ weights
-            for rows in chunks(len(inputs), len(weights))
+            for rows in layers.row_chunks(len(inputs))
         ]
         norms = np.linalg.norm(inputs, axis=1) * np.sqrt(np.concatenate(squares))
         residual_norm = np.inf

@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike
 from stablegd.apps.analyse import figures
 from stablegd.apps.analyse.dataset import AnalysedData, as_dataset
 from stablegd.apps.analyse.runs import AnalysedRun, Experiment, analyse_run
-from stablegd.apps.report.drawing import render
 from stablegd.apps.report.folder import check_folder, protect_others, sheet, summary_json
+from stablegd.apps.report.page import render_page
 from stablegd.apps.report.results import Makers, write_results
 from stablegd.apps.report.words import argument, number
 from stablegd.apps.scores import baseline_outputs
@@ -35,7 +35,7 @@ from stablegd.estimators.target import Score
 from stablegd.models.losses import Logistic, as_loss
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.hessian import Curvature
-from stablegd.stability.along_run import curvature_along
+from stablegd.stability.along_run import measuring_curvature
 from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.theory.bound import Bound
 from stablegd.theory.certificate import certified_risk, why_not_certifiable
@@ -208,13 +208,16 @@ def analyse(
         experiment.announce(steps)
         run, estimate = experiment.train_main(step_size, steps)
         no_certificate = why_not_certifiable(run)
-        certified = None if no_certificate else certified_risk(run, partial(progress, "Certifying"))
-        safe_run = experiment.train_safe(run.steps)
-        progress("Measuring curvature", 0, None)
-        curvatures = curvature_along(run, tolerance=_CURVATURE_TOLERANCE, n_jobs=n_jobs)
-        linear, constant, _ = baseline_outputs(data.columns, target, experiment.fold_of_row)
-        progress("Evaluating the bounds", 0, None)
-        main, safe = analyse_run(run, estimate), analyse_run(safe_run, estimate)
+        with measuring_curvature(run, n_jobs, tolerance=_CURVATURE_TOLERANCE) as measured:
+            # These take one thread, and leave the other cores to the eigenvalues.
+            told = partial(progress, "Certifying")
+            certified = None if no_certificate else certified_risk(run, told)
+            linear, constant, _ = baseline_outputs(data.columns, target, experiment.fold_of_row)
+            progress("Evaluating the bounds", 0, None)
+            main = analyse_run(run, estimate)
+            safe = analyse_run(experiment.train_safe(run.steps), estimate)
+            progress("Measuring curvature", 0, None)
+            curvatures = list(measured)
 
     notices = data.notices + experiment.notices
     if len(unconverged := run.checkpoints[[not found.converged for found in curvatures]]):
@@ -230,7 +233,7 @@ def report_files(analysis: Analysis) -> Makers:
     def page() -> str:
         audit = _audit_sentence(analysis.estimate)
         values = {"analysis": analysis, "audit": audit, "figures": figures, "verdict": _verdict}
-        return render("report.html", **values)
+        return render_page("report.html", values)
 
     return {
         "summary.json": lambda: summary_json(_summary(analysis)),

@@ -1,18 +1,13 @@
-"""The figures of an analysis."""
+"""The charts of an analysis. A line's style says which kind of number it shows."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
-from numpy.typing import ArrayLike
 
 from stablegd.apps.analyse.runs import AnalysedRun
-from stablegd.apps.report import drawing
+from stablegd.apps.report.charts import Axis, Chart
 from stablegd.apps.report.words import number
-from stablegd.base.arrays import Floats
-from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY, STYLES
+from stablegd.base.arrays import Floats, Indices
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.theory.bound import Bound, Quantity
@@ -26,212 +21,187 @@ _VARIANTS = {
 }
 # A bound further than this above the measurement leaves the frame, or it would flatten the rest.
 _MOST_LOOSENESS = 1e7
+_FEW_POINTS = 20
 
 
-def risks(main: AnalysedRun, linear_risk: float, constant_risk: float) -> Figure:
+def risks(main: AnalysedRun, linear_risk: float, constant_risk: float) -> list[Chart]:
     """Training and held-out risk by step, with the baselines and the best step."""
-    run, best, held_out = main.run, main.held_out.best_step, main.held_out.risk
-    figure, (panel,) = drawing.panels(_title("Main run", main))
-    label = f"held-out rows ({main.held_out.description})"
-    panel.plot(held_out, STYLES[main.held_out.kind], color=BLUE, lw=2, label=label)
-    panel.plot(run.train_risk, color=SKY, lw=2, label="training rows (measured)")
-    panel.plot(best, held_out[best], "o", color=BLUE, ms=8, label=f"best step: {best:,}")
-    panel.axhline(linear_risk, color="black", lw=1, label="linear model, held out (measured)")
-    panel.axhline(constant_risk, color=GREY, lw=1, alpha=0.5, label="constant, held out (measured)")
-    panel.set_ylim(bottom=0)
-    panel.set_ylabel("risk (mean loss)")
-    drawing.step_axis(panel, run.steps, first=0)
-    drawing.legend_below(panel, columns=2)
-    return figure
+    run, held_out, best = main.run, main.held_out, main.held_out.best_step
+    top = max(linear_risk, constant_risk, held_out.risk.max(), run.train_risk.max())
+    chart = _by_step(_title("Main run", main), run.steps, "risk (mean loss)", 0, top)
+    _curve(chart, held_out.risk, held_out.kind, f"held-out rows ({held_out.description})")
+    _curve(chart, run.train_risk, "pale", "training rows (measured)")
+    chart.dots([best], [held_out.risk[best]], "", f"best step: {best:,}")
+    ends = [0, chart.across.high]
+    chart.line(ends, [linear_risk] * 2, "guide", "linear model, held out (measured)")
+    chart.line(ends, [constant_risk] * 2, "faint", "constant, held out (measured)")
+    return [chart]
 
 
 def leave_one_out(
     main: AnalysedRun, estimate: LeaveOneOutEstimate, certified_risk: Floats | None
-) -> Figure:
+) -> list[Chart]:
     """Four kinds of number for the risk on a left-out row, and the estimate's audit."""
     run, audit, trusted = main.run, estimate.audit, estimate.trusted_through
-    figure, (left, right) = drawing.panels(
-        "Main run, all rows", f"The audit, on {len(audit.rows)} rows", height=5.2
-    )
-    ceiling = 30 * run.train_risk[0]
-
-    def draw(
-        panel: Axes, values: Floats, style: str, colour: str, label: str, first: int = 0
-    ) -> None:
-        steps, heights = np.arange(len(values)), np.minimum(values, 1e3 * ceiling)
-        panel.plot(steps[first:], heights[first:], style, color=colour, lw=2, label=label)
-
-    draw(left, run.train_risk, "-", SKY, "measured: training risk")
+    label, ceiling = "risk on a left-out row", 30 * run.train_risk[0]
+    up = Axis.logarithmic(label, max(0.7 * run.train_risk.min(), 1e-6 * ceiling), ceiling)
+    left = Chart("Main run, all rows", Axis.steps(run.steps), up)
+    _curve(left, run.train_risk, "pale", "measured: training risk")
     if main.held_out.kind == "measured":
-        draw(left, main.held_out.risk, "-", BLUE, main.held_out.description)
-    draw(left, estimate.risk[: trusted + 1], "-.", "black", "estimated: leave-one-out")
+        _curve(left, main.held_out.risk, "", main.held_out.description)
+    _curve(left, estimate.risk[: trusted + 1], "black estimated", "estimated: leave-one-out")
     if trusted < len(estimate.risk) - 1:
-        draw(left, estimate.risk, ":", "black", "estimated, but not trusted", trusted)
+        _curve(left, estimate.risk, "black formula", "estimated, but not trusted", trusted)
     if certified_risk is not None:
-        draw(left, certified_risk, "--", BOUND_COLOURS[1], "certified: at most this")
+        _curve(left, certified_risk, "colour1 bound", "certified: at most this")
     theorems = [b for b in _on(main, "gap") if "Theorem" in b.source]
     theorem = min(theorems, key=lambda b: (-max(0, b.applies_through), b.curve[1]))
     if np.isfinite(theorem.curve[1]):
         total, last = run.train_risk + theorem.curve, max(0, theorem.applies_through)
         name = f"training risk + {_cite(theorem)}"
         if last:
-            draw(left, total[: last + 1], "--", BOUND_COLOURS[0], f"bound: {name}")
+            _curve(left, total[: last + 1], "colour0 bound", f"bound: {name}")
         if last < run.steps:
-            draw(left, total, ":", BOUND_COLOURS[0], f"formula only: {name}", last)
-    left.set_yscale("log")
-    left.set_ylim(max(0.7 * run.train_risk.min(), 1e-6 * ceiling), ceiling)
-    draw(right, audit.measured_risk, "-", BLUE, "measured: real left-out runs")
-    draw(right, audit.estimated_risk, "-.", "black", "estimated")
-    right.set_ylim(0, 1.2 * min(ceiling, audit.measured_risk.max()) or 1.0)
-    for panel, steps in ((left, run.steps), (right, len(estimate.risk) - 1)):
-        panel.set_ylabel("risk on a left-out row")
-        drawing.step_axis(panel, steps, first=0)
-        drawing.legend_below(panel)
-    return figure
+            _curve(left, total, "colour0 formula", f"formula only: {name}", last)
+
+    top = 1.2 * min(ceiling, audit.measured_risk.max())
+    right = _by_step(f"The audit, on {len(audit.rows)} rows", len(estimate.risk) - 1, label, 0, top)
+    _curve(right, audit.measured_risk, "", "measured: real left-out runs")
+    _curve(right, audit.estimated_risk, "black estimated", "estimated")
+    return [left, right]
 
 
-def stability(main: AnalysedRun, safe: AnalysedRun) -> Figure:
+def stability(main: AnalysedRun, safe: AnalysedRun) -> list[Chart]:
     """How far the neighbours move apart in each run, against the bounds on it."""
-    figure, axes = drawing.panels(*_both_titles(main, safe))
-    for panel, one in zip(axes, (main, safe), strict=True):
+
+    def draw(title: str, one: AnalysedRun) -> Chart:
         steps, held_out = one.run.checkpoints, one.held_out
         if held_out.stability is None:
             # No theorem speaks of a whole fold.
             label = "squared distance, fold to full run"
-            _against_bounds(panel, label, steps, held_out.mean_squared_distance, [])
-        else:
-            label, limits = "squared distance, one row changed", _on(one, "stability")
-            _against_bounds(panel, label, steps, held_out.stability, limits, kind=held_out.kind)
-        drawing.legend_below(panel)
-    return figure
+            return _against_bounds(title, label, steps, held_out.mean_squared_distance, [])
+        label, limits = "squared distance, one row changed", _on(one, "stability")
+        return _against_bounds(title, label, steps, held_out.stability, limits, held_out.kind)
+
+    return [draw(_title("Main run", main), main), draw(_title("Safe run", safe), safe)]
 
 
-def eigenvalues(main: AnalysedRun, found: Sequence[Curvature]) -> Figure:
+def eigenvalues(main: AnalysedRun, found: Sequence[Curvature]) -> list[Chart]:
     """Both ends of the main run's Hessian spectrum, against their bounds."""
     steps = main.run.checkpoints
-    figure, (left, right) = drawing.panels(
-        "Main run, most negative curvature", "Main run, most positive curvature", height=4.7
-    )
-    smallest, largest = np.array([(c.smallest, c.largest) for c in found]).T
-    _against_bounds(
-        left, "−(smallest eigenvalue)", steps, smallest, _on(main, "smallest eigenvalue"), sign=-1
-    )
-    floors = np.array([-c.lower_bound if c.lower_bound < 0 else np.nan for c in found])
-    left.plot(steps[1:], floors[1:], "_", color="black", ms=12, label="bound: neuron by neuron")
-    _against_bounds(right, "largest eigenvalue", steps, largest, _on(main, "largest eigenvalue"))
-    unconverged = np.array([not c.converged for c in found]) & (steps > 0)
-    for panel, values in ((left, -smallest), (right, largest)):
-        if unconverged.any():
-            panel.plot(steps[unconverged], values[unconverged], "rx", ms=10, label="not converged")
-        drawing.legend_below(panel)
-    return figure
+    depths, heights, floors = np.array([(-c.smallest, c.largest, -c.lower_bound) for c in found]).T
+    title, limits = "Main run, most negative curvature", _on(main, "smallest eigenvalue")
+    left = _against_bounds(title, "−(smallest eigenvalue)", steps, depths, limits, sign=-1)
+    if (shown := (steps > 0) & (floors > 0) & np.isfinite(floors)).any():
+        left.dots(steps[shown], floors[shown], "black small", "bound: neuron by neuron")
+    title, limits = "Main run, most positive curvature", _on(main, "largest eigenvalue")
+    right = _against_bounds(title, "largest eigenvalue", steps, heights, limits)
+    if (unconverged := np.array([not c.converged for c in found]) & (steps > 0)).any():
+        for chart, values in ((left, depths), (right, heights)):
+            chart.dots(steps[unconverged], values[unconverged], "marked", "not converged")
+    return [left, right]
 
 
-def gaps(main: AnalysedRun, safe: AnalysedRun) -> Figure:
+def gaps(main: AnalysedRun, safe: AnalysedRun) -> list[Chart]:
     """The gap of each run, against the bounds on it."""
-    figure, axes = drawing.panels(*_both_titles(main, safe), height=5.2)
-    for panel, one in zip(axes, (main, safe), strict=True):
+
+    def draw(title: str, one: AnalysedRun) -> Chart:
         label, steps = "held-out risk − training risk", np.arange(one.run.steps + 1)
         gap, kind = one.held_out.gap, one.held_out.kind
-        _against_bounds(panel, label, steps, gap, _on(one, "gap"), kind=kind)
-        _shade_vacuous(panel, one)
-        drawing.legend_below(panel)
-    return figure
+        return _shaded(_against_bounds(title, label, steps, gap, _on(one, "gap"), kind), one)
+
+    return [draw(_title("Main run", main), main), draw(_title("Safe run", safe), safe)]
 
 
-def error_parts(main: AnalysedRun, safe: AnalysedRun) -> Figure:
+def error_parts(main: AnalysedRun, safe: AnalysedRun) -> list[Chart]:
     """The test error of a random step in three parts, and the bounds on the whole."""
-    figure, (left, right) = drawing.panels(*_both_titles(main, safe), height=4.9)
     held_out = main.held_out
-    for values, name, colour, kind in (
-        (held_out.test_error, "test error", BLUE, held_out.kind),
-        (main.errors.approximation, "approximation", GREY, "measured"),
-        (main.errors.optimisation, "optimisation", SKY, "measured"),
+    parts = (
+        (held_out.test_error, "test error", "", held_out.kind),
+        (main.errors.approximation, "approximation", "grey", "measured"),
+        (main.errors.optimisation, "optimisation", "pale", "measured"),
         (held_out.generalisation_error, "generalisation", "black", held_out.kind),
-    ):
-        left.plot(values, STYLES[kind], color=colour, lw=2, label=f"{name} ({kind})")
-    left.set_ylabel("risk, averaged over the steps so far")
-    drawing.step_axis(left, main.run.steps, first=0)
-    drawing.legend_below(left, columns=2)
+    )
+    levels = np.ma.masked_invalid([part[0] for part in parts])
+    label = "risk, averaged over the steps so far"
+    left = _by_step(_title("Main run", main), main.run.steps, label, levels.min(), levels.max())
+    for values, name, colour, kind in parts:
+        _curve(left, values, f"{colour} {kind}", f"{name} ({kind})")
     # The few left-out rows can put the measured gap, and so the sum, below 0.
     steps, errors = np.arange(safe.run.steps + 1), safe.held_out.test_error
     limits = _on(safe, "true risk of a random step") + _on(safe, "true risk")
-    _against_bounds(right, "test error", steps, errors, limits)
-    _shade_vacuous(right, safe)
-    drawing.legend_below(right)
-    return figure
+    right = _against_bounds(_title("Safe run", safe), "test error", steps, errors, limits)
+    return [left, _shaded(right, safe)]
 
 
-def oracle(main: AnalysedRun, safe: AnalysedRun) -> Figure:
+def oracle(main: AnalysedRun, safe: AnalysedRun) -> list[Chart]:
     """The training risk, under the oracle and its kernel relaxations."""
-    figure, axes = drawing.panels(*_both_titles(main, safe), height=4.9)
-    for panel, one in zip(axes, (main, safe), strict=True):
+
+    def draw(title: str, one: AnalysedRun) -> Chart:
         risk = one.run.train_risk
-        panel.plot(risk, color=BLUE, lw=2, label="training risk (measured)")
-        limits = _on(one, "training risk") + _on(one, "oracle")
-        for bound, colour, thickness in zip(
-            limits, BOUND_COLOURS, (4, 1.5, 1.5, 1.5), strict=False
-        ):
+        chart = _by_step(title, one.run.steps, "risk", 0.9 * risk.min(), risk[0])
+        _curve(chart, risk, "", "training risk (measured)")
+        for place, bound in enumerate(_on(one, "training risk") + _on(one, "oracle")):
             if not np.isfinite(lowest := bound.curve[1:].min()):
                 continue
-            kind, style = ("bound", "--") if bound.applies else ("formula only", ":")
+            kind, style = ("bound", "bound") if bound.applies else ("formula only", "formula")
             beyond = f", over {number(lowest)}" if lowest > risk[0] else ""
             label = f"{kind}: {_cite(bound).partition(', ')[2]}{beyond}"
-            panel.plot(
-                np.minimum(bound.curve, 2 * risk[0]), style, color=colour, lw=thickness, label=label
-            )
-        panel.set_ylim(0.9 * risk.min(), 1.03 * risk[0])
-        panel.set_ylabel("risk")
-        drawing.step_axis(panel, one.run.steps)
-        drawing.legend_below(panel)
-    return figure
+            # The first is wider, as the others often lie on it.
+            _curve(chart, bound.curve, f"colour{place} {style}{'' if place else ' thick'}", label)
+        return chart
+
+    return [draw(_title("Main run", main), main), draw(_title("Safe run", safe), safe)]
+
+
+def _by_step(title: str, steps: int, label: str, low: float, high: float) -> Chart:
+    return Chart(title, Axis.steps(steps), Axis.over(label, [low, high]))
+
+
+def _curve(chart: Chart, values: Floats, style: str, label: str, first: int = 0) -> None:
+    chart.line(np.arange(first, len(values)), values[first:], style, label)
 
 
 def _against_bounds(
-    panel: Axes,
+    title: str,
     label: str,
-    steps: ArrayLike,
-    values: ArrayLike,
+    steps: Indices,
+    values: Floats,
     bounds: Sequence[Bound],
-    sign: float = 1.0,
     kind: str = "measured",
-) -> None:
-    """Draw sign × a measurement or an estimate, under sign × its bounds, on logarithmic axes.
+    sign: float = 1.0,
+) -> Chart:
+    """Draw a measurement or an estimate under sign × its bounds, on logarithmic axes.
 
     A bound is dashed where it applies. It is dotted where a hypothesis has failed, since it is then
     only a formula's value.
     """
-    steps, values = np.asarray(steps), sign * np.asarray(values)
-    shown = (steps > 0) & (values > 0)
-    marker = "o" if len(steps) < 20 else None
-    name = kind if shown[1:].all() else f"{kind} (where above 0)"
-    points = steps[1:], np.where(shown, values, np.nan)[1:]
-    panel.plot(*points, color=BLUE, linestyle=STYLES[kind], marker=marker, ms=4, lw=2, label=name)
+    shown = (steps > 0) & (values > 0) & np.isfinite(values)
     levels = values[shown] if shown.any() else np.ones(1)
     low, high = float(levels.min()), float(levels.max())
-    ceiling = high * _MOST_LOOSENESS
-
-    for bound, colour in zip(bounds, BOUND_COLOURS, strict=False):
+    ceiling, drawn = min(high * _MOST_LOOSENESS, 1e300), []
+    for place, bound in enumerate(bounds):
         curve = sign * bound.curve
-        at = np.flatnonzero(np.isfinite(curve) & (curve > 0))
-        at = at[at > 0]
-        if not len(at) or curve[at].min() > ceiling:
-            continue
-        heights = np.minimum(curve, ceiling * 1e3)
+        at = 1 + np.flatnonzero(np.isfinite(curve[1:]) & (curve[1:] > 0))
+        if len(at) and curve[at].min() <= ceiling:
+            drawn.append((bound, f"colour{place}", curve, at))
+            low, high = min(low, curve[at].min()), max(high, min(curve[at].max(), ceiling))
+
+    chart = Chart(title, Axis.steps(steps[-1], 1), Axis.logarithmic(label, low / 2, high * 2))
+    name = kind if shown[1:].all() else f"{kind} (where above 0)"
+    chart.line(steps, np.where(shown, values, np.nan), kind, name)
+    if len(steps) < _FEW_POINTS:
+        chart.dots(steps[shown], values[shown], "")
+    for bound, colour, curve, at in drawn:
         valid, rest = at[at <= bound.applies_through], at[at >= bound.applies_through]
-        if len(valid):
-            dot, name = "o" if len(valid) == 1 else None, f"bound: {_cite(bound)}"
-            panel.plot(valid, heights[valid], "--", color=colour, marker=dot, ms=4, label=name)
+        if len(valid) == 1:
+            chart.dots(valid, curve[valid], f"{colour} small", f"bound: {_cite(bound)}")
+        elif len(valid):
+            chart.line(valid, curve[valid], f"{colour} bound", f"bound: {_cite(bound)}")
         if len(valid) < len(at):
             name = "" if len(valid) else f"formula only: {_cite(bound)}"
-            panel.plot(rest, heights[rest], ":", color=colour, label=name)
-        low, high = min(low, curve[at].min()), max(high, min(curve[at].max(), ceiling))
-
-    panel.set_ylim(low / 2, high * 2)
-    panel.set_yscale("log")
-    panel.yaxis.set_minor_formatter(NullFormatter())
-    panel.set_ylabel(label)
-    drawing.step_axis(panel, int(steps[-1]))
+            chart.line(rest, curve[rest], f"{colour} formula", name)
+    return chart
 
 
 def _cite(bound: Bound) -> str:
@@ -241,10 +211,9 @@ def _cite(bound: Bound) -> str:
     return f"R. & {_AUTHORS[paper]}, {result}{suffix}"
 
 
-def _shade_vacuous(panel: Axes, one: AnalysedRun) -> None:
-    start = one.run.train_risk[0]
-    top, label = max(panel.get_ylim()[1], start), "vacuous: above the untrained risk"
-    panel.axhspan(start, top, color="#f1f1f1", zorder=0, label=label)
+def _shaded(chart: Chart, one: AnalysedRun) -> Chart:
+    chart.shade_above(one.run.train_risk[0], "vacuous: above the untrained risk")
+    return chart
 
 
 def _on(one: AnalysedRun, quantity: Quantity) -> list[Bound]:
@@ -253,7 +222,3 @@ def _on(one: AnalysedRun, quantity: Quantity) -> list[Bound]:
 
 def _title(name: str, one: AnalysedRun) -> str:
     return f"{name}, learning rate {number(one.run.step_sizes[0])}"
-
-
-def _both_titles(main: AnalysedRun, safe: AnalysedRun) -> tuple[str, str]:
-    return _title("Main run", main), _title("Safe run", safe)

@@ -24,16 +24,13 @@ def risks(search: SearchResult, model: float, constant: float) -> Chart:
     """The leading network's risks by step, with the step that was kept and the model's own risk."""
     best, held_out = search.best.best_step, search.held_out_risk
     steps = np.arange(len(held_out))
-    ticks = [(step, f"{step:,}") for step in (0, *(10**n for n in range(9))) if step <= steps[-1]]
     # Overfitting can run far above the start, which would flatten the part that matters.
     start, lowest = max(held_out[0], constant), min(held_out[best], model)
     top, label = min(max(held_out.max(), constant), 2 * start), "risk (measured)"
     up = Axis.over(label, [0, top])
     if 0 < _LOGARITHMIC_FALL * lowest < start:
-        powers = range(math.ceil(math.log10(lowest / 10)), math.floor(math.log10(top)) + 1)
-        marks = [(10.0**n, f"{10.0**n:g}") for n in powers[:: 1 + len(powers) // 8]]
-        up = Axis(label, lowest / 10, top, marks, "log")
-    chart = Chart("Risk by step", Axis("step", 0, max(2, steps[-1]), ticks, "steps"), up)
+        up = Axis.logarithmic(label, lowest / 10, top)
+    chart = Chart("Risk by step", Axis.steps(steps[-1]), up)
     ends = [0, chart.across.high]
     chart.line(steps, search.train_risk, "pale", "training rows")
     chart.line(steps, held_out, "", "held-out rows")

@@ -47,6 +47,22 @@ class Axis:
         ]
         return cls(label, low, high, list(zip(ticks, texts, strict=True)))
 
+    @classmethod
+    def logarithmic(cls, label: str, low: float, high: float) -> Self:
+        """Return an axis between two positive values, with ticks at powers of 10 if it has two."""
+        powers = range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1)
+        ticks = [10.0**power for power in powers[:: 1 + len(powers) // 8]]
+        if len(ticks) < 2:
+            ticks = [tick for tick, _ in cls.over(label, [low, high]).ticks if tick >= low]
+        return cls(label, low, high, [(tick, f"{tick:g}") for tick in ticks], "log")
+
+    @classmethod
+    def steps(cls, last: int, first: int = 0) -> Self:
+        """Return a logarithmic axis of step numbers."""
+        powers = (10**power for power in range(len(str(last))))
+        ticks = [(step, f"{step:,}") for step in (0, *powers) if step >= first]
+        return cls("step", first, max(2, last), ticks, "steps")
+
     def place(self, values: ArrayLike) -> Floats:
         """Return how far along the axis each value lies, from 0 to 1."""
         low, high, at = (self._scaled(v) / 2 for v in (self.low, self.high, values))
@@ -77,10 +93,18 @@ class Chart:
         self.marks: list[Mark] = []
 
     def line(self, x: ArrayLike, y: ArrayLike, style: str, label: str = "") -> None:
-        points = self._points(x, y)
-        moved = np.r_[True, np.diff(points, axis=0).any(axis=1)]
-        path = "M" + "L".join(f"{a} {b}" for a, b in points[moved].tolist())
+        """Join the points. The line breaks wherever y is NaN."""
+        known, path = ~np.isnan(y), ""
+        points = self._points(np.asarray(x)[known], np.asarray(y)[known])
+        for piece in np.split(points, np.flatnonzero(np.diff(np.flatnonzero(known)) > 1) + 1):
+            if len(piece):
+                moved = np.r_[True, np.diff(piece, axis=0).any(axis=1)]
+                path += "M" + "L".join(f"{a} {b}" for a, b in piece[moved].tolist())
         self.marks.append(Mark(f"line {style}", label, [path]))
+
+    def shade_above(self, y: float, label: str) -> None:
+        if (height := self._points([self.across.low], [y])[0, 1]) > 0:
+            self.marks.append(Mark("shade", label, [f"M0 0H{_SIDE}V{height}H0z"]))
 
     def dots(self, x: ArrayLike, y: ArrayLike, style: str, label: str = "") -> None:
         points = self._points(x, y)
