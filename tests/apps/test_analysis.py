@@ -11,8 +11,6 @@ from commands import command
 
 import stablegd as sg
 
-pytestmark = pytest.mark.usefixtures("unrendered")
-
 X = np.random.default_rng(0).normal(size=(30, 2))
 Y = np.sin(X[:, 0]) + X[:, 1] + np.random.default_rng(1).normal(0, 0.5, 30)
 SMALL = {"width": 64, "steps": 8}

@@ -14,7 +14,7 @@ import stablegd as sg
 from stablegd import assess
 
 
-def test_an_assessment_names_the_columns_and_rows_as_the_data_frame_does(tmp_path, unrendered):
+def test_an_assessment_names_the_columns_and_rows_as_the_data_frame_does(tmp_path):
     X, y = mixed()
     X.index = pd.Index([f"part {row}" for row in range(60)], name="part")
     y[17] += 5
@@ -45,7 +45,7 @@ def test_an_assessment_names_the_columns_and_rows_as_the_data_frame_does(tmp_pat
     assert "part 17" in (tmp_path / "new" / "report.html").read_text(encoding="utf-8")
 
 
-def test_labels_of_any_type_are_reported_with_typed_notices(tmp_path, unrendered):
+def test_labels_of_any_type_are_reported_with_typed_notices(tmp_path):
     X, _ = blobs(40)
     X, y = np.c_[X, np.ones(40)], np.arange(40) < 2
     with pytest.warns(sg.DataWarning, match="Too few rows"):

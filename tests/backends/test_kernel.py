@@ -1,7 +1,9 @@
 """The compiled kernel, against the plain NumPy path and against PyTorch's optimiser."""
 
+import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import oracles
@@ -69,7 +71,7 @@ def test_every_activation_and_loss(activation, loss, trained, dtype):
 @settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(
     width=st.sampled_from([1, 7, 8, 9, 16, 17, 31, 32, 33, 70]),
-    n=st.sampled_from([1, 5, 6, 7, 95, 96, 97, 200]),
+    n=st.sampled_from([1, 5, 6, 7, 47, 48, 49, 96, 200]),
     watched=st.sampled_from([0, 1, 96, 103]),
     d=st.integers(1, 14),
     outputs=st.integers(1, 4),
@@ -117,6 +119,28 @@ def test_a_segment_split_in_two_is_bitwise_the_same(cut, dtype, path):
     np.testing.assert_equal(tail.state, whole.state)
     assert np.array_equal(np.append(head.risks[:-1], tail.risks), whole.risks)
     assert np.array_equal(tail.predictions, whole.predictions[cut:])
+
+
+@pytest.mark.parametrize("trained", TRAINED)
+def test_nothing_of_one_segment_reaches_the_next(trained):
+    net = network(5, 19, "sigmoid", trained)
+    rows, split = problem(net, 50, 3)
+    stepper = KernelStepper(net, rows, GradientDescent(0.5))
+    first = advance(stepper, split)
+    assert np.isnan(advance(stepper, split, np.full(3, np.inf)).state["weights"]).any()
+    stepper.gradient(split, net.parameters)
+    for used in (stepper, pickle.loads(pickle.dumps(stepper))):
+        np.testing.assert_equal(vars(advance(used, split)), vars(first))
+
+
+def test_a_run_that_is_not_scored_moves_and_predicts_the_same():
+    net = network(5, 19, "gelu", "both")
+    rows, split = problem(net, 50, 3)
+    stepper = KernelStepper(net, rows, GradientDescent())
+    scored, unscored = advance(stepper, split), advance(stepper, replace(split, scored=False))
+    np.testing.assert_equal(unscored.state, scored.state)
+    np.testing.assert_equal(unscored.predictions, scored.predictions)
+    np.testing.assert_equal(unscored.risks[:-1], scored.risks[:-1])
 
 
 @pytest.mark.parametrize("loss", ["logistic", "pseudo_huber", "log_cosh"])

@@ -51,7 +51,6 @@ def out(tmp_path_factory, table):
     return folder
 
 
-@pytest.mark.usefixtures("unrendered")
 def test_the_results_are_those_of_the_library_on_the_scaled_table(out, sample, table, tmp_path):
     X, y = sample
     inputs = np.c_[(X - X.mean(0)) / X.std(0) / np.sqrt(2), np.full(60, 0.5)]
@@ -107,9 +106,9 @@ def test_the_page_is_self_contained_and_escapes_column_names(out):
     page = (out / "report.html").read_text()
     assert "<script" not in page
     assert "price&lt;script&gt;" in page
-    addresses = re.findall(r'(?:src|href)="([^"]{5})', page)
-    assert len(addresses) >= 4
-    assert set(addresses) == {"data:"}
+    assert not re.search("src=|href=|url[(]|@import", page)
+    assert page.count('<svg role="img"') >= 11
+    assert all(re.fullmatch(r"[-\d MLHVhvz]*", d) for d in re.findall(r' d="([^"]*)"', page))
 
 
 def test_the_page_opens_plainly_and_folds_the_lemmas_away(out):
@@ -127,7 +126,6 @@ def test_one_seed_gives_the_same_files_on_any_number_of_threads(out, table, tmp_
         assert (tmp_path / path.name).read_bytes() == path.read_bytes()
 
 
-@pytest.mark.usefixtures("unrendered")
 def test_the_reading_options_give_the_clean_table_s_results(out, sample, tmp_path):
     rows = [f"{i};{a};{i % 7};{y};{b}" for i, (a, b, y) in enumerate(np.c_[sample])]
     text = "\n".join(["Prices;of;our;own;making", "tag;a;junk;price;größe", *rows, "60;1;1;void;1"])
@@ -140,7 +138,6 @@ def test_the_reading_options_give_the_clean_table_s_results(out, sample, tmp_pat
     assert curves == results(out)[1]
 
 
-@pytest.mark.usefixtures("unrendered")
 def test_codes_for_many_classes_are_taken_as_numbers_with_a_notice(sample, tmp_path):
     path = write_table(tmp_path / "codes.csv", list("aby"), [*sample[0].T, [0, 1, 2] * 20])
     assert command("analyse", path, "--out", tmp_path, *QUICK) == 0
@@ -149,7 +146,6 @@ def test_codes_for_many_classes_are_taken_as_numbers_with_a_notice(sample, tmp_p
     assert "look like codes" in summary["notices"][0]
 
 
-@pytest.mark.usefixtures("unrendered")
 def test_it_says_when_the_risk_was_still_falling(table, tmp_path, capsys):
     assert command("analyse", table, "--out", tmp_path, "--width", 32, "--steps", 1) == 0
     said = capsys.readouterr().out.splitlines()
@@ -158,7 +154,6 @@ def test_it_says_when_the_risk_was_still_falling(table, tmp_path, capsys):
     assert results(tmp_path)[0]["still_falling"]
 
 
-@pytest.mark.usefixtures("unrendered")
 def test_noise_stops_early_and_repeated_rows_force_folds(tmp_path, capsys):
     rows = np.random.default_rng(1).normal(size=(20, 9))
     path = write_table(tmp_path / "twins.csv", list("abcdefghy"), np.tile(rows, (2, 1)).T)
@@ -171,7 +166,6 @@ def test_noise_stops_early_and_repeated_rows_force_folds(tmp_path, capsys):
     assert summary["held_out_risk"] > 0.3
 
 
-@pytest.mark.usefixtures("unrendered")
 def test_a_failed_audit_gives_way_to_folds(table, tmp_path, capsys):
     flags = ["--width", 4, "--trained", "both", "--steps", 600]
     assert command("analyse", table, "--out", tmp_path, *flags) == 0
@@ -243,7 +237,6 @@ def test_bad_paths_are_refused_and_nothing_is_lost(table, tmp_path, capsys):
     assert source.read_bytes() == table.read_bytes()
 
 
-@pytest.mark.usefixtures("unrendered")
 def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, monkeypatch, capsys):
     (tmp_path / "summary.json").write_text("earlier")
     synced = []

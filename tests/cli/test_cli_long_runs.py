@@ -17,9 +17,7 @@ from long_jobs import contents, train
 import stablegd as sg
 from stablegd.apps.report.folder import write_files
 from stablegd.backends.stepper import NumpyStepper
-from stablegd.training import engine, forecast
-
-pytestmark = pytest.mark.usefixtures("unrendered")
+from stablegd.training import engine, forecast, segments
 
 FIT = ["fit", "--example", "diabetes", "--width", 8, "--steps", 20, "--neighbours", 3]
 ANALYSE = ["analyse", "--example", "diabetes", "--width", 4, "--steps", 20, "--neighbours", 3]
@@ -38,7 +36,7 @@ def pretend(monkeypatch):
 
         monkeypatch.setattr("stablegd.training.forecast._PLAINLY_SHORT", 0)
         monkeypatch.setattr(NumpyStepper, "advance", timed)
-        monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+        monkeypatch.setattr(segments, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
 
     return install
 

@@ -38,10 +38,8 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, table):
     folder = tmp_path_factory.mktemp("finished")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stablegd.apps.report.drawing.as_svg", lambda figure: b"")
-        for name, flags in FLAGS.items():
-            assert command(name, table, "--out", folder / name, *flags) == 0
+    for name, flags in FLAGS.items():
+        assert command(name, table, "--out", folder / name, *flags) == 0
     return folder
 
 

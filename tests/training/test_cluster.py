@@ -19,7 +19,7 @@ import stablegd as sg
 from stablegd.training import cluster as remote
 
 # The tests share one cluster, which is slow to start.
-pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("unrendered")]
+pytestmark = pytest.mark.xdist_group("cluster")
 
 
 def start(workers):

@@ -88,6 +88,14 @@ class Segment:
         """The iterates to evaluate."""
         return np.arange(len(self.step_sizes) + 1) if self.evaluated is None else self.evaluated
 
+    def halves(self) -> tuple["Segment", "Segment"]:
+        """Cut it in two. The iterate between them is evaluated by the second, if at all."""
+        cut, offsets = len(self.step_sizes) // 2, self.offsets
+        return (
+            Segment(self.first, self.step_sizes[:cut], offsets[offsets < cut]),
+            Segment(self.first + cut, self.step_sizes[cut:], offsets[offsets >= cut] - cut),
+        )
+
 
 @dataclass(frozen=True)
 class SegmentResult:
@@ -114,6 +122,16 @@ class SegmentResult:
         """Make room for a run's records."""
         predictions = np.zeros((evaluations, split.n_predicted, n_outputs))
         return cls({}, np.zeros(steps + 1), np.zeros(steps + 1), predictions, np.zeros(steps))
+
+    def followed_by(self, tail: "SegmentResult") -> "SegmentResult":
+        """Join the results of a segment's `halves`."""
+        return SegmentResult(
+            tail.state,
+            np.concatenate([self.risks[:-1], tail.risks]),
+            np.concatenate([self.largest_slopes[:-1], tail.largest_slopes]),
+            np.concatenate([self.predictions, tail.predictions]),
+            np.concatenate([self.step_lengths, tail.step_lengths]),
+        )
 
 
 class Stepper(ABC):

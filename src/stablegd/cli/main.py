@@ -1,5 +1,7 @@
 """The `stablegd` command: its subcommands, and the one place where errors become messages."""
 
+import atexit
+import gc
 import os
 import sys
 import threading
@@ -28,6 +30,7 @@ _FLAGS = {
     "y": "--target",
     "StableClassifier": "stablegd fit",
 }
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 app = typer.Typer(
@@ -61,6 +64,11 @@ def _options(
 @lenient_streams()
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with status 1, a bad command line with 2, Ctrl-C with 130."""
+    if arguments is None:
+        # The process is ours. Searching the libraries' objects for cycles, as they are imported and
+        # again at exit, would add a second to every command.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     try:
         with arguments_as_flags(_FLAGS):
             typed = sys.argv[1:] if arguments is None else arguments

@@ -61,8 +61,7 @@ class Layers:
     def jvp(self, inputs: Floats, direction: Floats) -> Floats:
         """Return J·direction, shaped (n, k), a few rows at a time."""
         parts = [
-            Jacobian(self, inputs[rows]).jvp(direction)
-            for rows in self.row_chunks(len(inputs))
+            Jacobian(self, inputs[rows]).jvp(direction) for rows in self.row_chunks(len(inputs))
         ]
         return np.concatenate(parts)
 

@@ -89,7 +89,7 @@ def largest_eigenvalues(grams: Floats, tolerance: float) -> Floats:
 
     A left-out row moves the weights mostly in one direction, which power iteration soon finds. At a
     Rayleigh quotient ρ with residual r, no other eigenvalue exceeds b = √(‖G‖²_F − ρ²), and if
-    b < ρ then λmax − ρ ≤ r²/(ρ − b) (Temple's inequality). LAPACK takes those that this leaves open.
+    b < ρ then λmax − ρ ≤ r²/(ρ − b) (Temple's inequality). LAPACK takes the rest.
     """
     if grams.shape[1] < _LEAST_SIZE_TO_ITERATE:
         return np.linalg.eigvalsh(grams)[:, -1]

@@ -6,7 +6,6 @@ on the workers.
 """
 
 import math
-import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from stablegd.backends.selection import choose_stepper
-from stablegd.backends.stepper import Segment, SegmentResult, Split, Stepper, no_rows
+from stablegd.backends.stepper import Segment, SegmentResult, Split, no_rows
 from stablegd.base.arrays import Floats, Indices
 from stablegd.models.protocol import Model
 from stablegd.optim.algorithm import Algorithm, schedule
@@ -28,6 +27,7 @@ from stablegd.training.distances import (
 )
 from stablegd.training.problem import Problem
 from stablegd.training.run import Run, StopReason
+from stablegd.training.segments import map_segments, timed_segment
 from stablegd.training.steps import (
     STEP_TIMES_SHARPNESS,
     next_probe,
@@ -169,7 +169,7 @@ class Engine:
         self.stepper = choose_stepper(problem.start, problem.rows(), job.algorithm, job.steps)
         self.groups = self.stepper.groups(len(problem.splits))
         # One object for the engine's whole life, so that a cluster is sent it once.
-        self._work = partial(_timed_segment, self.stepper)
+        self._work = partial(timed_segment, self.stepper)
         risks = (np.zeros(job.steps + 1) for _ in range(5))
         step_sizes = job.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
         counted = 0 if problem.classes is None else len(problem.splits) - 1
@@ -394,7 +394,7 @@ class Engine:
         """Yield the result of each of the first few runs, with its part of its group's seconds."""
         splits = splits or self.job.problem.splits
         tasks = [(segment, splits[g], runs[g]) for g in self.groups if g.start < len(runs)]
-        groups = workers.map(self._work, tasks)
+        groups = map_segments(self._work, tasks, workers)
         return ((result, took / len(results)) for results, took in groups for result in results)
 
     def _round_length(self, workers: Workers, seconds_per_step: float) -> int:
@@ -463,11 +463,3 @@ def model_at(start: Model, state: RunState) -> Model:
     model = start.with_parameters(state["weights"])
     buffers = {key.removeprefix(BUFFER): state[key] for key in state if key.startswith(BUFFER)}
     return model.with_buffers(buffers) if buffers else model  # type: ignore[attr-defined]
-
-
-def _timed_segment(
-    stepper: Stepper, task: tuple[Segment, Sequence[Split], Sequence[RunState]]
-) -> tuple[list[SegmentResult], float]:
-    """Return a group's results, and the seconds that they took where they ran."""
-    began = time.perf_counter()
-    return stepper.advance(*task), time.perf_counter() - began

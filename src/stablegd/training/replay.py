@@ -17,7 +17,7 @@ class Replay:
 
     Attributes:
         step: The steps taken so far.
-        risks: The training risk at each iterate of the last `advance_to`.
+        risks: The full run's training risk at each iterate of the last `advance_to`.
     """
 
     def __init__(
@@ -28,7 +28,8 @@ class Replay:
         weights = np.full(n, 1 / n) if run.sample_weight is None else run.sample_weight
         rows = Rows(in_precision(run.X, precision), run.y.reshape(n, -1), weights, run.loss)
         left_out = np.array([] if without is None else [without], np.intp)
-        self._split = Split(n, left_out, watched=left_out, watch_trained=without is None)
+        whole = without is None
+        self._split = Split(n, left_out, watched=left_out, watch_trained=whole, scored=whole)
         self._stepper = choose_stepper(run.start, rows, run.algorithm, run.steps)
         self._state = self._stepper.initial_state(run.start.parameters.astype(precision))
         self._step_sizes, self.step = run.step_sizes, 0

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from stablegd.backends.selection import choose_stepper
-from stablegd.backends.stepper import Segment, SegmentResult, Split, Stepper, no_rows
+from stablegd.backends.stepper import Segment, Split, no_rows
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
-from stablegd.optim.optimizers import RunState
 from stablegd.training.problem import build_problem
 from stablegd.training.run import Run, require_run
+from stablegd.training.segments import map_segments, timed_segment
 from stablegd.training.workers import Workers
 
 # Compiled steps cannot be interrupted, so a segment is kept short.
@@ -51,7 +51,7 @@ class Rerun:
             Split(problem.n, rows, watched=problem.test_rows, scored=False)
             for rows in (no_rows(), *absent)
         ]
-        groups, work = self.stepper.groups(len(splits)), partial(_advance, self.stepper)
+        groups, work = self.stepper.groups(len(splits)), partial(timed_segment, self.stepper)
         start = self.stepper.initial_state(problem.start.parameters.astype(problem.dtype))
         states, ends = (
             [start] * len(splits),
@@ -62,7 +62,7 @@ class Rerun:
                 evaluated = np.array([last - first]) if last in wanted else no_rows()
                 segment = Segment(first, self._step_sizes[first:last], evaluated)
                 tasks = [(segment, splits[group], states[group]) for group in groups]
-                results = [result for part in workers.map(work, tasks) for result in part]
+                results = [r for part, _ in map_segments(work, tasks, workers) for r in part]
                 states = [result.state for result in results]
                 if last in wanted:
                     yield np.concatenate([result.predictions for result in results])
@@ -76,9 +76,3 @@ def require_repeatable(run: Run[Any]) -> None:
             "This takes the run's steps again, and a run from a file lacks the code for them. Call "
             "train again with the same arguments."
         )
-
-
-def _advance(
-    stepper: Stepper, task: tuple[Segment, Sequence[Split], Sequence[RunState]]
-) -> list[SegmentResult]:
-    return stepper.advance(*task)

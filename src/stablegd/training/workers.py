@@ -4,7 +4,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -109,6 +109,16 @@ class Workers:
         if not threaded:
             return map(work, tasks)
         return self._pool.map(partial(_on_one_blas_thread, work), tasks)
+
+    def left_over(self, tasks: int) -> int:
+        """Return how many of these equal tasks would end with at least half the threads idle."""
+        rest = tasks % self.threads
+        on_threads = not self._cluster and self.count == self.threads
+        return rest if on_threads and tasks > self.threads >= 2 * rest else 0
+
+    def submit(self, work: Callable[[_Task], _Result], task: _Task) -> Future[_Result]:
+        """Queue one task for this process's threads, which begin them in order."""
+        return self._pool.submit(_on_one_blas_thread, work, task)
 
     def _capped(self, count: int) -> int:
         return max(1, min(int(count), self._at_most))

@@ -6,7 +6,6 @@ from base64 import b64encode
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from stablegd.apps.report.page import render_page
 from stablegd.base.plotting import dress
@@ -19,18 +18,6 @@ def panels(*titles: str, height: float = 4.3) -> tuple[Figure, list[Axes]]:
     for panel, title in zip(axes, titles, strict=True):
         dress(panel, title)
     return figure, axes
-
-
-def step_axis(panel: Axes, steps: int, first: int = 1) -> None:
-    """Show steps on a logarithmic axis, which is linear below step 1 if it starts at 0."""
-    if first == 0:
-        panel.set_xscale("symlog", linthresh=1, linscale=0.3)
-    else:
-        panel.set_xscale("log")
-    panel.set_xlim(first * 0.9, max(2, steps) * 1.1)
-    panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    panel.xaxis.set_minor_formatter(NullFormatter())
-    panel.set_xlabel("step")
 
 
 def legend_below(panel: Axes, columns: int = 1) -> None:

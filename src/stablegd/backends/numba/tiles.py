@@ -1,8 +1,8 @@
 """The forward and backward pass over one tile of rows, a panel of neurons at a time.
 
 These functions emit vector code (see `vectors`). Their loops over `count()` run in the kernel, and
-their loops over `range()` are unrolled. A tile is padded to whole blocks with copies of its last row,
-whose output gradients are zero.
+their loops over `range()` are unrolled. A tile is padded to whole blocks with copies of its last
+row, whose output gradients are zero.
 """
 
 from collections.abc import Callable

@@ -66,7 +66,7 @@ def new_workspace(layers: Layers, activation: str, dtype: np.dtype[Any]) -> Work
         parameters=parameters[:trained],
         gradient=gradient[:trained],
         velocity=aligned(trained),
-        places=layers.join(in_hidden, in_output),
+        places=np.append(in_hidden, in_output) if layers.both else in_hidden.ravel(),
         hidden=parameters[:boundary].reshape(panels, d, lanes),
         output=parameters[boundary:].reshape(panels, k, lanes),
         hidden_gradient=gradient[:boundary].reshape(panels, d, lanes),
