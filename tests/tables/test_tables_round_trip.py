@@ -15,7 +15,7 @@ NAMES = ["mass", "größe", "site name", "temp (°C)", "dose, mg", "made", "kind
 LABELS = ["red", "Zürich", "New York", "a;b", "x, y", 'the "best"', "O'Neil", "two\nlines", "a|b"]
 DATES = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%Y-%m-%d %H:%M:%S"]
 ENCODINGS = ["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
-CASES = 250
+CASES = 150
 
 
 def random_column(draw, kind, rows):

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -182,7 +181,7 @@ class Column:
             raise self.table.error(f"{self.texts[row][:40]!r} {why}{more}", place)
 
 
-def as_frame(columns: Mapping[str, np.ndarray], table: Table) -> pd.DataFrame:
+def as_frame(columns: dict[str, np.ndarray], table: Table) -> pd.DataFrame:
     """Text becomes categories, so that the estimators do not decide its type again."""
     typed = {name: pd.Categorical(v) if v.dtype == object else v for name, v in columns.items()}
     return pd.DataFrame(typed, table.cells.index.rename("line"))

@@ -15,18 +15,14 @@ from stablegd.tables.table import LIMITS
 
 ROW_NUMBER, IDENTIFIER, INDEX = "it is a row number", "it is an identifier", "it is the index"
 
-_THINGS = (
-    "row|line|record|sample|specimen|case|subject|patient|participant|respondent|student|"
-    "customer|user|order|serial|obs|observation|run|trial|item|entry|s|sr|sl"
-)
+_THINGS = "row|line|record|sample|specimen|case|subject|patient|participant|respondent|student"
+_THINGS += "|customer|user|order|serial|obs|observation|run|trial|item|entry|s|sr|sl"
 # Names as `words` gives them. The first kind says what the column is, and the second only hints.
 _ID_NAME = rf"(.* )?(id|uuid|guid|identifier)|id .*|({_THINGS}) ?(id|number|no|nr|num|#)"
 _COUNTER = rf"({_THINGS})|index|idx|key|no|nr|num|number|#|rownames|unnamed.*|.* (no|nr|#|key|code)"
 _VAGUE_NAME = r"column \d+|v 1|0|.*(id|index|number|num)"
-_MEASURE_NAME = (
-    r"\b(age|time|(second|minute|hour|day|week|month|year|cycle)s?|dose|temp|temperature|"
-    r"angle|depth|distance|height|length|weight|mass|size|speed|count|score|percent)\b"
-)
+_MEASURES = "age|time|(second|minute|hour|day|week|month|year|cycle)s?|dose|temp|temperature|angle"
+_MEASURES += "|depth|distance|height|length|weight|mass|size|speed|count|score|percent"
 _TEXT_NAME = r"(.* )?(comments?|notes?|remarks?|descriptions?)"
 _NEARLY_ALL = 0.9
 
@@ -88,7 +84,7 @@ def _why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
         return None
     if re.fullmatch(_COUNTER, words(name)):
         return reason
-    if distinct < len(values) or re.search(_MEASURE_NAME, words(name)):
+    if distinct < len(values) or re.search(rf"\b({_MEASURES})\b", words(name)):
         return None
     # R gives its row names the name X.
     vague = re.fullmatch(_VAGUE_NAME, words(name)) or (name == "X" and low <= distinct)

@@ -1,6 +1,5 @@
 """Read a CSV, TSV, workbook or Parquet file, or a built-in example."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +26,7 @@ from stablegd.tables.typed_files import read_parquet, read_sheet
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    path: str | Path,
     *,
     target: str | None = None,
     categorical: Sequence[str] = (),
