@@ -88,7 +88,7 @@ def prepare(
         notices.append(f"Skipped {blank.sum():,} row(s) with no {name!r}, on line(s) {lines}.")
         table, y = replace(table, cells=table.cells[~blank]), y[~blank]
     if len(y) < MIN_ROWS:
-        raise table.error(f"has too few rows: {len(y)}. Give at least {MIN_ROWS}.")
+        raise table.error(f"has too few rows: {len(y)} with a {name!r}. Give at least {MIN_ROWS}.")
     if (count := len(pd.unique(y))) == 1:
         raise unfit_target(name, "is constant, so there is nothing to learn.")
     table.check(count if task == "classification" else 0, "classes", f" in {name!r}")
