@@ -98,8 +98,11 @@ class Spy(sg.TwoLayerNet):
 class SpyStepper(KernelStepper):
     """Tells a Spy of each segment. It is pickled by name, so it reaches the workers too."""
 
-    def advance_run(self, segment, split, state):
-        result, spy = super().advance_run(segment, split, state), self.model
+    def runs_per_call(self, steps):
+        return 1
+
+    def advance(self, segment, splits, states):
+        result, spy = super().advance(segment, splits, states), self.model
         if isinstance(spy, Spy):
             spy.note("segment")
             try:

@@ -21,7 +21,7 @@ def through_the_kernel(activation, z):
         hidden = np.column_stack([z, np.zeros_like(z)])
         net = sg.TwoLayerNet(hidden, np.full(len(z), output), activation, 0, "both")
         stepper, start = KernelStepper(net, rows, GradientDescent()), net.parameters.astype(z.dtype)
-        result = stepper.advance_run(Segment(0, np.ones(1)), Split(1), {"weights": start})
+        (result,) = stepper.advance(Segment(0, np.ones(1)), [Split(1)], [{"weights": start}])
         return net.with_parameters(result.state["weights"])
 
     return after_one_step(0.0).output, after_one_step(1.0).hidden[:, 1]

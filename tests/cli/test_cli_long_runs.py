@@ -16,7 +16,7 @@ from long_jobs import contents, train
 
 import stablegd as sg
 from stablegd.apps.report.folder import write_files
-from stablegd.backends.stepper import NumpyStepper
+from stablegd.backends.numba.stepper import KernelStepper
 from stablegd.training import engine, forecast, segments
 
 FIT = ["fit", "--example", "diabetes", "--width", 8, "--steps", 20, "--neighbours", 3]
@@ -28,14 +28,14 @@ def pretend(monkeypatch):
     """Run segments on a pretended clock, with a cost for each step and one for compiling."""
 
     def install(step, compiling):
-        clock, advance = [0.0], NumpyStepper.advance
+        clock, advance = [0.0], KernelStepper.advance
 
-        def timed(self, segment, *runs):
-            clock[0] += step * len(segment.step_sizes) + (0 if clock[0] else compiling)
-            return advance(self, segment, *runs)
+        def timed(self, segment, splits, states):
+            clock[0] += step * len(segment.step_sizes) * len(splits) + compiling * (not clock[0])
+            return advance(self, segment, splits, states)
 
         monkeypatch.setattr("stablegd.training.forecast._PLAINLY_SHORT", 0)
-        monkeypatch.setattr(NumpyStepper, "advance", timed)
+        monkeypatch.setattr(KernelStepper, "advance", timed)
         monkeypatch.setattr(segments, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
 
     return install

@@ -87,7 +87,7 @@ def test_a_later_attempt_of_the_automatic_step_resumes_as_that_attempt(tmp_path,
 def test_a_finished_run_returns_without_a_step_or_a_write(tmp_path, monkeypatch):
     monkeypatch.setattr(engine.Engine, "_round_length", lambda *_: 1000)
     first = train(checkpoint_folder=tmp_path)
-    monkeypatch.setattr(KernelStepper, "advance_run", lambda *_: pytest.fail("a segment was run"))
+    monkeypatch.setattr(KernelStepper, "advance", lambda *_: pytest.fail("a segment was run"))
     monkeypatch.setattr(os, "fsync", lambda _: pytest.fail("a file was written"))
     np.testing.assert_equal(contents(train(checkpoint_folder=tmp_path)), contents(first))
 
@@ -274,14 +274,15 @@ def as_if_asked_for(step):
 @pytest.mark.parametrize("n_jobs", [1, 2])
 @pytest.mark.parametrize("segment", [0, 3, 5, 17, 39])
 def test_ctrl_c_within_a_round_keeps_the_whole_rounds(tmp_path, monkeypatch, segment, n_jobs):
-    calls, advance = count(), KernelStepper.advance_run
+    calls, advance = count(), KernelStepper.advance
 
     def pressing(self, *arguments):
         if next(calls) == segment:
             raise KeyboardInterrupt
         return advance(self, *arguments)
 
-    monkeypatch.setattr(KernelStepper, "advance_run", pressing)
+    monkeypatch.setattr(KernelStepper, "advance", pressing)
+    monkeypatch.setattr(KernelStepper, "runs_per_call", lambda *_: 1)
     with pytest.raises(sg.Interrupted, match="Interrupted at step") as stop:
         train(checkpoint_folder=tmp_path, n_jobs=n_jobs)
     assert (stop.value.step > 0) == (segment >= 5)

@@ -155,6 +155,10 @@ class Stepper(ABC):
         """Say which runs advance together. This must not depend on the number of workers."""
         return [slice(run, run + 1) for run in range(runs)]
 
+    def runs_per_call(self, steps: int) -> int:
+        """Say how many groups one `advance` may take, if they are single and independent runs."""
+        return 1
+
     @abstractmethod
     def initial_state(self, weights: Floats) -> RunState:
         """Return a run's state at step 0, for weights (p,) in the working precision."""

@@ -13,7 +13,7 @@ from stablegd.training.workers import Workers
 # Up to this many neighbours every pair's spectral norm is taken; above it, a ring of pairs.
 _ALL_PAIRS_UP_TO = 12
 _COMPARED_ROWS = 128
-_LEAST_SIZE_TO_ITERATE, _POWER_STEPS = 32, 24
+_LEAST_SIZE_TO_ITERATE, _SUBSPACE = 48, 6
 
 
 @dataclass(frozen=True)
@@ -87,22 +87,21 @@ def _squared_spectral_norms(model: HasWeightMatrix, weights: Floats, pairs: Indi
 def largest_eigenvalues(grams: Floats, tolerance: float) -> Floats:
     """Return λmax of each positive semidefinite matrix (count, d, d), to a relative tolerance.
 
-    A left-out row moves the weights mostly in one direction, which power iteration soon finds. At a
-    Rayleigh quotient ρ with residual r, no other eigenvalue exceeds b = √(‖G‖²_F − ρ²), and if
-    b < ρ then λmax − ρ ≤ r²/(ρ − b) (Temple's inequality). LAPACK takes the rest.
+    Two runs differ mostly in a few directions, which subspace iteration soon finds. With Ritz
+    values θ₁ ≥ θ₂ ≥ …, and residuals R whose first is r, Weyl's inequality gives
+    λ₂ ≤ b = max(θ₂, √(‖G‖²_F − Σθ²)) + ‖R‖. If b < θ₁, Temple's gives λmax − θ₁ ≤ ‖r‖²/(θ₁ − b).
+    LAPACK takes the matrices that this does not settle.
     """
-    if grams.shape[1] < _LEAST_SIZE_TO_ITERATE:
+    if (size := grams.shape[1]) < _LEAST_SIZE_TO_ITERATE:
         return np.linalg.eigvalsh(grams)[:, -1]
-    sizes = np.sqrt(np.einsum("kab,kab->k", grams, grams))
-    vectors = np.einsum("kaa->ka", grams)[..., None]
-    with np.errstate(all="ignore"):
-        for _ in range(_POWER_STEPS):
-            vectors = grams @ vectors / sizes[:, None, None]
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-        images = grams @ vectors
-        values = (vectors * images).sum(axis=(1, 2))
-        residuals = np.square(images - values[:, None, None] * vectors).sum(axis=(1, 2))
-        gaps = values - np.sqrt(np.abs(sizes**2 - values**2))
-        unproven = ~(residuals < tolerance * values * gaps)
+    images = grams @ np.random.default_rng(0).standard_normal((size, _SUBSPACE))
+    for _ in range(2):
+        basis = np.linalg.qr(grams @ images).Q
+        images = grams @ basis
+    ritz, turn = np.linalg.eigh(basis.transpose(0, 2, 1) @ images)
+    residuals = np.square(images @ turn - basis @ turn * ritz[:, None, :]).sum(axis=1)
+    outside = np.sqrt(np.abs(np.einsum("kab,kab->k", grams, grams) - np.square(ritz).sum(axis=1)))
+    values, second = ritz[:, -1], np.maximum(ritz[:, -2], outside) + np.sqrt(residuals.sum(axis=1))
+    unproven = ~(residuals[:, -1] < tolerance * values * (values - second))
     values[unproven] = np.linalg.eigvalsh(grams[unproven])[:, -1]
     return np.asarray(values)

@@ -394,7 +394,8 @@ class Engine:
         """Yield the result of each of the first few runs, with its part of its group's seconds."""
         splits = splits or self.job.problem.splits
         tasks = [(segment, splits[g], runs[g]) for g in self.groups if g.start < len(runs)]
-        groups = map_segments(self._work, tasks, workers)
+        per_call = self.stepper.runs_per_call(len(segment.step_sizes))
+        groups = map_segments(self._work, tasks, workers, per_call)
         return ((result, took / len(results)) for results, took in groups for result in results)
 
     def _round_length(self, workers: Workers, seconds_per_step: float) -> int:

@@ -1,9 +1,10 @@
 """Share a round's segments among the workers, so that they finish together."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import chain
+from itertools import chain, pairwise
 
 from stablegd.backends.stepper import Segment, SegmentResult, Split, Stepper
 from stablegd.optim.optimizers import RunState
@@ -23,22 +24,38 @@ def timed_segment(stepper: Stepper, task: Task) -> Timed:
 
 
 def map_segments(
-    work: Callable[[Task], Timed], tasks: Sequence[Task], workers: Workers
+    work: Callable[[Task], Timed], tasks: Sequence[Task], workers: Workers, per_call: int = 1
 ) -> Iterator[Timed]:
-    """Do as `workers.map`, but halve the segments that do not divide evenly among the threads.
+    """Do as `workers.map`, but on threads join short tasks, and halve those left over.
 
-    Their first halves go to the front of the queue, and their second halves to its end. So 11 runs
+    The first halves go to the front of the queue, and the second halves to its end. So 11 runs
     on 2 threads take the time of 5½, and on 8 threads that of 1½.
+
+    Args:
+        per_call: The most tasks to join into one, which then gives one result.
     """
-    long = len(tasks[0][0].step_sizes) >= _LEAST_STEPS_TO_CUT
-    whole = len(tasks) - (workers.left_over(len(tasks)) if long else 0)
+    if not workers.on_threads:
+        return workers.map(work, tasks)
+    segment, threads = tasks[0][0], workers.threads
+    rest = len(tasks) % threads
+    if len(segment.step_sizes) < _LEAST_STEPS_TO_CUT or not len(tasks) > threads >= 2 * rest:
+        rest = 0
+    whole = len(tasks) - rest
+    # Each thread gets as many calls as the others, and the longer ones come first.
+    calls = min(whole, threads * math.ceil(whole / threads / per_call))
+    size, longer = divmod(whole, calls)
+    edges = (call * size + min(call, longer) for call in range(calls + 1))
+    joined = [
+        (segment, [s for t in tasks[a:b] for s in t[1]], [s for t in tasks[a:b] for s in t[2]])
+        for a, b in pairwise(edges)
+    ]
 
     def finish(begun: tuple[Task, Future[Timed]]) -> Timed:
-        (segment, splits, _), head = begun
+        (_, splits, _), head = begun
         firsts, before = head.result()
         lasts, after = work((segment.halves()[1], splits, [first.state for first in firsts]))
         return list(map(SegmentResult.followed_by, firsts, lasts)), before + after
 
-    heads = [(t, workers.submit(work, (t[0].halves()[0], *t[1:]))) for t in tasks[whole:]]
-    results = workers.map(work, tasks[:whole])
+    heads = [(t, workers.submit(work, (segment.halves()[0], *t[1:]))) for t in tasks[whole:]]
+    results = workers.map(work, joined)
     return chain(results, map(Future.result, [workers.submit(finish, head) for head in heads]))

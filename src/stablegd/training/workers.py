@@ -66,6 +66,11 @@ class Workers:
         """The number of tasks that may use this machine's memory at once."""
         return self.threads if self._cluster else self.count
 
+    @property
+    def on_threads(self) -> bool:
+        """Whether `map` runs its tasks in this process."""
+        return not self._cluster and self.count == self.threads
+
     def __enter__(self) -> Self:
         self._stack.enter_context(single_threaded_blas())
         self._pool = ThreadPoolExecutor(self.threads, thread_name_prefix="stablegd")
@@ -94,7 +99,7 @@ class Workers:
         if self._cluster:
             self.count = self._capped(self._cluster.threads())
             return self._cluster.map(work, tasks, self.count)
-        if self.count == self.threads:
+        if self.on_threads:
             return self.map_locally(work, tasks)
         # Lists work on every backend, and short ones bound the results held at once.
         size, delayed = 64 * self.count, joblib.delayed(partial(_on_one_blas_thread, work))
@@ -109,12 +114,6 @@ class Workers:
         if not threaded:
             return map(work, tasks)
         return self._pool.map(partial(_on_one_blas_thread, work), tasks)
-
-    def left_over(self, tasks: int) -> int:
-        """Return how many of these equal tasks would end with at least half the threads idle."""
-        rest = tasks % self.threads
-        on_threads = not self._cluster and self.count == self.threads
-        return rest if on_threads and tasks > self.threads >= 2 * rest else 0
 
     def submit(self, work: Callable[[_Task], _Result], task: _Task) -> Future[_Result]:
         """Queue one task for this process's threads, which begin them in order."""

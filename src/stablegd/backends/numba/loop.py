@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import scipy
+from numpy.typing import NDArray
 
 from stablegd.backends.numba.tiles import backward, forward
 from stablegd.backends.numba.vectors import VECTOR_BYTES
@@ -22,6 +23,32 @@ from stablegd.base.arrays import Floats, Indices
 from stablegd.base.compiled import compiled
 
 SQUARED, LOGISTIC, PSEUDO_HUBER, LOG_COSH, SOFTMAX = range(5)
+
+
+class Data(NamedTuple):
+    """What all runs share: N rows, the loss, and the factor on the network's output."""
+
+    inputs: Floats  # (N, d)
+    targets: Floats  # (N, k)
+    weights: Floats  # (N,)
+    loss: int
+    loss_scale: float
+    scale: float
+
+
+class Runs(NamedTuple):
+    """R runs through s steps. One call takes several, since each call must wait for the GIL."""
+
+    vectors: Floats  # (R, 1 or 2, p), the weights and any velocity, which are moved in place
+    rows: Indices  # for each run, its watched rows and then its trained rows
+    row_starts: Indices  # (2·R + 1,), where each of those lists begins
+    prediction_starts: Indices  # (R + 1,), where each run's rows begin in `predictions`
+    scored: NDArray[np.bool_]  # (R,), whether the last iterate's risk is wanted; if not, it is 0
+    risks: Floats  # (R, s + 1)
+    largest_slopes: Floats  # (R, s + 1), the largest |g′| on the trained rows
+    predictions: Floats  # (s + 1, ·, k), for as many of a run's rows as it has room for
+    step_lengths: Floats  # (R, s)
+
 
 # Helpers are only called from compiled code, and wrappers for Python would double the compile time.
 # Nothing here allocates, so Numba's reference counts are turned off too.
@@ -96,82 +123,82 @@ def _take_step(work: Workspace, step_size: float, momentum: float, weight_decay:
     return math.sqrt(squared_length)
 
 
+@_helper
+def _score_tile(work: Workspace, data: Data, count: int, padded: int) -> tuple[float, float]:
+    """Prepare the backward pass. Return the tile's share of the risk, and its largest |g′|."""
+    inputs, sums, outputs = data.inputs, work.sums, data.targets.shape[1]
+    risk, largest_derivative = 0.0, 0.0
+    for offset in range(padded):
+        row = numba.uintp(work.rows[offset])
+        weight = data.weights[row] if offset < count else 0.0
+        log_sum = _log_sum_exp(sums, offset, data.scale) if data.loss == SOFTMAX else 0.0
+        for output in range(outputs):
+            f, y = data.scale * sums[offset, output], data.targets[row, output]
+            if data.loss == SOFTMAX:
+                value, derivative = y * (log_sum - f), math.exp(f - log_sum) - y
+            else:
+                value, derivative = _loss_and_derivative(data.loss, data.loss_scale, f, y)
+            risk += weight * value
+            largest_derivative = max(largest_derivative, abs(derivative))
+            work.grad_outputs[offset, output] = data.scale * weight * derivative
+        factor = work.grad_outputs[offset, 0] if outputs == 1 else inputs.dtype.type(1)
+        for column in range(inputs.shape[1]):
+            work.tile[offset, column] = factor * inputs[row, column]
+    return risk, largest_derivative
+
+
 @_cached_on_disk
 def run_segment(
     work: Workspace,
-    scale: float,
-    inputs: Floats,
-    targets: Floats,
-    weights: Floats,
-    loss: int,
-    loss_scale: float,
-    trained_rows: Indices,
-    watched_rows: Indices,
+    data: Data,
+    runs: Runs,
     step_sizes: Floats,
     momenta: Floats,
     weight_decay: float,
-    score_last: bool,
     last_gradient: bool,
-    risks: Floats,
-    largest_slopes: Floats,
-    predictions: Floats,
-    step_lengths: Floats,
 ) -> None:
-    """Take one step of Nesterov's method for each step size, and fill the last four arrays.
+    """Take each run through one step of Nesterov's method for each step size.
 
-    The first three have an entry for the start and one after each step: the weighted risk, the
-    largest |g′| on the trained rows, and the predictions. Those are for the watched rows and then,
-    if there is room, for the trained ones. `step_lengths` has the length of each move.
-
-    Without `score_last`, only the watched rows pass through the last iterate, whose risk is then
-    given as 0. With `last_gradient`, its gradient is left in `work`.
+    With `last_gradient`, the last run's last gradient is left in `work`.
     """
-    steps, outputs, watched = len(step_sizes), targets.shape[1], len(watched_rows)
-    sums, grad_outputs = work.sums, work.grad_outputs
-    watched_tiles = -(-watched // TILE_ROWS)
-    tiles = watched_tiles - (-len(trained_rows) // TILE_ROWS)
-    for step in range(steps + 1):
-        risk, largest_derivative = 0.0, 0.0
-        # One loop takes both kinds of tile, since each call of `forward` is compiled anew.
-        for tile in range(tiles if step < steps or score_last else watched_tiles):
-            trains = tile >= watched_tiles
-            rows = trained_rows if trains else watched_rows
-            first = TILE_ROWS * (tile - watched_tiles if trains else tile)
-            count = min(TILE_ROWS, len(rows) - first)
-            padded = -(-count // BLOCK_ROWS) * BLOCK_ROWS
-            for offset in range(padded):
-                work.rows[offset] = rows[first + min(offset, count - 1)]
-            forward(work, inputs, padded)
+    steps, places, vectors = len(step_sizes), work.places, runs.vectors
+    for run in range(len(vectors)):
+        for index in range(len(work.parameters)):
+            work.parameters[index] = work.velocity[index] = work.gradient[index] = 0
+        for index in range(len(places)):
+            work.parameters[places[index]] = vectors[run, 0, index]
+            if vectors.shape[1] > 1:
+                work.velocity[places[index]] = vectors[run, 1, index]
+        begin, middle = runs.row_starts[2 * run], runs.row_starts[2 * run + 1]
+        shift = runs.prediction_starts[run] - begin
 
-            place = first + watched if trains else first
-            if place < predictions.shape[1]:
-                for offset in range(count):
-                    for output in range(outputs):
-                        predictions[step, place + offset, output] = scale * sums[offset, output]
-            if not trains:
-                continue
-            for offset in range(padded):
-                row = numba.uintp(work.rows[offset])
-                weight = weights[row] if offset < count else 0.0
-                log_sum = _log_sum_exp(sums, offset, scale) if loss == SOFTMAX else 0.0
-                for output in range(outputs):
-                    prediction, target = scale * sums[offset, output], targets[row, output]
-                    if loss == SOFTMAX:
-                        minus_log_p = log_sum - prediction
-                        value, derivative = target * minus_log_p, math.exp(-minus_log_p) - target
-                    else:
-                        value, derivative = _loss_and_derivative(
-                            loss, loss_scale, prediction, target
-                        )
-                    risk += weight * value
-                    largest_derivative = max(largest_derivative, abs(derivative))
-                    grad_outputs[offset, output] = scale * weight * derivative
-                factor = grad_outputs[offset, 0] if outputs == 1 else inputs.dtype.type(1)
-                for column in range(inputs.shape[1]):
-                    work.tile[offset, column] = factor * inputs[row, column]
-            if step < steps or last_gradient:
-                backward(work, count)
-        risks[step], largest_slopes[step] = risk, largest_derivative
+        for step in range(steps + 1):
+            end = runs.row_starts[2 * run + 2] if step < steps or runs.scored[run] else middle
+            first, risk, largest_derivative = begin, 0.0, 0.0
+            # One loop takes watched and trained rows, as each call of `forward` is compiled anew.
+            while first < end:
+                count = min(TILE_ROWS, (middle if first < middle else end) - first)
+                padded = -(-count // BLOCK_ROWS) * BLOCK_ROWS
+                for offset in range(padded):
+                    work.rows[offset] = runs.rows[first + min(offset, count - 1)]
+                forward(work, data.inputs, padded)
+                if first + shift < runs.prediction_starts[run + 1]:
+                    for offset in range(count):
+                        for output in range(work.sums.shape[1]):
+                            prediction = data.scale * work.sums[offset, output]
+                            runs.predictions[step, first + shift + offset, output] = prediction
+                if first >= middle:
+                    share, largest = _score_tile(work, data, count, padded)
+                    risk, largest_derivative = risk + share, max(largest_derivative, largest)
+                    if step < steps or last_gradient:
+                        backward(work, count)
+                first += count
+            runs.risks[run, step], runs.largest_slopes[run, step] = risk, largest_derivative
+            if step < steps:
+                length = _take_step(work, step_sizes[step], momenta[step], weight_decay)
+                runs.step_lengths[run, step] = length
 
-        if step < steps:
-            step_lengths[step] = _take_step(work, step_sizes[step], momenta[step], weight_decay)
+        for index in range(len(places)):
+            vectors[run, 0, index] = work.parameters[places[index]]
+            if vectors.shape[1] > 1:
+                vectors[run, 1, index] = work.velocity[places[index]]
