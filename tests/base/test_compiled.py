@@ -4,6 +4,7 @@ import errno
 import os
 import runpy
 import shutil
+import sys
 import tempfile
 
 import numba
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from stablegd.backends.numba import loop, vectors
-from stablegd.base.compiled import compiled
+from stablegd.base.compiled import compiled, compiling_elsewhere
 
 FACTOR = 2
 
@@ -54,6 +55,27 @@ def test_the_kernels_key_holds_the_vector_width(monkeypatch):
         return runpy.run_path(loop.__file__)["run_segment"]._cache.key
 
     assert key(64) == key(64) != key(128)
+
+
+def test_a_miss_waits_for_the_process_that_is_compiling(cache):
+    call()
+    (path,) = cache.glob("*/*")
+    aside = path.rename(cache / "aside")
+    late = f"import os, time; time.sleep(0.3); os.rename({str(aside)!r}, {str(path)!r})"
+    with compiling_elsewhere(compiled(scale, FACTOR), [sys.executable, "-c", late]):
+        assert call() == "loaded"
+    mark = cache / "started"
+    with compiling_elsewhere(
+        compiled(scale, FACTOR), [sys.executable, "-c", f"open({str(mark)!r}, 'w')"]
+    ):
+        assert call(np.float32) == "compiled"  # which would have waited for it
+    assert not mark.exists()
+
+
+@pytest.mark.parametrize("command", [[sys.executable, "-c", "1/0"], ["no such program"]])
+def test_code_is_compiled_here_if_the_other_process_fails(command):
+    with compiling_elsewhere(compiled(scale, FACTOR), command):
+        assert call() == "compiled"
 
 
 def one_bit_flipped(content):

@@ -2,8 +2,10 @@
 
 import hashlib
 import pickle
-from collections.abc import Callable
-from contextlib import suppress
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from stablegd.base.files import write_atomically
 
 # These change the machine code, and Numba's own key leaves them out.
 _NUMBA_SETTINGS = ("OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML")
+_compilers: list[subprocess.Popen[bytes]] = []
 
 
 def compiled(function: Callable[..., None], depends_on: object = (), **options: object) -> Any:
@@ -35,6 +38,24 @@ def compiled(function: Callable[..., None], depends_on: object = (), **options: 
     return dispatcher
 
 
+@contextmanager
+def compiling_elsewhere(dispatcher: Any, command: Sequence[str]) -> Iterator[None]:
+    """If nothing of this function is on disk yet, let another process fill the cache meanwhile.
+
+    Numba compiles one function at a time in a process. While the other lives, a miss here waits
+    for it. If it fails, the code is compiled here as usual.
+    """
+    with ExitStack() as stack:
+        if isinstance(cache := dispatcher._cache, _DiskCache) and not cache.has_code():
+            with suppress(OSError):
+                quiet = subprocess.DEVNULL
+                process = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
+                _compilers.append(stack.enter_context(process))
+                stack.callback(_compilers.remove, process)
+                stack.callback(process.terminate)
+        yield
+
+
 class _DiskCache(caching.FunctionCache):  # type: ignore[misc]
     """One file for each key, with a checksum. A damaged file is a miss, and so is written anew.
 
@@ -51,10 +72,17 @@ class _DiskCache(caching.FunctionCache):  # type: ignore[misc]
             (numba.__version__, llvmlite.__version__),
             [getattr(numba.config, name, None) for name in _NUMBA_SETTINGS],
         )
+        self._prefix = f"{self._impl.filename_base}.{_digest(self.key)}"
+
+    def has_code(self) -> bool:
+        """Whether it was saved for any argument types."""
+        return any(Path(self.cache_path).glob(f"{self._prefix}.*.nbc"))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         path = self._path(signature, context.codegen())
+        while not path.exists() and any(process.poll() is None for process in _compilers):
+            time.sleep(0.02)
         try:
             checksum, _, code = path.read_bytes().partition(b"\n")
         except OSError:
@@ -73,9 +101,12 @@ class _DiskCache(caching.FunctionCache):  # type: ignore[misc]
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         # Numba's part of the key holds the argument types and the processor compiled for.
-        key = repr((self.key, self._index_key(signature, codegen)))
-        digest = hashlib.sha256(key.encode()).hexdigest()[:24]
-        return Path(self.cache_path, f"{self._impl.filename_base}.{digest}.nbc")
+        digest = _digest(self._index_key(signature, codegen))
+        return Path(self.cache_path, f"{self._prefix}.{digest}.nbc")
+
+
+def _digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
 
 def _checksum(path: Path, code: bytes) -> bytes:

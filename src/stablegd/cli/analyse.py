@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Context, Option
 
 import stablegd as sg
 from stablegd.apps.report.authors import author_of
@@ -15,6 +15,7 @@ from stablegd.base.errors import InputError
 from stablegd.cli import options as shared
 from stablegd.cli.fit import MODEL_NAME
 from stablegd.cli.terminal import progress_bar, say
+from stablegd.cli.warm_up import warming_up
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
 _FIT = "stablegd fit"
@@ -22,6 +23,7 @@ _SCHEMES: dict[str, Literal["auto", "loo"]] = {"auto": "auto", "loo": "loo"}
 
 
 def analyse(
+    context: Context,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the results.")],
     file: shared.File = None,
     example: shared.Example = None,
@@ -83,6 +85,7 @@ def analyse(
     check_folder(out, _OUTPUTS, file)
     if not overwrite:
         protect_others((out / name for name in _OUTPUTS), "stablegd analyse")
+    context.with_resource(warming_up("analyse", jobs))
 
     import pandas as pd
 

@@ -16,6 +16,7 @@ from stablegd.base.errors import InputError, Notice
 from stablegd.cli import options as shared
 from stablegd.cli.interrupts import InterruptedAfterTraining, ctrl_c_held
 from stablegd.cli.terminal import one_bar, say, warnings_into
+from stablegd.cli.warm_up import warming_up
 
 MODEL_NAME = "model.stablegd"
 _REPORT = ("summary.json", "curves.csv", "rows.csv", "report.html")
@@ -92,6 +93,7 @@ def fit(
     check_folder(out, (*_REPORT, MODEL_NAME), file)
     if not overwrite:
         _protect_folder(out)
+    context.with_resource(warming_up("fit", jobs))
 
     from stablegd.apps.dependence import dependence_warnings, forward_splits
     from stablegd.tables.task import prepare

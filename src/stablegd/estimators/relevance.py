@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg
 
 from stablegd.base.arrays import Floats
 from stablegd.estimators.features import Families
@@ -110,7 +110,8 @@ class Likelihood:
         slopes = 0.3 * self.unit * np.exp(log_t + theta[d:] * self.several)
         # A low start makes the search look for a signal before it settles for noise.
         noise = 0.03 * np.exp(theta[2]) + _LEAST_NOISE
-        return Kernel(relevance, slopes, special.softmax(theta[3:6])), float(noise)
+        shares = np.exp(theta[3:6] - theta[3:6].max())
+        return Kernel(relevance, slopes, shares / shares.sum()), float(noise)
 
     def gradient(self, theta: Floats, x: Floats, y: Floats, weights: Floats) -> Floats:
         """Return ∇θ of (n/2)·ln tr(yᵀK⁻¹y) + ½·ln det K, where K = k(x, x) + diag(noise/weights).
@@ -129,8 +130,7 @@ class Likelihood:
         alpha = w @ y
         if (fit := float(np.vdot(alpha, y))) <= 0:
             return np.zeros_like(theta)
-        w -= (alpha * (n / fit)) @ alpha.T
-        w /= 2
+        w -= np.dot(alpha * (n / fit), alpha.T)  # which is 2·W
 
         of_noise = (noise - _LEAST_NOISE) * (w.diagonal() / weights).sum()
         of_t = kernel.slopes * np.einsum("ij,ij->j", w @ x, x)
@@ -138,11 +138,14 @@ class Likelihood:
         once, shares = decay * r, kernel.smoothness
         of_each = np.cumsum([decay.sum(), once.sum(), np.vdot(once, r) / 3])
         # −∂k/∂r² for the three kernels is e⁻ʳ times 1/(2r), 1/2 and (1 + r)/6.
-        pull = decay * (shares[0] / 2 / r + (shares[1] / 2 + shares[2] / 6)) + shares[2] / 6 * once
+        pull = np.divide(shares[0] / 2, r, out=r)
+        pull += shares[1] / 2 + shares[2] / 6
+        pull *= decay
+        pull += np.multiply(once, shares[2] / 6, out=once)
         pull.flat[:: n + 1] = 0
         gaps = pull.sum(axis=1) @ (x * x) - np.einsum("ij,ij->j", pull @ x, x)
         of_s = -2 * kernel.relevance * gaps
-        return np.concatenate(
+        return 0.5 * np.concatenate(
             [
                 [of_s.sum(), of_t.sum(), of_noise],
                 shares * (of_each - shares @ of_each),
@@ -195,4 +198,7 @@ def _scaled(a: Floats, b: Floats, squares: Floats) -> tuple[Floats, Floats]:
 def cholesky(matrix: Floats) -> Floats:
     """Return the lower factor, in place. The diagonal is raised by far more than its rounding."""
     matrix.flat[:: len(matrix) + 1] *= 1 + 1e-10
-    return np.asarray(linalg.cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False))
+    lower, failed = linalg.lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
+    if failed:
+        raise linalg.LinAlgError("The kernel matrix is not positive definite.")
+    return np.asarray(lower)

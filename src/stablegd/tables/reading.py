@@ -13,7 +13,6 @@ from stablegd.base.arrays import choose
 from stablegd.base.errors import DataWarning, InputError
 from stablegd.tables.cells import date_orders, decimal_marks
 from stablegd.tables.columns import Column, as_frame
-from stablegd.tables.delimited import split_text
 from stablegd.tables.dtypes import kind_of
 from stablegd.tables.identifiers import read_input
 from stablegd.tables.layout import extract
@@ -83,6 +82,8 @@ def read_file(path: Path, options: ReadOptions, schema: TrainingSchema | None = 
         read_parquet(content, table)
         return _with_habits(table)
     else:
+        from stablegd.tables.delimited import split_text  # CleverCSV is slow to import.
+
         extract(*split_text(content, table), table)
     _tell_of_gaps(table)
     drop_totals(_with_habits(table))
