@@ -1,5 +1,6 @@
 """On a first run, compile a command's loops on a second core while it imports and reads."""
 
+import gc
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
@@ -42,4 +43,5 @@ def warm_up(command: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # a fifth of the time, in a process that is about to end
     warm_up(sys.argv[1])

@@ -4,12 +4,19 @@ import math
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
 from stablegd.base.compiled import compiled
 
 # A tree sees this share of the rows. At each level it tries about half of the inputs, up to a
 # limit, and this share of their thresholds.
 _ROW_SHARE, _MOST_INPUTS, _THRESHOLD_SHARE = 0.8, 24, 0.3
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def _draw(state: int) -> int:
+    """Lehmer's generator, so that no state is shared with other threads or with the user."""
+    return (state * 48271 + 1) % 2147483647
 
 
 @compiled
@@ -38,18 +45,17 @@ def grow_trees(
     (d, n), k, width = bins.shape, targets.shape[1], leaves.shape[1]
     # The last of k + 1 numbers is the curvature.
     slopes, sums = np.empty((n, k + 1)), np.empty((2 * width, k + 1))
-    histogram, left = np.empty((width // 2, counts.max() + 1, k + 1)), np.empty(k + 1)
+    most = 0
+    for j in range(d):
+        most = max(most, counts[j])  # counts.max() takes half a second to compile
+    histogram, left = np.empty((width // 2, most + 1, k + 1)), np.empty(k + 1)
     rows, node = np.empty(n, np.int64), np.empty(n, np.int64)
     best, chances = np.empty(width), np.empty(d)
-
-    def draw(state: int) -> int:
-        # Lehmer's generator, so that no state is shared with other threads or with the user.
-        return (state * 48271 + 1) % 2147483647
 
     for tree in range(len(leaves)):
         size = 0
         for i in range(n):
-            node[i], state = 0, draw(state)
+            node[i], state = 0, _draw(state)
             if weights[i] == 0 or state > _ROW_SHARE * 2147483647:
                 continue
             f, y, g, curvature = outputs[i], targets[i], slopes[size], 1.0
@@ -99,7 +105,7 @@ def grow_trees(
             for a in range(nodes):
                 best[a] = 0
             for j in range(d):
-                state = draw(state)
+                state = _draw(state)
                 if state >= tried * chances[j] * 2147483647:
                     continue
                 for a in range(nodes):
@@ -124,7 +130,7 @@ def grow_trees(
                             left[c] += histogram[a, b, c]
                         if whole[k] - left[k] < 0.01 * penalty:
                             break
-                        state = draw(state)
+                        state = _draw(state)
                         skipped = counts[j] > 1 and state > _THRESHOLD_SHARE * 2147483647
                         if skipped or left[k] < 0.01 * penalty:
                             continue

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from stablegd.apps.fit.comparison import compare
 from stablegd.apps.fit.diagnostics import LEVEL, coverage, margin, reliability
 from stablegd.apps.fit.effects import main_effects
 from stablegd.apps.fit.files import report_files
-from stablegd.apps.fit.importance import measure_importance
+from stablegd.apps.fit.importance import Importance, measure_importance
 from stablegd.apps.fit.measurements import Measurements, scored_rows
 from stablegd.apps.report.folder import check_folder, protect_others
 from stablegd.apps.report.results import write_results
@@ -36,6 +37,7 @@ from stablegd.estimators.intervals import held_out_intervals
 from stablegd.estimators.model_file import Estimator, load_model, model_bytes
 from stablegd.estimators.predictor import Stage, StageProgress
 from stablegd.tables.task import Prepared
+from stablegd.training.workers import Workers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,11 +164,14 @@ def assess(
     )
     rare = None if target.classes is None else rarest_class(fitted)
 
-    with single_threaded_blas():
+    with Workers(estimator.n_jobs, at_most=2) as workers:
         progress(Stage("Fitting the baselines", 0, 0.5), 0, None)
-        baselines, doubts = _baselines(fitted, inputs)
+        parts: Iterator[Any] = workers.map_locally(
+            lambda measure: measure(fitted, inputs), [_baselines, measure_importance]
+        )
+        baselines, doubts = next(parts)
         progress(Stage("Shuffling the columns", 0.5, 1), 0, None)
-        importance = measure_importance(fitted, inputs)
+        importance: Importance = next(parts)
 
     name = getattr(y, "name", None) if table is None else table.target_name
     notices = [*map(Notice, [] if table is None else table.notices), *estimator.notices_, *doubts]
