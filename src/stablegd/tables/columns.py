@@ -54,7 +54,7 @@ class Column:
             values = (self.given.dt.total_seconds() if kind == "m" else self.given).to_numpy(float)
         else:
             # A sheet's own numbers stand beside text, whose decimal mark is not theirs.
-            own = np.array([not isinstance(cell, str) for cell in self.given.to_numpy(object)])
+            own = self.given.to_numpy(object, na_value=None) != self.texts
             written = np.where(own, "", self.texts)
             if self.trained_as and all(c.casefold() in TRUTH for c in filter(None, written)):
                 written = each(lambda cell: TRUTH.get(cell.casefold(), ""), written, object)
@@ -162,13 +162,16 @@ class Column:
         self.refuse(odd & counted, f"differs from {source} in its sign or unit. Use one unit.")
 
     def _tell_of_forms(self, values: Floats, written: Texts, mark: str) -> None:
-        lines, options = "\n".join(np.where(np.isnan(values), "", written)), self.table.options
+        lines, options = (
+            "\n" + "\n".join(np.where(np.isnan(values), "", written)),
+            self.table.options,
+        )
         # Beside decimal points, 1,3 is more likely two ticked boxes.
         ticks = mark == "," and (options.decimal is None or options.separator == ",")
         for form, more in (_FORMS | ({r"\d+,\d+": _CODES} if ticks else {})).items():
-            if found := re.search(f"(?m)^(?:{form.replace('{mark}', mark)})$", lines):
+            if found := re.search(f"(?m)\n({form.replace('{mark}', mark)})$", lines):
                 line = self.given.index[row := lines.count("\n", 0, found.start())]
-                self.tell(f"read {found[0]!r} on line {line} as {values[row]:.15g}{more}")
+                self.tell(f"read {found[1]!r} on line {line} as {values[row]:.15g}{more}")
 
     def tell(self, text: str) -> None:
         self.table.notices.append(f"In {self.name!r}, {text}.")
