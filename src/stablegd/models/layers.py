@@ -175,9 +175,17 @@ def residual_range(layers: Layers, inputs: Floats, slopes: Floats) -> tuple[floa
         coordinates, low, high = inputs @ np.linalg.qr(inputs.T).Q, 0.0, 0.0
     for neurons in chunks(len(layers.hidden), coordinates.shape[1] ** 2):
         blocks = _residual_blocks(layers, inputs, slopes, coordinates, neurons)
+        # No eigenvalue exceeds the Frobenius norm, so the largest blocks soon rule out the rest.
+        unit = max(float(np.abs(blocks).max()), 1e-300)  # or small squares would underflow
+        sizes = unit * np.linalg.norm(blocks / unit, axis=(1, 2))
+        order = np.argsort(-sizes)
         large = blocks.shape[1] >= 32  # where one block is worth a call of its own
-        for part in blocks if large else [blocks]:
-            if not (large and low < high and _lies_within(part, low, high)):
+        count = 1 if large else 64
+        for first in range(0, len(order), count):
+            if sizes[order[first]] < min(-low, high):
+                break
+            part = blocks[order[first : first + count]]
+            if not (large and low < high and _lies_within(part[0], low, high)):
                 values = np.linalg.eigvalsh(part)
                 low, high = min(low, float(values.min())), max(high, float(values.max()))
     return low, high

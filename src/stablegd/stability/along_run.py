@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,19 +51,30 @@ def curvature_along(
     """
     require_run(run)
     options = {"top": top, "trace": trace, "tolerance": tolerance, "max_products": max_products}
-    with measuring_curvature(run, n_jobs, **options) as curvatures:
-        return list(curvatures)
+    with measuring_curvature(run, n_jobs, **options) as collect:
+        return collect()
 
 
 @contextmanager
 def measuring_curvature(
     run: Run[ModelT], n_jobs: int | None, **options: Any
-) -> Iterator[Iterator[Curvature]]:
-    """Give the curvature at each checkpoint. Threads work on it while the caller does more."""
+) -> Iterator[Callable[[], list[Curvature]]]:
+    """Start on every thread but the caller's own, and give a function that waits for the end."""
     # A worker needs one model, and not the whole run.
     stops = [
         _Checkpoint(model, run.X, run.y, run.loss, run.sample_weight, run.algorithm)
         for model in run.checkpoint_models
     ]
     with Workers(n_jobs, at_most=_MOST_WORKERS) as workers:
-        yield workers.map(partial(curvature, **options), stops)
+        waiting = threading.Event()
+        workers.submit(threading.Event.wait, waiting)
+        try:
+            found = workers.map(partial(curvature, **options), stops)
+
+            def collect() -> list[Curvature]:
+                waiting.set()
+                return list(found)
+
+            yield collect
+        finally:
+            waiting.set()

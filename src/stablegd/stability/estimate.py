@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import methodcaller
+from functools import partial
+from operator import call, methodcaller
 from typing import Any
 
 import numpy as np
@@ -200,7 +201,9 @@ def estimate_leave_one_out(
                 progress(done, total)
 
     with Workers(n_jobs, at_most=1 + len(chosen)) as workers, np.errstate(all="ignore"):
-        factor = factor_kernel(run.start, run.X, _negligible_eigenvalue(run), seed)
+        pivoted = partial(factor_kernel, run.start, run.X, _negligible_eigenvalue(run), seed)
+        parts: list[Callable[[], Any]] = [pivoted, partial(_kernel_drift, run)]
+        factor, drift = workers.map_locally(np.errstate(all="ignore")(call), parts)
         linearised = LinearisedRuns(run, factor)
         predictions, risk = np.empty((run.steps + 1, n), run.dtype), np.empty(run.steps + 1)
         exact, spreads = np.empty((run.steps + 1, len(chosen) + influential)), []
@@ -219,7 +222,7 @@ def estimate_leave_one_out(
             chosen,
             _mean_loss(run, exact, chosen),
             _mean_loss(run, predictions[:, chosen].astype(np.float64), chosen),
-            _kernel_drift(run),
+            drift,
         )
     distance, stability = np.fmin(np.array(spreads).T, np.inf)
     return LeaveOneOutEstimate(risk, predictions, distance, stability, audit, run, factor)

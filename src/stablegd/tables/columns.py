@@ -54,7 +54,7 @@ class Column:
             values = (self.given.dt.total_seconds() if kind == "m" else self.given).to_numpy(float)
         else:
             # A sheet's own numbers stand beside text, whose decimal mark is not theirs.
-            own = self.given.to_numpy(object, na_value=None) != self.texts
+            own = self.given.to_numpy(object, na_value=np.nan) != self.texts
             written = np.where(own, "", self.texts)
             if self.trained_as and all(c.casefold() in TRUTH for c in filter(None, written)):
                 written = each(lambda cell: TRUTH.get(cell.casefold(), ""), written, object)

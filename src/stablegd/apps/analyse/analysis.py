@@ -208,7 +208,7 @@ def analyse(
         experiment.announce(steps)
         run, estimate = experiment.train_main(step_size, steps)
         no_certificate = why_not_certifiable(run)
-        with measuring_curvature(run, n_jobs, tolerance=_CURVATURE_TOLERANCE) as measured:
+        with measuring_curvature(run, n_jobs, tolerance=_CURVATURE_TOLERANCE) as collect:
             # These take one thread, and leave the other cores to the eigenvalues.
             told = partial(progress, "Certifying")
             certified = None if no_certificate else certified_risk(run, told)
@@ -217,7 +217,7 @@ def analyse(
             main = analyse_run(run, estimate)
             safe = analyse_run(experiment.train_safe(run.steps), estimate)
             progress("Measuring curvature", 0, None)
-            curvatures = list(measured)
+            curvatures = collect()
 
     notices = data.notices + experiment.notices
     if len(unconverged := run.checkpoints[[not found.converged for found in curvatures]]):

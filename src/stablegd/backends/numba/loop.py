@@ -123,7 +123,7 @@ def _take_step(work: Workspace, step_size: float, momentum: float, weight_decay:
     return math.sqrt(squared_length)
 
 
-@_helper
+@_helper(forceinline=True)  # or each call would copy every array's header
 def _score_tile(work: Workspace, data: Data, count: int, padded: int) -> tuple[float, float]:
     """Prepare the backward pass. Return the tile's share of the risk, and its largest |g′|."""
     inputs, sums, outputs = data.inputs, work.sums, data.targets.shape[1]
