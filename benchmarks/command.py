@@ -43,9 +43,10 @@ def main() -> None:
             (cold, _), (warm, megabytes) = measure(cache, *words), measure(cache, *words)
             summary = json.loads(Path(out, "summary.json").read_text())
         error = "held_out_rmse" if summary["task"] == "regression" else "held_out_error_rate"
+        linear = summary["baselines"]["linear"][error]
         print(
             f"| {summary['source']} | {summary['rows']:,} | {cold:.1f} | {warm:.1f} | "
-            f"{megabytes:.0f} | {summary[error]:.3g} | {summary['baselines']['linear'][error]:.3g} |"
+            f"{megabytes:.0f} | {summary[error]:.3g} | {linear:.3g} |"
         )
 
 

@@ -1,8 +1,11 @@
 """How far apart the runs are at one step. This is the measured stability."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
+from operator import call
+from typing import Any
 
 import numpy as np
 
@@ -42,20 +45,10 @@ def squared_output_distance(outputs: Floats, others: Floats) -> float:
 
 
 def measure_distances(model: Model, weights: Floats, workers: Workers) -> Distances:
-    """Measure the neighbours weights[1:] against the full run weights[0], and against each other.
-
-    Over K neighbours, mean_{i≠j} ‖w_i − w_j‖² = 2/(K − 1)·Σ_i ‖w_i − w̄‖², so all pairs cost O(K).
-    """
-    neighbours, count = weights[1:], len(weights) - 1
-    full = weights[0].astype(np.float64)
-    parts = list(chunks(*neighbours.shape))
-    # Offsets from the full run are small, so their mean does not lose digits to the weights.
-    centre = sum((neighbours[part] - full).sum(axis=0) for part in parts) / count
-    spread = sum(float(np.square(neighbours[part] - full - centre).sum()) for part in parts)
-    to_full = spread / count + float(np.square(centre).sum())
-    between = 2 * spread / (count - 1) if count > 1 else np.nan
+    """Measure the neighbours weights[1:] against the full run weights[0], and each other."""
+    count = len(weights) - 1
     if not isinstance(model, HasWeightMatrix):
-        return Distances(to_full, between, np.nan, np.nan)
+        return Distances(*_mean_squares(weights), np.nan, np.nan)
 
     runs = range(1, count + 1)
     pairs = [(0, run) for run in runs]
@@ -63,12 +56,30 @@ def measure_distances(model: Model, weights: Floats, workers: Workers) -> Distan
         combinations(runs, 2) if count <= _ALL_PAIRS_UP_TO else ((i, i % count + 1) for i in runs)
     )
     size = max(1, min(16, (1 << 20) // weights.shape[1]))
-    batches = [np.array(pairs[start : start + size]) for start in range(0, len(pairs), size)]
-    norms = np.concatenate(
-        list(workers.map_locally(partial(_squared_spectral_norms, model, weights), batches))
-    )
+    batches = (np.array(pairs[start : start + size]) for start in range(0, len(pairs), size))
+    # All of it is queued, or this thread would hold the GIL just as a round's segments begin.
+    parts: list[Callable[[], Any]] = [partial(_mean_squares, weights)]
+    parts += (partial(_squared_spectral_norms, model, weights, batch) for batch in batches)
+    (to_full, between), *found = workers.map_locally(call, parts)
+    norms = np.concatenate(found)
     spectral_between = float(norms[count:].mean()) if count > 1 else np.nan
     return Distances(to_full, between, float(norms[:count].mean()), spectral_between)
+
+
+def _mean_squares(weights: Floats) -> tuple[float, float]:
+    """Over K neighbours, mean_{i≠j} ‖w_i − w_j‖² = 2/(K − 1)·Σ_i ‖w_i − w̄‖², so pairs cost O(K)."""
+    neighbours, count = weights[1:], len(weights) - 1
+    full = weights[0].astype(np.float64)
+    parts = list(chunks(*neighbours.shape))
+    # Offsets from the full run are small, so their mean does not lose digits to the weights.
+    centre = sum((neighbours[part] - full).sum(axis=0) for part in parts) / count
+    spread = 0.0
+    for part in parts:
+        offsets = neighbours[part] - full
+        offsets -= centre
+        spread += float(np.square(offsets, out=offsets).sum())
+    to_full = spread / count + float(np.square(centre).sum())
+    return to_full, 2 * spread / (count - 1) if count > 1 else np.nan
 
 
 def _squared_spectral_norms(model: HasWeightMatrix, weights: Floats, pairs: Indices) -> Floats:

@@ -277,8 +277,10 @@ class Engine:
         self.snapshot(workers)
         best = self.state.best
         if best is not None and best.replay_step < best.step:
-            segment = self._segment(best.replay_step, best.step, no_rows())
-            runs = tuple(r.state for r, _ in self._segments(segment, best.replay_runs, workers))
+            runs = self.state.runs[: len(best.replay_runs)]
+            if best.step < step:
+                segment = self._segment(best.replay_step, best.step, no_rows())
+                runs = tuple(r.state for r, _ in self._segments(segment, best.replay_runs, workers))
             self.state = replace(
                 self.state, best=Best(best.step, best.predictions, best.step, runs)
             )

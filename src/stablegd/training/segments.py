@@ -15,6 +15,8 @@ Timed = tuple[list[SegmentResult], float]
 
 # A shorter segment gains less from being cut than a second task costs.
 _LEAST_STEPS_TO_CUT = 8
+# The last calls of a round are up to this many times shorter than the first.
+_SHRINKING = 16
 
 
 def timed_segment(stepper: Stepper, task: Task) -> Timed:
@@ -41,10 +43,11 @@ def map_segments(
     if len(segment.step_sizes) < _LEAST_STEPS_TO_CUT or not len(tasks) > threads >= 2 * rest:
         rest = 0
     whole = len(tasks) - rest
-    # Each thread gets as many calls as the others, and the longer ones come first.
-    calls = min(whole, threads * math.ceil(whole / threads / per_call))
-    size, longer = divmod(whole, calls)
-    edges = (call * size + min(call, longer) for call in range(calls + 1))
+    # Calls shrink towards the end, so that a slower thread keeps the others waiting but briefly.
+    edges = [0]
+    while left := whole - edges[-1]:
+        share = math.ceil(left / (2 * threads - 1))
+        edges.append(edges[-1] + min(left, per_call, max(share, per_call // _SHRINKING)))
     joined = [
         (segment, [s for t in tasks[a:b] for s in t[1]], [s for t in tasks[a:b] for s in t[2]])
         for a, b in pairwise(edges)

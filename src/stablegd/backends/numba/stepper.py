@@ -33,8 +33,8 @@ _LOSS_CODES: dict[type[Loss], int] = {
     LogCosh: loop.LOG_COSH,
     Softmax: loop.SOFTMAX,
 }
-# Steps × rows × parameters that take about ten milliseconds
-_WORK_PER_CALL = 400_000_000
+# Steps × rows × parameters that take about twenty milliseconds
+_WORK_PER_CALL = 800_000_000
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from stablegd.backends.numba.vectors import Array, Index, Sum, Vector, emitted
 from stablegd.backends.numba.workspace import BLOCK_ROWS
 
 # An activation is one long chain of dependent operations; several rows at once fill its gaps.
-_ACTIVATED_TOGETHER = 2
+_ACTIVATED_TOGETHER = BLOCK_ROWS // 3
 
 
 def _block(first: Index, height: int = BLOCK_ROWS) -> list[Index]:
@@ -115,7 +115,7 @@ def _add_hidden_gradient(work: SimpleNamespace, panel: Index, rows: Index, facto
     """hidden_gradient[a] += factor·Σ_row tile[row, a]·derivatives[row].
 
     The inputs are split into blocks of nearly equal height, since a low block leaves the
-    multipliers idle: 9 inputs are 4 + 5, not 6 + 3.
+    multipliers idle: with blocks of up to 6, 9 inputs are 4 + 5, not 6 + 3.
     """
     inputs = work.tile.shape[1]
     blocks = (inputs + (BLOCK_ROWS - 1)) // BLOCK_ROWS

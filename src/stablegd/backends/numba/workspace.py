@@ -14,8 +14,8 @@ from stablegd.backends.numba.vectors import VECTOR_BYTES
 from stablegd.base.arrays import Floats, Indices
 from stablegd.models.layers import Layers
 
-# A block's totals fill 12 of AVX2's 16 registers, and a tile is a whole number of blocks.
-BLOCK_ROWS = 6
+# A block's totals fill 12 of AVX2's 16 registers, or 24 of AVX-512's 32. A tile holds whole blocks.
+BLOCK_ROWS = 12 if VECTOR_BYTES == 128 else 6
 TILE_ROWS = 48
 
 
