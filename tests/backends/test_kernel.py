@@ -150,6 +150,17 @@ def test_losses_far_into_their_linear_tails(loss):
     assert_agrees_with_the_plain_path(net, *problem(net, 20, 0, loss), np.full(2, 1e-9))
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize(("activation", "step_size"), [("softplus", 1e6), ("tanh", 1e41)])
+def test_a_neighbour_alone_that_blows_up_is_caught_even_at_the_end(activation, step_size, steps):
+    # The two rows' gradients cancel, so only the neighbours move.
+    net = sg.TwoLayerNet.random(3, 4, activation=activation)
+    with pytest.raises(sg.DivergenceError, match="at step 1"):
+        sg.train(
+            net, np.ones((2, 3)), [1, -1], "squared", step_size, steps, sg.LeaveOneOut(), dtype="f4"
+        )
+
+
 def test_a_subclassed_loss_is_not_mistaken_for_its_parent():
     class Doubled(Squared):
         def first(self, f, y):

@@ -79,15 +79,15 @@ def test_a_folds_kernel_knows_nothing_of_its_rows(member, most_exact, monkeypatc
     monkeypatch.setattr(kernels, "_CENTRES", 40)
     (X, y), (X_new, y_new) = curve(80), curve(50, seed=1)
     new = training_set(X_new, y_new).inputs
-    before = kernels.KernelFit(member, training_set(X, y), 0)(1).predict(new)
+    before = kernels.KernelFit(member, training_set(X, y), 0)(1)[0].predict(new)
     X[1::4], y[1::4] = 3 * X[1::4], 100
-    assert_array_equal(kernels.KernelFit(member, training_set(X, y), 0)(1).predict(new), before)
+    assert_array_equal(kernels.KernelFit(member, training_set(X, y), 0)(1)[0].predict(new), before)
     assert np.std(before[:, 0] - y_new) < 0.2
 
 
 def test_relevance_finds_the_column_that_matters():
     X = np.random.default_rng(0).normal(size=(150, 12))
-    model = kernels.KernelFit(kernels.ON_RAMPS, training_set(X, np.sin(3 * X[:, 4])), 0)(None)
+    model, _ = kernels.KernelFit(kernels.ON_RAMPS, training_set(X, np.sin(3 * X[:, 4])), 0)(None)
     columns = np.append(np.arange(12), model.features.sources)
     totals = np.bincount(columns, model.kernel.relevance)
     assert totals[4] > 0.9 * totals.sum()
@@ -187,3 +187,20 @@ def test_swapping_inputs_by_a_shortcut_equals_predicting_the_swapped_rows():
     job = inputs, np.arange(4), np.arange(10, 22).reshape(3, 4), [slice(0, 2), np.array([1, 5])]
     expected = list(Function.predict_swapped(function, *job))
     assert_allclose(list(function.predict_swapped(*job)), expected, atol=1e-7)
+
+
+def test_on_the_log_scale_each_fold_starts_from_its_own_kernel(monkeypatch):
+    calls, learn = [], kernels.learn_kernel
+
+    def recorded(x, *arguments):
+        found = learn(x, *arguments)
+        calls.append((x.tobytes(), arguments[-1], found[-1]))
+        return found
+
+    monkeypatch.setattr(kernels, "learn_kernel", recorded)
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    sg.StableRegressor(width=4, max_steps=5, neighbours=3, n_jobs=1).fit(X, np.exp(X[:, 0]))
+    learnt = {rows: theta for rows, start, theta in calls if start is None}
+    again = [(rows, start) for rows, start, _ in calls if start is not None]
+    assert len(again) == 4
+    assert all(start is learnt[rows] for rows, start in again)

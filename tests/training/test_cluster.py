@@ -103,7 +103,7 @@ def test_the_data_reach_each_worker_once(cluster, client, tmp_path, monkeypatch)
     assert spy.seen("pickled") == [os.getpid()]
     assert sorted(spy.seen("unpickled")) == sorted(client.run(os.getpid).values())
     assert [size > inputs.nbytes for size in broadcasts if size] == [True]
-    # The 20 runs of each of 8 rounds go in 4 batches. The last step is the best, so none replays it.
+    # The 20 runs of each of 8 rounds go in 4 batches. The best step, the last, needs no replay.
     assert len(sent) == 8 * 4
     assert sum(sent) < inputs.nbytes / 2
     eventually(lambda: holds_no_data(cluster, client))

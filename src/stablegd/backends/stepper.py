@@ -77,11 +77,13 @@ class Segment:
 
     Attributes:
         evaluated: Which of the iterates 0 to s to evaluate, or None for all.
+        may_be_last: Whether no later segment may be there to see a blow-up at its end.
     """
 
     first: int
     step_sizes: Floats
     evaluated: Indices | None = None
+    may_be_last: bool = False
 
     @property
     def offsets(self) -> Indices:
@@ -91,9 +93,10 @@ class Segment:
     def halves(self) -> tuple["Segment", "Segment"]:
         """Cut it in two. The iterate between them is evaluated by the second, if at all."""
         cut, offsets = len(self.step_sizes) // 2, self.offsets
+        later = offsets[offsets >= cut] - cut
         return (
             Segment(self.first, self.step_sizes[:cut], offsets[offsets < cut]),
-            Segment(self.first + cut, self.step_sizes[cut:], offsets[offsets >= cut] - cut),
+            Segment(self.first + cut, self.step_sizes[cut:], later, self.may_be_last),
         )
 
 

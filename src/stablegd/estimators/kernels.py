@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -70,11 +70,16 @@ ON_COMPONENTS = KernelMember("kernel on components", features.principal, Search(
 
 @dataclass(frozen=True, eq=False)
 class KernelFit:
-    """Called with a fold, it learns the features, the kernel and α from that fold's rows alone."""
+    """Called with a fold, it learns the features, the kernel and α from that fold's rows alone.
+
+    Attributes:
+        starts: The θ from which to learn a fold's kernel, which that fold's rows alone gave.
+    """
 
     member: KernelMember
     data: TrainingSet
     seed: int
+    starts: Mapping[int | None, Floats] = field(default_factory=dict)
 
     @cached_property
     def pooled(self) -> Indices:
@@ -84,21 +89,24 @@ class KernelFit:
             return np.arange(m)
         return np.sort(np.random.default_rng(self.seed).choice(m, _CENTRES, replace=False))
 
-    def __call__(self, fold: int | None) -> KernelRidge:
+    def __call__(self, fold: int | None) -> tuple[KernelRidge, Floats]:
+        """Return the model, and its kernel's θ."""
         data, trained = self.data, self.data.sample.trained(fold)
         inputs, weights = data.inputs[trained], data.sample.weights[trained]
         offset = np.average(data.target.values[trained], axis=0, weights=weights)
         weights = np.clip(weights / np.median(weights), 1 / _WEIGHT_RANGE, _WEIGHT_RANGE)
         phi, families = self.member.features(inputs, data.columns)
         x, y = phi(inputs), data.target.values[trained] - offset
-        kernel, noise = learn_kernel(x, y, weights, families, self.member.search, self.seed)
+        kernel, noise, theta = learn_kernel(
+            x, y, weights, families, self.member.search, self.seed, self.starts.get(fold)
+        )
         if len(self.pooled) == len(data.inputs):
             pool, centres = data.inputs, np.flatnonzero(trained)
             alpha = solve_exactly(kernel, x, y, noise / weights)
         else:
             pool, centres = data.inputs[self.pooled], np.flatnonzero(trained[self.pooled])
             alpha = solve_on_centres(kernel, x, y, noise / weights, phi(pool[centres]))
-        return KernelRidge(phi, kernel, pool, centres, alpha, offset)
+        return KernelRidge(phi, kernel, pool, centres, alpha, offset), theta
 
 
 def solve_exactly(kernel: Kernel, x: Floats, y: Floats, noise: Floats) -> Floats:

@@ -6,7 +6,7 @@ nearby rows (Chen, Zheng, Al Kontar & Raskutti 2020).
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
@@ -159,14 +159,26 @@ class Likelihood:
 
 
 def learn_kernel(
-    x: Floats, y: Floats, weights: Floats, families: Families, search: Search, seed: int
-) -> tuple[Kernel, float]:
-    """Return a kernel and its noise, for features x (n, p) and centred targets y (n, k)."""
+    x: Floats,
+    y: Floats,
+    weights: Floats,
+    families: Families,
+    search: Search,
+    seed: int,
+    start: Floats | None = None,
+) -> tuple[Kernel, float, Floats]:
+    """Return a kernel, its noise and their θ, for features x (n, p) and centred targets y (n, k).
+
+    From a `start`, the θ of a like target on the same rows, half the steps are enough.
+    """
     likelihood, generator = Likelihood(x, families), np.random.default_rng(seed)
     precision = np.repeat([0, search.pooling, 1, 1, 2], likelihood.sizes).astype(float)
     precision[: len(_SHARED)] = _SHARED
     rates = _LEARNING_RATE * np.repeat([1.5, 1, 1, 1, 1], likelihood.sizes)
-    theta, mean, square = np.zeros((3, len(precision)))
+    mean, square = np.zeros((2, len(precision)))
+    theta: Floats = np.zeros(len(precision)) if start is None else start
+    if start is not None:
+        search = replace(search, steps=search.steps // 2)
     n, batch, squares = len(x), min(len(x), _BATCH_ROWS), x * x
     # Neither batches nor outputs are independent, so the evidence grows only as their root.
     evidence = np.sqrt(n / batch * y.shape[1])
@@ -185,7 +197,7 @@ def learn_kernel(
         mean, square = 0.8 * mean + 0.2 * gradient, 0.95 * square + 0.05 * gradient**2
         direction = mean / (1 - 0.8**step) / (np.sqrt(square / (1 - 0.95**step)) + 0.1)
         theta = theta - rates * min(1, 2.5 * (1 - (step - 1) / search.steps)) * direction
-    return likelihood.kernel(theta)
+    return *likelihood.kernel(theta), theta
 
 
 def _scaled(a: Floats, b: Floats, squares: Floats) -> tuple[Floats, Floats]:

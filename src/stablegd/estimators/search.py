@@ -92,6 +92,8 @@ class _Search:
         self.progress, self.folder = progress, checkpoint_folder
         self.members: dict[str, CrossFitted] = {}
         self.outputs: dict[str, Floats] = {}
+        # A kernel that is learnt again, on another scale, starts from these.
+        self.thetas: dict[str, dict[int | None, Floats]] = {}
 
     def run(self) -> Predictor:
         data, settings = self.data, self.settings
@@ -169,11 +171,13 @@ class _Search:
         Returns:
             Its models of `data`'s own target, or None if it was dropped.
         """
-        sample, fit = data.sample, KernelFit(member, data, self.settings.seed)
+        sample, thetas = data.sample, self.thetas.setdefault(member.name, {})
+        fit = KernelFit(member, data, self.settings.seed, dict(thetas))
         stage, models = self._stage(member.name + suffix, *ends), list[KernelRidge]()
 
         def extend(folds: list[int | None]) -> None:
-            for model in workers.map(fit, folds):
+            for fold, (model, theta) in zip(folds, workers.map(fit, folds), strict=True):
+                thetas[fold] = theta
                 # Every fold's model then shares one copy of the training inputs.
                 models.append(replace(model, pool=models[0].pool) if models else model)
                 self.progress(stage, len(models), sample.n_folds + 1)

@@ -376,7 +376,7 @@ class Engine:
         self.state = replace(state, snapshots=snapshots, distances=state.distances[:-1])
 
     def _segment(self, begin: int, end: int, evaluated: Indices) -> Segment:
-        return Segment(begin, self.records.step_sizes[begin:end], evaluated)
+        return Segment(begin, self.records.step_sizes[begin:end], evaluated, end >= self.last_step)
 
     def _output_distance(self, workers: Workers) -> float:
         """Return the mean over neighbours and rows of ‖f_i(x) − f(x)‖²."""

@@ -25,6 +25,7 @@ def require_room(job: Job, workers: int) -> float:
     # A round's state stands beside the last round's until it is whole. Kept neighbours add two more
     # copies for the best step, and a float64 model.
     copies = (1 + carried) * (2 + 2 * job.keep_neighbours) + 2 * job.keep_neighbours
+    copies += workers > 1  # threads measure distances, on a copy, while a round runs
     weights = (copies * runs + checkpoints) * size * problem.dtype.itemsize
     models = 8 * size * (checkpoints + 8)
     # A worker holds a few copies of the weights, and a tile of activations for each neuron.

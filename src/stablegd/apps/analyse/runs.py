@@ -43,7 +43,7 @@ _FIRST_STEPS = 512
 _CHEAP_ROW_STEPS = 2_000_000
 # For the forecast, the rough cost of other work in float32 training steps: a step of the safe run,
 # the eigenvalues at one checkpoint, and the certificate with the kernel's factor and the bounds
-_SAFE_STEP_COST, _CURVATURE_COST, _THEORY_COST = 3, 350, 3000
+_SAFE_STEP_COST, _CURVATURE_COST, _THEORY_COST = 2, 400, 3000
 # The estimate advances two batches of runs, one after the other.
 _AUDIT_BATCHES = (7, 2)
 

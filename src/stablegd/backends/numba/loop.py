@@ -119,7 +119,7 @@ def _take_step(work: Workspace, step_size: float, momentum: float, weight_decay:
         velocity[index] = new_velocity
         parameters[index] -= move
         gradient[index] = 0
-        squared_length += move * move
+        squared_length += move * move + 0 * parameters[index]  # NaN if the weight overflowed
     return math.sqrt(squared_length)
 
 

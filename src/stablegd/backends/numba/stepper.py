@@ -118,12 +118,13 @@ class KernelStepper(Stepper):
         )
         lists = [part for split in splits for part in (split.watched, split.trained())]
         predicted = [0, *accumulate(split.n_predicted for split in splits)]
+        score_all = segment.may_be_last or not steps
         runs = loop.Runs(
             vectors,
             np.concatenate(lists, dtype=np.intp),
             np.array([0, *accumulate(map(len, lists))], np.intp),
             np.array(predicted, np.intp),
-            np.array([split.scored or split.watch_trained or not steps for split in splits]),
+            np.array([split.scored or split.watch_trained or score_all for split in splits]),
             np.empty((count, steps + 1)),
             np.empty((count, steps + 1)),
             np.empty((steps + 1, predicted[-1], rows.targets.shape[1])),
