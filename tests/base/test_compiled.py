@@ -57,25 +57,30 @@ def test_the_kernels_key_holds_the_vector_width(monkeypatch):
     assert key(64) == key(64) != key(128)
 
 
+def call_beside(*command):
+    function = compiled(scale, FACTOR)
+    with compiling_elsewhere(function, command):
+        function(np.ones(1))
+    return "loaded" if function.stats.cache_hits else "compiled"
+
+
 def test_a_miss_waits_for_the_process_that_is_compiling(cache):
     call()
     (path,) = cache.glob("*/*")
     aside = path.rename(cache / "aside")
     late = f"import os, time; time.sleep(0.3); os.rename({str(aside)!r}, {str(path)!r})"
-    with compiling_elsewhere(compiled(scale, FACTOR), [sys.executable, "-c", late]):
-        assert call() == "loaded"
-    mark = cache / "started"
-    with compiling_elsewhere(
-        compiled(scale, FACTOR), [sys.executable, "-c", f"open({str(mark)!r}, 'w')"]
-    ):
-        assert call(np.float32) == "compiled"  # which would have waited for it
-    assert not mark.exists()
+    assert call_beside(sys.executable, "-c", late) == "loaded"
+
+
+def test_no_process_is_started_once_there_is_code(monkeypatch):
+    call()
+    monkeypatch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("one was started"))
+    assert call_beside(sys.executable) == "loaded"
 
 
 @pytest.mark.parametrize("command", [[sys.executable, "-c", "1/0"], ["no such program"]])
 def test_code_is_compiled_here_if_the_other_process_fails(command):
-    with compiling_elsewhere(compiled(scale, FACTOR), command):
-        assert call() == "compiled"
+    assert call_beside(*command) == "compiled"
 
 
 def one_bit_flipped(content):

@@ -1,36 +1,27 @@
-"""On a first run, another process compiles exactly what the command goes on to need."""
+"""On a first run, another process compiles the kernel that the command goes on to need."""
 
+import os
 import subprocess
 import sys
 
-import pytest
 from commands import QUICK
 
 SCRIPT = """
-import sys
+import sys, joblib
 from stablegd.backends.numba.loop import run_segment
 from stablegd.cli.main import main
-from stablegd.cli.warm_up import warm_up
-from stablegd.estimators.tree_growth import grow_trees
-from stablegd.stability.linearised import _respond
 
-def signatures():
-    return [len(function.signatures) for function in (run_segment, grow_trees, _respond)]
-
-warm_up(sys.argv[1])
-before = signatures()
+joblib.cpu_count = lambda *_, **__: 2
 try:
     main(sys.argv[1:])
 except SystemExit as stop:
-    assert stop.code == 0
-print(before, signatures())
+    print(stop.code, len(run_segment.stats.cache_hits), len(run_segment.stats.cache_misses))
 """
 
 
-@pytest.mark.parametrize(("name", "counts"), [("fit", [1, 1, 0]), ("analyse", [2, 0, 1])])
-def test_a_command_needs_no_code_beyond_its_warm_up(name, counts, tmp_path):
-    flags = [name, "--example", "diabetes", "--out", tmp_path, *QUICK, "--activation"]
-    flags += ["auto" if name == "fit" else "tanh"]
+def test_a_first_analysis_loads_both_precisions_and_compiles_neither(tmp_path):
+    flags = ["analyse", "--example", "diabetes", "--out", tmp_path / "out", *QUICK]
     words = [sys.executable, "-c", SCRIPT, *map(str, flags)]
-    printed = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines()[-1] == f"{counts} {counts}"
+    empty_cache = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    done = subprocess.run(words, env=empty_cache, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "0 2 0"

@@ -8,6 +8,7 @@ from sklearn.gaussian_process import kernels as peer
 from sklearn.kernel_ridge import KernelRidge
 from small_fits import blobs, classifier, curve, mixed, regressor
 
+import stablegd as sg
 from stablegd.estimators import blend, features, kernels, trees
 from stablegd.estimators.folds import Sample, TrainingSet
 from stablegd.estimators.networks import Hyperparameters, candidates, train_network

@@ -17,7 +17,6 @@ from stablegd.base.files import write_atomically
 
 # These change the machine code, and Numba's own key leaves them out.
 _NUMBA_SETTINGS = ("OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML")
-_compilers: list[subprocess.Popen[bytes]] = []
 
 
 def compiled(function: Callable[..., None], depends_on: object = (), **options: object) -> Any:
@@ -42,16 +41,15 @@ def compiled(function: Callable[..., None], depends_on: object = (), **options: 
 def compiling_elsewhere(dispatcher: Any, command: Sequence[str]) -> Iterator[None]:
     """If nothing of this function is on disk yet, let another process fill the cache meanwhile.
 
-    Numba compiles one function at a time in a process. While the other lives, a miss here waits
-    for it. If it fails, the code is compiled here as usual.
+    Numba compiles one function at a time in a process. While the other lives, a miss for this
+    function waits for it. If it fails, the code is compiled here as usual.
     """
     with ExitStack() as stack:
         if isinstance(cache := dispatcher._cache, _DiskCache) and not cache.has_code():
             with suppress(OSError):
                 quiet = subprocess.DEVNULL
                 process = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
-                _compilers.append(stack.enter_context(process))
-                stack.callback(_compilers.remove, process)
+                cache.compiler = stack.enter_context(process)
                 stack.callback(process.terminate)
         yield
 
@@ -62,6 +60,8 @@ class _DiskCache(caching.FunctionCache):  # type: ignore[misc]
     Numba's own cache runs whatever its index points to. That can be damaged code or, after a
     failed write or a race between processes, the code of another key.
     """
+
+    compiler: subprocess.Popen[bytes] | None = None
 
     def __init__(self, function: Callable[..., None], depends_on: object) -> None:
         super().__init__(function)
@@ -81,7 +81,7 @@ class _DiskCache(caching.FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         path = self._path(signature, context.codegen())
-        while not path.exists() and any(process.poll() is None for process in _compilers):
+        while not path.exists() and self.compiler and self.compiler.poll() is None:
             time.sleep(0.02)
         try:
             checksum, _, code = path.read_bytes().partition(b"\n")

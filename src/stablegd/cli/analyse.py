@@ -85,7 +85,7 @@ def analyse(
     check_folder(out, _OUTPUTS, file)
     if not overwrite:
         protect_others((out / name for name in _OUTPUTS), "stablegd analyse")
-    context.with_resource(warming_up("analyse", jobs))
+    context.with_resource(warming_up(jobs, "float32", "float64"))
 
     import pandas as pd
 

@@ -93,7 +93,7 @@ def fit(
     check_folder(out, (*_REPORT, MODEL_NAME), file)
     if not overwrite:
         _protect_folder(out)
-    context.with_resource(warming_up("fit", jobs))
+    context.with_resource(warming_up(jobs, "float32"))
 
     from stablegd.apps.dependence import dependence_warnings, forward_splits
     from stablegd.tables.task import prepare
