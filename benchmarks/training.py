@@ -4,7 +4,10 @@ import argparse
 import multiprocessing
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
 
 import numpy as np
 from contenders import CONTENDERS, CORES, Answer, Job
@@ -12,32 +15,40 @@ from contenders import CONTENDERS, CORES, Answer, Job
 AGREEMENT = 1e-4
 
 
-def best_time(name: str, job: Job, repeats: int) -> tuple[float, Answer]:
-    """Return the fastest of the timed calls. An untimed one first does any compiling."""
-    solve = CONTENDERS[name](job)
-    answer, times = solve(), []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        solve()
-        times.append(time.perf_counter() - began)
-    return min(times), answer
+@cache
+def _solver(name: str, job: Job) -> Callable[[], Answer]:
+    return CONTENDERS[name](job)
 
 
-def compare(job: Job, repeats: int) -> bool:
+def timed_call(name: str, job: Job) -> tuple[float, Answer]:
+    """Time one call. A process's first one also compiles."""
+    solve, began = _solver(name, job), time.perf_counter()
+    answer = solve()
+    return time.perf_counter() - began, answer
+
+
+def compare(job: Job, names: list[str], repeats: int) -> bool:
     """Print a table for one job, and return whether all the answers agree."""
+    with ExitStack() as stack:
+        # A process each, so that no library's settings reach another. They take turns, so that all
+        # meet the same noise.
+        spawn = multiprocessing.get_context("spawn")
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+        first, *rounds = (
+            {name: pool.submit(timed_call, name, job).result() for name, pool in pools.items()}
+            for _ in range(1 + repeats)
+        )
+    seconds = {name: np.median([found[name][0] for found in rounds]) for name in names}
     print(f"\n{job}, {CORES} cores\n")
     print("| Contender | Seconds | Time over ours | Largest difference |\n|---|---|---|---|")
-    results, agree = {}, True
-    for name in CONTENDERS:
-        # A process each, so that no library's idle threads take cores from another.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            seconds, answer = results[name] = process.submit(best_time, name, job, repeats).result()
-        our_seconds, our_answer = results["stablegd"]
-        difference = np.max([np.abs(a - b).max() for a, b in zip(answer, our_answer, strict=True)])
+    ours, agree = seconds["stablegd"], True
+    for name in names:
+        pairs = zip(first[name][1], first["stablegd"][1], strict=True)
+        difference = np.max([np.abs(a - b).max() for a, b in pairs])
         agree &= bool(difference <= AGREEMENT)
-        print(f"| {name} | {seconds:.2f} | {seconds / our_seconds:.1f} | {difference:.0e} |")
-    fastest = min(seconds for name, (seconds, _) in results.items() if name != "stablegd")
-    print(f"\nstablegd is {fastest / our_seconds:.2f} times as fast as the fastest peer.")
+        print(f"| {name} | {seconds[name]:.2f} | {seconds[name] / ours:.1f} | {difference:.0e} |")
+    fastest = min(seconds[name] for name in names if name != "stablegd")
+    print(f"\nstablegd is {fastest / ours:.2f} times as fast as the fastest peer.")
     return agree
 
 
@@ -46,9 +57,11 @@ def main() -> None:
     parser.add_argument("--inputs", type=int, nargs="+", default=[9, 100])
     parser.add_argument("--steps", type=int, default=Job.steps)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", default="", help="only those with this in their name")
     options = parser.parse_args()
     jobs = [Job(inputs=inputs, steps=options.steps) for inputs in options.inputs]
-    agreements = [compare(job, options.repeats) for job in jobs]
+    names = [name for name in CONTENDERS if name == "stablegd" or options.peers in name]
+    agreements = [compare(job, names, options.repeats) for job in jobs]
     if not all(agreements):
         sys.exit(f"The answers differ by more than {AGREEMENT}.")
 
