@@ -1,7 +1,8 @@
 """The public names. `__init__.py` reads this list, and so do type checkers."""
 
-from .apps.analyse.analysis import Analysis as Analysis, analyse as analyse
+from .apps.analyse.analysis import Analysis as Analysis
 from .apps.analyse.dataset import AnalysedData as AnalysedData
+from .apps.analyse.pipeline import analyse as analyse
 from .apps.analyse.runs import AnalysedRun as AnalysedRun, HeldOut as HeldOut
 from .apps.fit.assessment import Assessment as Assessment, assess as assess
 from .apps.run.run_file import load_run as load_run

@@ -115,7 +115,7 @@ def test_a_table_that_looks_dependent_is_told_which_flag_to_give(columns, advice
     assert [str(w).rpartition(" give ")[2] for w in found] == ([f"{advice}."] if advice else [])
 
 
-def test_analyse_holds_groups_out_as_fit_does(tmp_path, capsys, unrendered):
+def test_analyse_holds_groups_out_as_fit_does(tmp_path, capsys):
     generator = np.random.default_rng(4)
     X = generator.normal(size=(21, 12))[SUBJECTS] + 0.01 * generator.normal(size=(120, 12))
     y = generator.normal(size=21)[SUBJECTS] + 0.1 * generator.normal(size=120)

@@ -139,7 +139,7 @@ def test_predicting_loads_neither_the_compiler_nor_the_figures(folder, tmp_path)
     ("trained", "given", "status"),
     [(" kg", " lb", 1), ("%", "", 1), ("", "%", 1), (" kg", "", 0), (" kg", " kg", 0)],
 )
-def test_a_unit_must_be_that_of_training(tmp_path, capsys, unrendered, trained, given, status):
+def test_a_unit_must_be_that_of_training(tmp_path, capsys, trained, given, status):
     x = np.random.default_rng(0).uniform(4, 6, 40).round(2)
     file = write_csv(tmp_path / "train.csv", {"x": [f"{v}{trained}" for v in x], "y": 2 * x})
     assert command("fit", file, "--out", tmp_path, *QUICK) == 0
