@@ -191,13 +191,10 @@ def test_a_failure_after_training_keeps_the_model_apart_from_the_earlier_report(
     assert contents(earlier) == {name: before[name] for name in REPORT}
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_while_the_model_is_saved_waits_for_it(table, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGINT))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert command(*refit(table, tmp_path)) == 130
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    assert command(*refit(table, tmp_path)) == 130
     assert (os.listdir(tmp_path), steps_of(tmp_path)) == (["model.stablegd"], 3)
 
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -306,6 +307,59 @@ def test_ctrl_c_while_distances_are_measured(tmp_path, monkeypatch):
     np.testing.assert_equal(contents(resume(tmp_path)[0]), contents(train()))
 
 
+@pytest.mark.usefixtures("ctrl_c")
+def test_ctrl_c_at_any_call_of_the_zip_writer_lets_the_save_finish(tmp_path):
+    def press_at(place, folder):
+        """Return the functions entered, and press Ctrl-C on first entering the one at `place`."""
+        entered = {}
+
+        def watch(frame, event, _):
+            if event == "call" and frame.f_globals.get("__name__") == "zipfile":
+                entered[frame.f_code] = None
+                if len(entered) == place:
+                    sys.setprofile(None)
+                    signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(watch)
+        try:
+            train(steps=2, checkpoint_folder=folder, n_jobs=1)
+        finally:
+            sys.setprofile(None)
+        return entered
+
+    places = len(press_at(None, tmp_path / "unbroken"))
+    assert places > 10
+    for place in range(1, places + 1):
+        with pytest.raises(sg.Interrupted, match=r"at step 1 .* It is saved"):
+            press_at(place, folder := tmp_path / str(place))
+        assert resume(folder, steps=2)[1] == 2
+
+
+def test_ctrl_c_that_breaks_the_wait_for_a_thread_is_still_ctrl_c(tmp_path, monkeypatch):
+    def broken(self, *arguments):
+        if self.state.step < 8:
+            return advance(self, *arguments)
+        with (waiting := threading.Condition()):
+            waiting.release()  # as `wait` does, before the `try` that would take it again
+            raise KeyboardInterrupt
+
+    advance = Engine.advance
+    monkeypatch.setattr(Engine, "advance", broken)
+    with pytest.raises(sg.Interrupted, match=r"at step 8 .* It is saved"):
+        train(checkpoint_folder=tmp_path, n_jobs=2)
+    monkeypatch.undo()
+    np.testing.assert_equal(contents(resume(tmp_path)[0]), contents(train()))
+
+
+def test_an_error_while_an_earlier_ctrl_c_is_handled_stays_an_error():
+    try:
+        train(progress=stop_at(1))
+    except sg.Interrupted:
+        with pytest.raises((ZeroDivisionError, KeyboardInterrupt)) as raised:
+            train(progress=lambda *_: 1 / 0)
+    assert raised.type is ZeroDivisionError
+
+
 def test_ctrl_c_without_a_folder_still_gives_the_run():
     stop = interrupt(None)
     assert isinstance(stop, KeyboardInterrupt)
@@ -314,6 +368,7 @@ def test_ctrl_c_without_a_folder_still_gives_the_run():
     assert type(pickle.loads(pickle.dumps(stop))) is KeyboardInterrupt
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_starts_no_more_segments(tmp_path, monkeypatch):
     spy, note = Spy.of(JOB["model"], tmp_path), Spy.note
 
@@ -326,10 +381,6 @@ def test_ctrl_c_starts_no_more_segments(tmp_path, monkeypatch):
     pressed, many = [], np.tile(X, (100, 1))
     spy_on_segments(monkeypatch)
     monkeypatch.setattr(Spy, "note", pressing)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(sg.Interrupted):
-            sg.train(spy, many, many[:, 0], "squared", 0.1, 5, sg.LeaveOneOut(), n_jobs=2)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(sg.Interrupted):
+        sg.train(spy, many, many[:, 0], "squared", 0.1, 5, sg.LeaveOneOut(), n_jobs=2)
     assert len(spy.seen("segment")) < len(many) / 2

@@ -13,8 +13,9 @@ from typer import Context, Option
 from stablegd.apps.report.folder import check_folder, protect_others
 from stablegd.apps.report.results import Results, cause_of
 from stablegd.base.errors import InputError, Notice
+from stablegd.base.signals import ctrl_c_held
 from stablegd.cli import options as shared
-from stablegd.cli.interrupts import InterruptedAfterTraining, ctrl_c_held
+from stablegd.cli.interrupts import InterruptedAfterTraining
 from stablegd.cli.terminal import one_bar, say, warnings_into
 from stablegd.cli.warm_up import warming_up
 

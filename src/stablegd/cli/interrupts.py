@@ -1,11 +1,8 @@
 """What Ctrl-C does to a command."""
 
 import functools
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,22 +31,6 @@ def interruptible(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(INTERRUPTED) from None
 
     return wrapped
-
-
-@contextmanager
-def ctrl_c_held() -> Iterator[list[int]]:
-    """Let a block finish. Yield a list that gains an entry if Ctrl-C is pressed meanwhile."""
-    pressed: list[int] = []
-    # Signals reach only the main thread, and a background job ignores this one.
-    in_main = threading.current_thread() is threading.main_thread()
-    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield pressed
-        return
-    signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _how_to_resume(folder: Path | None) -> str:

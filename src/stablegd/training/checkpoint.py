@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 
 from stablegd.base.errors import InputError
 from stablegd.base.files import remove_partial_files, write_atomically
+from stablegd.base.signals import ctrl_c_held
 from stablegd.optim.optimizers import RunState
 from stablegd.training.distances import Distances
 from stablegd.training.engine import Best, Engine, State
@@ -88,9 +89,12 @@ class CheckpointFolder:
         if newer:
             arrays["members"] = len(arrays) + 2  # so that the loss of any one is noticed
         arrays["format_version"] = 2 if newer else 1
-        with self._explained("write to"):
+        # Ctrl-C wants this save anyway, and a zip writer that is cut short raises its own error.
+        with ctrl_c_held() as pressed, self._explained("write to"):
             write_atomically({self._file: lambda stream: np.savez(stream, **arrays)})
-        self._saved = weakref.ref(state)
+            self._saved = weakref.ref(state)
+        if pressed:
+            raise KeyboardInterrupt
 
     def _resume(self) -> None:
         with self._file.open("rb") as stream:

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -72,6 +73,7 @@ class Workers:
         return not self._cluster and self.count == self.threads
 
     def __enter__(self) -> Self:
+        self._being_handled = sys.exception()
         self._stack.enter_context(single_threaded_blas())
         self._pool = ThreadPoolExecutor(self.threads, thread_name_prefix="stablegd")
         if self._cluster:
@@ -81,14 +83,20 @@ class Workers:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # Ctrl-C can land where a library cannot clean up, as between the locks of a thread's wait.
+        # The error that it then raises is no news to the user.
+        earlier = error.__context__ if isinstance(error, Exception) else None
+        masked = isinstance(earlier, KeyboardInterrupt) and earlier is not self._being_handled
         with self._stack:
             self._pool.shutdown(wait=False, cancel_futures=True)
-            if isinstance(error, KeyboardInterrupt):
+            if masked or isinstance(error, KeyboardInterrupt):
                 waiter = threading.Thread(target=self._pool.shutdown, daemon=True)
                 waiter.start()
                 waiter.join(_SECONDS_TO_STOP)
             else:
                 self._pool.shutdown()
+        if masked:
+            raise KeyboardInterrupt from None
 
     def map(self, work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
         """Yield work(task) for each task, in order. Threads begin before any result is asked for.
