@@ -299,8 +299,11 @@ def counting_backbone(dropout=0.0):
             calls.append(len(inputs))
             return super().forward(inputs)
 
-    layers = [nn.Flatten(), nn.Dropout(dropout), Counted(16, 8), nn.ReLU(inplace=True)]
-    module = seeded(lambda: nn.Sequential(*layers, nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)))
+    def build():
+        layers = [nn.Flatten(), nn.Dropout(dropout), Counted(16, 8), nn.ReLU(inplace=True)]
+        return nn.Sequential(*layers, nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+
+    module = seeded(build)
     module[:5].requires_grad_(False)
     return module, calls
 
