@@ -134,7 +134,7 @@ def model_keys(path):
         return set(archive.namelist()) | keys(json.loads(archive.read("model.json")), "")
 
 
-@pytest.mark.parametrize("kind", ["regressor", "classifier"])
+@pytest.mark.parametrize("kind", ["regressor", "classifier", "grouped"])
 def test_a_model_file_has_the_keys_of_format_2(tmp_path, kind):
     pinned = FIXTURES / f"format-2-{kind}.stablegd"
     sg.save_model(sg.load_model(pinned), tmp_path / "again")

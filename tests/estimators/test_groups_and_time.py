@@ -1,12 +1,13 @@
 """The held-out error where rows are not independent."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit
 from small_fits import blobs, classifier, curve, regressor
 
-from stablegd import DataWarning, DuplicateRowsWarning, InputError
+from stablegd import DataWarning, DuplicateRowsWarning, InputError, load_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rests on only")
 
@@ -29,15 +30,32 @@ def test_two_sites_ten_apart_have_an_error_of_ten(activation):
     assert model.held_out_rmse_ == pytest.approx(10, abs=0.1)
 
 
+@pytest.mark.parametrize("gaps", [False, True])
 @pytest.mark.parametrize("activation", ["tanh", "auto"])
-def test_with_few_groups_a_fold_equals_a_fit_on_the_other_groups_alone(activation):
+def test_with_few_groups_a_fold_equals_a_fit_on_the_other_groups_alone(activation, gaps):
     X, y = curve(60)
     site = np.arange(60) % 3
     X, y = X + 0.3 * site[:, None], y + site
+    # Not in the first column, which orders the rows for the trees' random draws
+    X[: 12 * gaps, 1] = np.nan
     own, model = site == 2, regressor(activation=activation)
     claimed = model.fit(X, y, groups=site).held_out_predictions_[own]
     refit = model.fit(X[~own], y[~own], groups=site[~own])
     assert_allclose(claimed, refit.predict(X[own]), atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::stablegd.ExtrapolationWarning")
+def test_a_fold_takes_its_groups_own_category_as_new_rows_would(tmp_path):
+    site = np.arange(90) % 5
+    device = np.where(site == 4, 2, np.arange(90) % 9 == 0)
+    X = pd.DataFrame({"x": np.linspace(0, 1, 90), "device": np.array(list("abc"))[device]})
+    y, own = X["x"] + np.array([0, 6, 1])[device], site == 4
+    model = regressor(max_steps=300).fit(X, y, groups=site)
+    refit = regressor(max_steps=300).fit(X[~own], y[~own], groups=site[~own])
+    assert_allclose(model.held_out_predictions_[own], refit.predict(X[own]), atol=1e-3)
+    save_model(model, tmp_path / "model")
+    opened = load_model(tmp_path / "model")
+    assert_array_equal(opened.predict_interval(X), model.predict_interval(X))
 
 
 @pytest.mark.parametrize("activation", ["tanh", "auto"])

@@ -278,8 +278,10 @@ def test_the_limit_on_members_holds_for_reading_and_writing(model, path, monkeyp
 
 @pytest.mark.filterwarnings("ignore:.*unseen in training")
 @pytest.mark.parametrize("saved_again", [False, True])
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", ["regressor", "classifier"])
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("regressor", 1), ("classifier", 1), ("regressor", 2), ("classifier", 2), ("grouped", 2)],
+)
 def test_stored_files_still_open_and_predict_the_same(name, version, saved_again, path):
     """These files stand for those that users hold. Never regenerate them."""
     expected = json.loads((FIXTURES / f"format-{version}.json").read_text(encoding="utf-8"))

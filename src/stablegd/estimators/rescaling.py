@@ -1,14 +1,15 @@
-"""Models of a transformed table: clipped, on the log scale, or standardised within one fold."""
+"""Models of a transformed table: clipped, on the log scale, or encoded within one fold."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.encoder import CONSTANT_INPUT, NumericScale
+from stablegd.estimators.encoder import CONSTANT_INPUT, NumericScale, weighted_median
 from stablegd.estimators.folds import Sample, TrainingSet
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
 from stablegd.tables.spelling import Mask
@@ -63,6 +64,26 @@ class Rescaled(Function):
 
     def predict(self, inputs: Floats) -> Floats:
         return self.centre + self.spread * self.inner.predict(inputs * self.gain + self.shift)
+
+
+@dataclass(frozen=True, eq=False)
+class Filled(Function):
+    """f(x) = inner(x[kept]), with some inputs set to `fills` (d,) where an indicator is on.
+
+    Each row of `rules` (r, 3) is such an indicator, and the start and stop of the inputs it sets.
+    """
+
+    inner: Function
+    rules: Indices
+    fills: Floats
+    kept: Indices
+
+    @property
+    def parts(self) -> tuple[Function, ...]:
+        return (self.inner,)
+
+    def predict(self, inputs: Floats) -> Floats:
+        return self.inner.predict(_fill(inputs, self.rules, self.fills)[:, self.kept])
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,17 +144,23 @@ def on_log_scale(data: TrainingSet) -> tuple[TrainingSet, Callable[[CrossFitted]
     return replace(data, target=target), back
 
 
-def standardised_within(
+def encoded_within(
     data: TrainingSet, rows: Mask, sample: Sample
 ) -> tuple[TrainingSet, Callable[[Function], Function]]:
-    """Return some rows, scaled as if there were no others, and a way back for their models."""
-    inputs, weights, target = data.inputs[rows], sample.weights, data.target[rows]
+    """Return some rows, encoded as if there were no others, and a way back for their models."""
+    weights, target = sample.weights, data.target[rows]
+    rules, fills = _fills_within(data, rows)
+    inputs = _fill(data.inputs[rows], rules, fills)
+    # The encoder sets constants aside. If all are, they stay, since a model needs an input.
+    varies = np.ptp(inputs[:, :-1], axis=0) > 0
+    kept = np.flatnonzero(np.append(varies | ~varies.any(), True))
+    inputs, numeric = inputs[:, kept], data.numeric[kept[:-1]]
+    columns = np.unique(data.columns[kept[:-1]], return_inverse=True)[1]
     mean = np.average(inputs[:, :-1], axis=0, weights=weights)
     deviation = np.sqrt(np.average((inputs[:, :-1] - mean) ** 2, axis=0, weights=weights))
-    varies = np.ptp(inputs[:, :-1], axis=0) > 0
     # An indicator's two values are 1 apart, and a number has variance 1, as the encoder makes them.
-    unit = np.where(data.numeric, deviation, np.ptp(inputs[:, :-1], axis=0))
-    gain = np.divide(1, unit, np.zeros_like(unit), where=varies & (unit > 0))
+    unit = np.where(numeric, deviation, np.ptp(inputs[:, :-1], axis=0))
+    gain = np.divide(1, unit, np.zeros_like(unit), where=varies.any() & (unit > 0))
     gain /= np.linalg.norm(gain * deviation) or 1.0
     gain, shift = np.append(gain, 0), np.append(-mean * gain, CONSTANT_INPUT)
     centre, spread = 0.0, 1.0
@@ -142,5 +169,34 @@ def standardised_within(
         scale = NumericScale.standard(sizes[:, 0], weights)
         centre, spread = target.zero + scale.centre, scale.spread
         target = replace(target, values=scale.apply(sizes), scale=scale)
-    within = replace(data, inputs=inputs * gain + shift, target=target, sample=sample)
-    return within, lambda inner: Rescaled(inner, gain, shift, centre, spread)
+
+    def back(inner: Function) -> Function:
+        return Filled(Rescaled(inner, gain, shift, centre, spread), rules, fills, kept)
+
+    return TrainingSet(inputs * gain + shift, columns, numeric, target, sample), back
+
+
+def _fills_within(data: TrainingSet, rows: Mask) -> tuple[Indices, Floats]:
+    """Return `Filled`'s rules and fills, as an encoder of these rows alone would have them.
+
+    A missing number is their median, and a category that they lack is their average category.
+    """
+    inputs, weights = data.inputs[rows], data.sample.weights[rows]
+    rules, fills = [], np.average(inputs, axis=0, weights=weights)
+    edges = np.flatnonzero(np.diff(data.columns, prepend=-1, append=-1))
+    for start, stop in pairwise(edges):
+        # Indicators are centred, so one that is on is above 0.
+        on = inputs[:, start:stop] > 0
+        if not data.numeric[start] and stop - start > 1:
+            rules += [(start + absent, start, stop) for absent in np.flatnonzero(~on.any(axis=0))]
+        elif stop - start > 1 and (present := ~on[:, 1]).any():
+            fills[start] = weighted_median(inputs[present, start], weights[present])
+            rules.append((start + 1, start, start + 1))
+    return np.array(rules, np.intp).reshape(-1, 3), fills
+
+
+def _fill(inputs: Floats, rules: Indices, fills: Floats) -> Floats:
+    filled = inputs.copy()
+    for indicator, start, stop in rules:
+        filled[inputs[:, indicator] > 0, start:stop] = fills[start:stop]
+    return filled

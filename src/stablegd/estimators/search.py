@@ -23,7 +23,7 @@ from stablegd.estimators.predictor import (
     Stage,
     StageProgress,
 )
-from stablegd.estimators.rescaling import Clipped, on_log_scale, standardised_within
+from stablegd.estimators.rescaling import Clipped, encoded_within, on_log_scale
 from stablegd.estimators.trees import Boosting, boost
 from stablegd.training.workers import Workers
 
@@ -60,7 +60,7 @@ def fit_predictor(
             by_fold.append(Blend((), np.empty(0), data.target.values[rows][0]))
             continue
         inner = sample.inner(fold, data.target, _INNER_FOLDS, settings.seed)
-        within, back = standardised_within(data, rows, inner)
+        within, back = encoded_within(data, rows, inner)
         stage = whole.part(f"Fold {fold + 1} of {sample.n_folds}", *edges[fold + 1 : fold + 3])
         folder = checkpoint_folder and checkpoint_folder / f"fold-{fold}"
         by_fold.append(back(_Search(within, settings, stage, progress, folder).run().full))

@@ -20,7 +20,7 @@ from stablegd.estimators.kernels import KernelRidge
 from stablegd.estimators.networks import Network
 from stablegd.estimators.predictor import Function
 from stablegd.estimators.relevance import Kernel
-from stablegd.estimators.rescaling import Clipped, Exponential, Rescaled
+from stablegd.estimators.rescaling import Clipped, Exponential, Filled, Rescaled
 from stablegd.estimators.trees import Trees
 from stablegd.models.two_layer import TwoLayerNet
 
@@ -30,6 +30,7 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "blend": (Blend, ("members", "weights", "offset", "floor")),
     "clipped": (Clipped, ("inner", "low", "high")),
     "rescaled": (Rescaled, ("inner", "gain", "shift", "centre", "spread")),
+    "filled": (Filled, ("inner", "rules", "fills", "kept")),
     "exponential": (Exponential, ("inner", "centre", "spread", "top", "factor", "zero")),
     "network": (Network, ("net",)),
     "two layers": (TwoLayerNet, ("hidden", "output", "activation", "scaling", "trained")),
@@ -105,6 +106,8 @@ class Reader:
         if isinstance(value, Trees):
             # A blank row passes through only some nodes.
             require_fit(((value.inputs >= 0) & (value.inputs < self._d)).all(), "a tree")
+        if isinstance(value, Filled):
+            require_fit(((value.rules >= 0) & (value.rules < self._d)).all(), "a filling rule")
         return value
 
     def _array(self, record: dict[str, Any]) -> NDArray[Any]:
