@@ -98,3 +98,11 @@ def test_bad_input_is_refused_in_python_s_terms(changes, message):
     with pytest.raises(sg.InputError, match=re.escape(message)) as refusal:
         sg.analyse(**{"X": X, "y": Y, **SMALL, **changes})
     assert "--" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("step_size", [1e-12, 1e-300])
+def test_a_learning_rate_too_small_to_move_is_named(analysis, step_size):
+    (notice,) = sg.analyse(X, Y, **SMALL, step_size=step_size).notices
+    assert f"step_size={analysis.main.run.step_sizes[0]:.3g}" in notice
+    assert "moved less than one step" in notice
+    assert not analysis.notices

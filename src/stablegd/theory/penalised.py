@@ -56,6 +56,8 @@ def minimise(
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
         nonlocal best
+        if not np.isfinite(parameters).all():  # the solver overflowed, under a vast penalty
+            return np.inf, np.zeros_like(parameters)
         model = run.start.with_parameters(parameters)
         predictions = model.predict(run.X).reshape(len(targets), -1)
         risk = float(run.loss.value(predictions, targets).mean())
@@ -70,4 +72,5 @@ def minimise(
     solution = optimize.minimize(
         objective, first_guess, jac=True, method="L-BFGS-B", bounds=box, options=options
     )
-    return Minimiser(best.parameters, best.risk, best.value, bool(solution.success))
+    converged = solution.success and np.isfinite(solution.fun)
+    return Minimiser(best.parameters, best.risk, best.value, bool(converged))

@@ -255,7 +255,7 @@ class Experiment:
                 needed = min(steps, estimate.best_step + _PATIENCE)
                 trusted = estimate.trusted_through
                 if trusted == run.steps >= needed:
-                    self._note_unsteadiness(run)
+                    self._note_learning_rate(run)
                     return run, estimate
                 if trusted < min(needed, run.steps) or not attempts_left:
                     break
@@ -267,7 +267,7 @@ class Experiment:
         scheme = LeaveOneOut() if self.neighbours == "loo" and self._independent else self.folds
         run = descend("measured", steps=steps, neighbours=scheme, patience=_PATIENCE)
         self._refuse_divergence(run)
-        self._note_unsteadiness(run)
+        self._note_learning_rate(run)
         return run, estimate
 
     def train_safe(self, most_steps: int) -> Run[TwoLayerNet]:
@@ -302,10 +302,15 @@ class Experiment:
                 f"{risk[-1]:.3g}. Use a smaller one, such as {self._smaller_step(run)}."
             )
 
-    def _note_unsteadiness(self, run: Run[TwoLayerNet]) -> None:
+    def _note_learning_rate(self, run: Run[TwoLayerNet]) -> None:
         if len(rises := np.flatnonzero(np.diff(run.train_risk) > 1e-4 * run.train_risk[0])):
             self.notices.append(
                 f"The training risk rose at step {rises[0] + 1:,}, so descent was unstable and the "
                 "held-out error may not hold for the full run. Try a lower learning rate: "
                 f"{self._smaller_step(run)}."
+            )
+        elif run.step_sizes.sum() < self._usual_step / 2:
+            self.notices.append(
+                "The whole run moved less than one step at the usual learning rate, so it says "
+                f"little of what can be learnt. Try {argument('step_size', self._usual_step)}."
             )
