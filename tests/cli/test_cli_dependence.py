@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from commands import QUICK, command, numbers, read_csv, refusal, write_csv
+from small_fits import regressor
 
 import stablegd as sg
-from stablegd.apps.dependence import dependence_warnings, forward_splits
+from stablegd.apps.dependence import dependence_warnings, forward_splits, frame_warnings
 from stablegd.tables.options import ReadOptions
 from stablegd.tables.reading import read_file
 from stablegd.tables.task import prepare
@@ -113,6 +114,24 @@ def test_a_table_that_looks_dependent_is_told_which_flag_to_give(columns, advice
     table = read_file(write_csv(tmp_path / "t.csv", columns | {"x": x, "y": y}), ReadOptions())
     found = dependence_warnings(table, prepare(table), "--time")
     assert [str(w).rpartition(" give ")[2] for w in found] == ([f"{advice}."] if advice else [])
+    in_python = frame_warnings(pd.DataFrame(columns | {"x": x}))
+    assert [str(w).partition(" give ")[0] for w in in_python] == [
+        str(w).partition(" give ")[0] for w in found
+    ]
+
+
+def test_python_is_told_of_subjects_in_its_own_words():
+    generator = np.random.default_rng(5)
+    X = pd.DataFrame({"patient": SUBJECTS, "x": generator.normal(size=120), "tags": [[1]] * 120})
+    y, small = X["x"] + generator.normal(size=120), {"width": 8, "steps": 3, "neighbours": 3}
+
+    def told(**options):
+        cautions = sg.assess(regressor().fit(X, y, **options), X, y).cautions
+        texts = [*cautions, *sg.analyse(X, y, **small, **options).notices]
+        return [text for text in texts if "'patient' looks like a subject" in text]
+
+    assert [text.rpartition(" give ")[2] for text in told()] == ["that column as `groups`."] * 2
+    assert not told(groups=SUBJECTS)
 
 
 def test_analyse_holds_groups_out_as_fit_does(tmp_path, capsys):
@@ -122,7 +141,8 @@ def test_analyse_holds_groups_out_as_fit_does(tmp_path, capsys):
     columns = {"subject": SUBJECTS, **dict(zip("abcdefghijkl", X.T, strict=True)), "y": y}
     file, flags = write_csv(tmp_path / "t.csv", columns), ["--width", 32, "--steps", 100]
     assert command("analyse", file, "--out", tmp_path / "a", *flags, "--neighbours", 4) == 0
-    assert "give --groups subject" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert out.count("looks like a subject") == out.count("give --groups subject") == 1
     assert command("analyse", file, "--out", tmp_path / "b", *flags, "--groups", "subject") == 0
     assert "measured by 10 folds of whole groups" in capsys.readouterr().out
     leaky, grouped = summary(tmp_path / "a"), summary(tmp_path / "b")

@@ -1,14 +1,17 @@
 """Rows that are not independent: spot subjects and time order, and validate forward in time."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stablegd.apps.report.words import in_a_command
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import DataWarning, InputError
+from stablegd.tables.dtypes import kind_of, moments_of
 from stablegd.tables.identifiers import names_an_id, words
 from stablegd.tables.table import Table
 from stablegd.tables.task import Prepared
@@ -64,19 +67,44 @@ def dependence_warnings(table: Table, data: Prepared, time_flag: str) -> list[Da
     # A column that is no input still says which rows belong together.
     aside = table.cells.loc[data.lines, list(data.set_aside)]
     frame = pd.concat([data.frame, aside.mask(aside == "")], axis=1)
-    frame = frame[[name for name in table.names if name in frame]]
+    return _warnings(
+        frame[[name for name in table.names if name in frame]],
+        lambda name: f"--groups {_typed(name)}",
+        lambda name: f"{time_flag} {_typed(name)}",
+    )
+
+
+def frame_warnings(frame: pd.DataFrame) -> list[DataWarning]:
+    """The same for a caller's X. A command has already looked, at more columns than X has."""
+    if in_a_command():
+        return []
+    typed = {
+        name: moments_of(cells) if kind_of(cells) == "date" else cells.map(str, "ignore").array
+        for name, cells in frame.items()
+        if cells.dtype.kind == "O"
+    }
+    return _warnings(
+        frame.assign(**{str(name): cells for name, cells in typed.items()}),
+        lambda name: "that column as `groups`",
+        lambda name: "an estimator `neighbours=TimeSeriesSplit(5)`, and the rows oldest first",
+    )
+
+
+def _warnings(
+    frame: pd.DataFrame, for_groups: Callable[[str], str], for_time: Callable[[str], str]
+) -> list[DataWarning]:
     found = []
     if (name := _subject_column(frame)) is not None:
         found.append(
             f"{name!r} looks like a subject: its {frame[name].nunique():,} values recur over "
             f"{len(frame):,} rows. The error here is for more rows of those same subjects. For "
-            f"new ones, which may be much harder to predict, give --groups {_typed(name)}."
+            f"new ones, which may be much harder to predict, give {for_groups(name)}."
         )
     if (name := next((n for n in frame.columns if _in_time_order(frame[n])), None)) is not None:
         found.append(
             f"The rows are in order of {name!r}. The error here is for rows from the same period, "
             "since later rows helped to predict earlier ones. For the future, which may be much "
-            f"harder to predict, give {time_flag} {_typed(name)}."
+            f"harder to predict, give {for_time(name)}."
         )
     return [DataWarning(text) for text in found]
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from stablegd.apps.dependence import frame_warnings
 from stablegd.apps.report.words import argument
 from stablegd.base.arrays import Floats, as_floats, without_tensor
 from stablegd.base.errors import InputError
@@ -46,7 +47,7 @@ class AnalysedData:
         return "regression" if self.target.classes is None else "classification"
 
 
-def as_dataset(X: Any, y: Any, task: str | None) -> AnalysedData:
+def as_dataset(X: Any, y: Any, task: str | None, grouped: bool = False) -> AnalysedData:
     """Check and encode what `analyse` was given. Rows are matched by position."""
     frame = _frame(X, "X")
     (target, target_name), notices = _target(y, len(frame), task), []
@@ -62,6 +63,7 @@ def as_dataset(X: Any, y: Any, task: str | None) -> AnalysedData:
     encoder = Encoder.fit(frame, np.ones(len(frame)))
     inputs = encoder.transform(frame).inputs
     columns = inputs[:, :-1] * encoder.norm
+    notices[:0] = [] if grouped else map(str, frame_warnings(_frame(X, "X")))
     notices += map(str, encoder.notices)
     return AnalysedData(inputs, columns, target, target_name, list(encoder.kinds), notices)
 

@@ -89,7 +89,7 @@ def analyse(
     if isinstance(neighbours, str) and neighbours not in ("auto", "loo"):
         raise InputError(f"neighbours is {neighbours!r}. Use a number of folds, 'loo' or 'auto'.")
     progress = as_progress(progress or None)
-    data = as_dataset(X, y, task)
+    data = as_dataset(X, y, task, grouped=groups is not None)
     inputs, target = data.inputs, replace(data.target, loss=as_loss(loss or data.target.loss))
     data = replace(data, target=target)
     if isinstance(target.loss, Logistic) and target.classes is None:

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from stablegd.apps.dependence import frame_warnings
 from stablegd.apps.fit import findings
 from stablegd.apps.fit.classes import by_class, rarest_class, threshold_table
 from stablegd.apps.fit.comparison import compare
@@ -175,6 +176,9 @@ def assess(
 
     name = getattr(y, "name", None) if table is None else table.target_name
     notices = [*map(Notice, [] if table is None else table.notices), *estimator.notices_, *doubts]
+    frame = _given_columns(fitted, X) if table is None else table.frame
+    if frame is not None and not (sample.grouped or sample.unused):
+        notices += frame_warnings(frame.filter(list(fitted.encoder.descriptions)))
     outputs = {"model": fitted.outputs[distinct], **baselines}
     assessment = Assessment(
         estimator=copy.copy(estimator),
@@ -187,7 +191,7 @@ def assess(
         shuffled_rows=importance.rows,
         repeats=importance.repeats,
         rows=_rows(estimator, given, X, y),
-        inputs=_given_columns(fitted, X) if table is None else table.frame,
+        inputs=frame,
         # Warnings come first, or the routine notices would bury them.
         notices=sorted(notices, key=lambda notice: type(notice) is Notice),
         table=table,

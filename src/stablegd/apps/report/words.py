@@ -21,10 +21,15 @@ def argument(name: str, value: float | str | None = None) -> str:
     """Name an argument in a message as the reader types it: `width=8`, or --width 8."""
     given = [] if value is None else [value if isinstance(value, str) else f"{value:.3g}"]
     if value is True:
-        return argument(name) if _FLAGS.get() is not None else f"`{name}=True`"
+        return argument(name) if in_a_command() else f"`{name}=True`"
     if (flags := _FLAGS.get()) is not None:
         return " ".join([flags.get(name, f"--{name}"), *given])
     return f"`{'='.join([name, *map(repr if isinstance(value, str) else str, given)])}`"
+
+
+def in_a_command() -> bool:
+    """Whether the reader typed flags, and not Python."""
+    return _FLAGS.get() is not None
 
 
 @contextmanager
