@@ -154,3 +154,11 @@ def test_only_the_unweighted_training_rows_are_assessed(estimator, data):
     ]:
         with pytest.raises(sg.InputError, match=cause):
             assess(*arguments)
+
+
+def test_a_clear_defeat_is_given_with_its_paired_difference():
+    inputs = np.random.default_rng(0).normal(size=(60, 2))
+    y = inputs[:, 0] + 0.3 * np.random.default_rng(1).normal(size=60)
+    found = sg.assess(regressor(max_steps=1).fit(inputs, y), inputs, y)
+    lower = 1 - (found.baselines["linear"].error / found.score.error) ** 2
+    assert f"the linear model has a mean loss {lower:.1%} ± " in str(found)

@@ -185,3 +185,11 @@ def test_format_1_still_opens_and_has_the_keys_that_are_written(path):
     path.write_bytes(FIXTURE.read_bytes()[:-40])
     with pytest.raises(sg.InputError, match="cut short"):
         sg.load_run(path)
+
+
+def test_influence_on_a_loaded_module_says_at_once_to_train_again(tmp_path):
+    module, (inputs, labels) = convolutional(), images()
+    run = sg.train(sg.from_torch(module), inputs, labels, nn.CrossEntropyLoss(), 0.1, 2)
+    run.save(tmp_path / "run")
+    with pytest.raises(sg.InputError, match="Call train again"):
+        sg.influence(sg.load_run(tmp_path / "run", model=module), inputs[:1], labels[:1])

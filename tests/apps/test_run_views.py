@@ -126,5 +126,11 @@ def test_the_report_of_real_training_stands_alone_and_escapes_names(tmp_path):
     assert f"It is {run.held_out_risk.min():.3g} there" in page
     assert "&lt;script&gt;" in page
     assert not re.search(r"<script|<link|https?:|src=\"(?!data:)", page)
-    for phrase in ("AdamW", "another seed", "a PyTorch optimiser and batch_size and batch stat"):
+    for phrase in ("AdamW", "another seed", "a PyTorch optimiser, batch_size, batch stat"):
         assert phrase in page
+
+
+def test_the_report_names_the_peak_of_a_schedule(tmp_path):
+    inputs = np.eye(4)
+    run = sg.train(sg.LinearModel.zeros(4), inputs, inputs[0], step_size=[0.1, 0.7, 0.2], steps=3)
+    assert "from 0.1 to 0.2 with a peak of 0.7" in run.report(tmp_path / "run.html").read_text()

@@ -332,7 +332,7 @@ def test_a_frozen_layer_behind_noise_or_a_trained_layer_is_not_kept():
 @pytest.mark.parametrize(
     ("module", "algorithm", "named"),
     [
-        (convolutional(), ADAMW, "a PyTorch optimiser and scheduler and batch_size"),
+        (convolutional(), ADAMW, "a PyTorch optimiser, scheduler, batch_size and evaluate_every"),
         (convolutional(), sg.Algorithm(batch_size=8, step_size=0.1), "batch_size"),
         (convolutional(dropout=0.1), sg.Algorithm(step_size=0.1), "noise such as dropout"),
         (convolutional(norm=True), sg.Algorithm(step_size=0.1), "batch statistics"),

@@ -108,8 +108,9 @@ class Influence:
             f"Not trusted: {found}, and both must be {TRUSTED_FROM}. A score is the effect of a "
             "tiny change in a row's weight, and leaving the row out did otherwise. "
             f"{kinks if self.kinks else ''}A large step or a long run amplifies small changes: "
-            "lower the learning rate, use larger batches, or explain an earlier step. Real "
-            "neighbours need none of this: train with neighbours=LeaveOneOut(rows)."
+            "lower the learning rate, use larger batches, or explain an earlier step. For the "
+            "audited rows, `helpful` and `harmful` give the `measured` change, which needs none of "
+            "this. A larger `audit` measures more rows."
         )
 
     def helpful(self, test: int = 0, count: int = 10) -> pd.DataFrame:

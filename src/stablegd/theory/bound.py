@@ -135,7 +135,9 @@ class Bound:
         if self.applies:
             verdict = "applies, but is vacuous" if self.vacuous else "applies"
         elif self.applies_through > 0:
-            verdict = f"applies only through step {self.applies_through}"
+            last = self.applies_through
+            verdict = f"applies only through step {last}, where it is {self.curve[last]:.3g}"
+            verdict += " and vacuous" * self.vacuous_at(last)
         else:
             verdict = "does not apply"
         return f"<{self.name}: {self.quantity} {relation} {self.value:.3g} ({verdict})>"

@@ -70,7 +70,9 @@ class Rerun:
 
 def require_repeatable(run: Run[Any]) -> None:
     """Refuse a run whose steps cannot be taken again."""
-    require_run(run)
+    if not isinstance(run, Run):
+        require_run(run)
+    # What such a run was loaded without goes unsaid: most could not be repeated even with it.
     if run.algorithm is None or (run._loaded is not None and not run._loaded.repeatable):
         raise InputError(
             "This takes the run's steps again, and a run from a file lacks the code for them. Call "

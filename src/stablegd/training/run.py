@@ -352,7 +352,7 @@ def beyond_plain_descent(run: Run[ModelT]) -> str | None:
         used.append("evaluate_every")
     if run.sample_weight is not None and np.ptp(run.sample_weight) > 0:
         used.append("row weights")
-    return " and ".join(used) or None
+    return " and ".join(filter(None, [", ".join(used[:-1]), *used[-1:]])) or None
 
 
 def require_plain_descent(run: Run[ModelT]) -> None:

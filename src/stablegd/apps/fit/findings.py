@@ -213,7 +213,13 @@ def _verdict(found: Measurements) -> str:
         return "nothing was learnt: no model is clearly better than a constant."
     leads = {_RIVALS[name]: _lead(found, name) for name in _RIVALS if name in found.baselines}
     if ahead := [rival for rival, lead in leads.items() if lead < -2]:
-        return f"the model is no better than {' or '.join(ahead)}: it is clearly worse."
+        clear = [name for name in found.baselines if _RIVALS[name] in ahead]
+        name = min(clear, key=lambda name: found.baselines[name].risk)
+        lead, error = (found.metrics[key][name] / found.score.risk for key in ("lead", "lead_se"))
+        return (
+            f"the model is no better than {' or '.join(ahead)}: it is clearly worse. Compared row "
+            f"by row, {_RIVALS[name]} has a mean loss {-lead:.1%} ± {error:.1%} lower."
+        )
     if level := [rival for rival, lead in leads.items() if lead <= 0]:
         return f"the model is no better than {' or '.join(level)}."
     if close := [rival for rival, lead in leads.items() if lead < 2]:

@@ -44,6 +44,8 @@ def _algorithm(run: Run[Any]) -> str:
     if run.steps:
         first, last = number(run.step_sizes[0]), number(run.step_sizes[-1])
         sizes = first if (run.step_sizes == run.step_sizes[0]).all() else f"from {first} to {last}"
+        if (peak := run.step_sizes.max()) > run.step_sizes[[0, -1]].max():
+            sizes += f" with a peak of {number(peak)}"
         parts.append(f"{'automatic ' * run.automatic_steps}step size {sizes}")
     size = algorithm.batch_size
     parts.append("all rows in each step" if size is None else f"batches of {size:,}")
