@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from small_fits import mixed
 
 from stablegd import DataWarning, ExtrapolationWarning, InputError
-from stablegd.estimators.encoder import Encoder, TextEncoder, weighted_median
+from stablegd.base.weighted import weighted_median
+from stablegd.estimators.encoder import Encoder, TextEncoder
 
 
 def fit(columns, weights=None):

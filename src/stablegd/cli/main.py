@@ -85,5 +85,6 @@ def main(arguments: list[str] | None = None) -> None:
         say(f"Error: {error}", sys.stderr)
         sys.exit(1)
     except MemoryError:
-        say("Error: out of memory. Use a smaller --width, fewer rows or fewer --jobs.", sys.stderr)
+        remedy = "Use fewer rows or, if it was training, a smaller --width or fewer --jobs."
+        say(f"Error: out of memory. {remedy}", sys.stderr)
         sys.exit(1)

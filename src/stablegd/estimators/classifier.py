@@ -13,13 +13,12 @@ from stablegd.base.arrays import Floats
 from stablegd.base.errors import DataWarning, InputError, Notice
 from stablegd.base.memory import require_memory
 from stablegd.estimators.base import StableEstimator
-from stablegd.estimators.encoder import listed
 from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.folds import Sample
 from stablegd.estimators.intervals import as_level, conformal_quantile, warn_if_too_few
 from stablegd.estimators.target import Target
 from stablegd.models.losses import Logistic, Softmax
-from stablegd.tables.spelling import Mask
+from stablegd.tables.spelling import Mask, listed
 
 # A class with fewer distinct rows is not expected to have been learnt.
 _MIN_CLASS_ROWS = 5

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import DataWarning, ExtrapolationWarning, InputError, Notice
 from stablegd.base.memory import require_memory
+from stablegd.base.weighted import totals, weighted_median
 from stablegd.tables.dtypes import Kind, are_dates, kind_of, numbers_of, seconds_of, texts_of
-from stablegd.tables.spelling import Mask
+from stablegd.tables.spelling import Mask, listed
 
 # Stands in for the neurons' biases.
 CONSTANT_INPUT = 0.5
@@ -454,24 +455,3 @@ def _require_distinct_names(frame: pd.DataFrame) -> None:
     if frame.columns.has_duplicates:
         name = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"Two columns are named {name!r}. Rename or drop one of them.")
-
-
-def listed(names: list[object] | list[str], most: int = 5) -> str:
-    """Quote the first few names, and count the others."""
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
-
-
-def totals(numbers: Indices, weights: Floats, at_least: int = 0) -> Floats:
-    """Sum the weights of each number, smallest first, so that the rows' order cannot matter."""
-    order = np.argsort(weights, kind="stable")
-    return np.asarray(np.bincount(numbers[order], weights[order], at_least), np.float64)
-
-
-def weighted_median(values: Floats, weights: Floats) -> float:
-    """Return the median that repeating each value by its weight would give."""
-    distinct, place = np.unique(values, return_inverse=True)
-    below = np.cumsum(totals(place, weights))
-    # The slack finds an even split, however the weights round.
-    first, last = np.searchsorted(below / below[-1], [0.5 - 1e-12, 0.5 + 1e-12])
-    return float(distinct[first] / 2 + distinct[last] / 2)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
-from stablegd.estimators.encoder import totals
+from stablegd.base.weighted import totals
 from stablegd.estimators.target import Target
 from stablegd.tables.spelling import Mask
 from stablegd.training.neighbours import (

@@ -10,8 +10,9 @@ from sklearn.base import RegressorMixin
 
 from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError
+from stablegd.base.weighted import totals, weighted_median
 from stablegd.estimators.base import StableEstimator
-from stablegd.estimators.encoder import NumericScale, totals, weighted_median
+from stablegd.estimators.encoder import NumericScale
 from stablegd.estimators.fitted import LEAST_SPREAD, Fitted
 from stablegd.estimators.intervals import as_level, intervals, warn_if_too_few
 from stablegd.estimators.target import Target

@@ -9,7 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.encoder import CONSTANT_INPUT, NumericScale, weighted_median
+from stablegd.base.weighted import weighted_median
+from stablegd.estimators.encoder import CONSTANT_INPUT, NumericScale
 from stablegd.estimators.folds import Sample, TrainingSet
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
 from stablegd.tables.spelling import Mask

@@ -10,7 +10,8 @@ from scipy import special
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.estimators.encoder import NumericScale, weighted_median
+from stablegd.base.weighted import weighted_median
+from stablegd.estimators.encoder import NumericScale
 from stablegd.estimators.target import Target
 from stablegd.models.losses import Squared
 from stablegd.training.labels import class_numbers, in_target_units
