@@ -83,7 +83,7 @@ def test_progress_rises_to_the_last_step():
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_default_step_is_half_the_inverse_smoothness(activation, loss, trained):
-    net = sg.TwoLayerNet.random(3, 20, activation=activation, trained=trained)
+    net = sg.TwoLayerNet.random(3, 8, activation=activation, trained=trained)
     run = sg.train(net, *sample(12, 3, loss), oracles.library_loss(loss), steps=15)
     bounds = oracles.named_bounds(run)
     conditions = [
