@@ -72,7 +72,7 @@ def main() -> None:
         checkpoints=[],
     )
     print(f"{len(texts)} sentences, 4 runs, {time.perf_counter() - began:.1f} s\n{run}\n")
-    print(run.table().round(3))
+    print(run.table().to_string(float_format="{:.3g}".format))
     suspects = run.suspects()
     print(f"\nAUC of the suspects: {roc_auc_score(wrong[suspects.row], suspects.score):.3f}")
     for row in suspects.row[:5]:
