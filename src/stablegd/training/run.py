@@ -186,7 +186,7 @@ class Run(Generic[ModelT]):
         The columns are `row`, its `target`, its held-out `prediction` at `best_step`, and a
         measured `score`, which `attrs["score"]` explains. For classes it is 1 − the probability of
         the given class, and for numbers the residual's size in robust standard deviations. For
-        other targets it is the loss.
+        other targets it is the loss. Targets are as in `y`: −1 and 1 under the logistic loss.
 
         Raises:
             InputError: The run has no neighbours.
