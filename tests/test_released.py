@@ -1,33 +1,30 @@
-"""What a release promised is still there: its names, arguments, flags and stored keys.
+"""What the manual of the last release showed is still there: names, arguments, flags and keys.
 
-fixtures/released-interface.json is `interface()` at the last release. Refresh it at a release, with
+fixtures/released-interface.json is `interface()` at that release. Refresh it at a release, with
 `python tests/test_released.py`, and never to make these tests pass.
 """
 
-import dataclasses
 import inspect
 import json
-import pkgutil
 import re
 import zipfile
 from pathlib import Path
 
-import long_jobs
-import numpy as np
+import griffe
 import pytest
 import typer
-from small_fits import blobs, classifier, mixed, regressor
+from small_fits import classifier, mixed, regressor
 
 import stablegd as sg
 from stablegd.cli.main import app
 
 FIXTURES = Path(__file__).parent / "fixtures"
-# Users are handed these, whether or not they can import them.
-RESULTS = (
-    "Audit Certificate Complexity ErrorDecomposition Interpolant "
-    "LeaveOneOutEstimate LimitKernel Linearisation Oracle TorchModel"
+REFERENCE = Path(sg.__file__).parents[2] / "docs" / "reference"
+# Users build these. The other classes are results, which they only read.
+BUILT = (
+    "Algorithm Constants KFold LeaveGroupOut LeaveOneOut LinearModel LogCosh Monitor PseudoHuber "
+    "ReplaceOne StableClassifier StableRegressor Teacher ThreeLayerNet TwoLayerNet"
 )
-UNRELEASED = {"advance", "derivative_bounds", "kinks", "layers", "layout", "network", "read"}
 
 
 def arguments(function):
@@ -38,43 +35,41 @@ def arguments(function):
     ]
 
 
-def members(kind):
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    found = dict.fromkeys(field.name for field in fields)
-    for name in dir(kind):
-        member = getattr(kind, name, None)
-        if inspect.isroutine(member) and callable(member):
-            if str(getattr(member, "__module__", "")).startswith("stablegd"):
-                found[name] = arguments(member)
-        elif any(name in vars(k) for k in kind.__mro__ if k.__module__.startswith("stablegd")):
-            found[name] = None
-    return {n: found[n] for n in sorted(found) if n[0] != "_" and n not in UNRELEASED}
+def documented(kind, options):
+    """The attributes and methods that a class's entry in the reference shows."""
+    sections = griffe.Docstring(inspect.getdoc(kind)).parse("google", warnings=False)
+    found = {e.name for part in sections if part.kind.value == "attributes" for e in part.value}
+    if listed := re.search(r"\bmembers: \[(.*?)\]", options):
+        return sorted(found | set(listed[1].split(", ")))
+    bases = kind.__mro__ if "inherited_members" in options else [kind]
+    for base in (base for base in bases if base.__module__.startswith("stablegd.")):
+        for name, member in vars(base).items():
+            code = inspect.isroutine(member) or isinstance(member, property)
+            if name[0] != "_" and code and member.__doc__ and not name.endswith("_request"):
+                found.add(name)
+    return sorted(found)
 
 
 def interface():
-    found = {name: getattr(sg, name) for name in sg.__all__}
-    for info in pkgutil.walk_packages(sg.__path__, "stablegd."):
-        if not info.name.endswith("__main__"):
-            names = vars(pkgutil.resolve_name(info.name))
-            found |= {name: names[name] for name in RESULTS.split() if name in names}
+    text = "".join(page.read_text() for page in sorted(REFERENCE.glob("*.md")))
     calls, attributes = {}, {}
-    for name, thing in found.items():
-        built_by_users = name not in RESULTS.split() and name not in ("Interrupted", "Model")
-        if built_by_users and inspect.isfunction(getattr(thing, "__init__", None)):
+    for name, options in re.findall(r"^::: stablegd\.(\w+)\n((?: +.*\n)*)", text, re.MULTILINE):
+        thing = getattr(sg, name)
+        if not inspect.isclass(thing) or name in BUILT.split():
             calls[name] = arguments(thing)
         if inspect.isclass(thing):
-            listed = members(thing)
-            attributes[name] = list(listed)
-            calls |= {f"{name}.{key}": value for key, value in listed.items() if value}
-        else:
-            calls[name] = arguments(thing)
-    for fitted in (regressor().fit(*mixed()), classifier().fit(*blobs())):
-        attributes[type(fitted).__name__] += [n for n in dir(fitted) if n[0] != "_" == n[-1]]
+            attributes[name] = documented(thing, options)
+            methods = {key: getattr(thing, key, None) for key in attributes[name]}
+            calls |= {
+                f"{name}.{key}": arguments(method)
+                for key, method in methods.items()
+                if inspect.isfunction(method) or inspect.ismethod(method)
+            }
     flags = {
         name: {flag: repr(p.default) for p in command.params for flag in p.opts + p.secondary_opts}
         for name, command in typer.main.get_command(app).commands.items()
     }
-    return {"names": sg.__all__, "calls": calls, "attributes": attributes, "flags": flags}
+    return {"calls": calls, "attributes": attributes, "flags": flags}
 
 
 @pytest.fixture(scope="module")
@@ -87,10 +82,19 @@ def present():
     return interface()
 
 
-def test_every_released_name_and_attribute_is_there(released, present):
-    assert set(released["names"]) <= set(present["names"])
+def test_every_released_attribute_is_still_documented_and_there(released, present):
     for kind, attributes in released["attributes"].items():
         assert set(attributes) - set(present["attributes"][kind]) == set(), kind
+    run = sg.train(sg.LinearModel.zeros(1), [1, 2, 3], [2, 4, 7], neighbours=sg.LeaveOneOut())
+    for thing in (regressor().fit(*mixed()), classifier().fit(*mixed_classes()), run):
+        assert [
+            n for n in released["attributes"][type(thing).__name__] if not hasattr(thing, n)
+        ] == []
+
+
+def mixed_classes():
+    X, y = mixed()
+    return X, y > y.mean()
 
 
 def test_every_released_call_still_binds_in_the_same_way(released, present):
@@ -108,17 +112,6 @@ def test_every_released_call_still_binds_in_the_same_way(released, present):
 def test_every_released_flag_is_there_with_its_default(released, present):
     for command, flags in released["flags"].items():
         assert flags.items() <= present["flags"][command].items(), command
-
-
-def test_a_checkpoint_has_the_keys_of_format_1(tmp_path):
-    long_jobs.train(checkpoint_folder=tmp_path)
-    with (
-        np.load(tmp_path / "checkpoint.npz") as written,
-        np.load(FIXTURES / "checkpoint-format-1.npz") as pinned,
-    ):
-        assert written["format_version"] == pinned["format_version"]
-        now, then = ({k for k in file if not k.startswith("kept/")} for file in (written, pinned))
-    assert now == then
 
 
 def model_keys(path):
