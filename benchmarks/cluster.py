@@ -12,10 +12,11 @@ import joblib
 import numpy as np
 
 import stablegd as sg
+from stablegd.base.workers import Workers
 from stablegd.models.losses import Squared
-from stablegd.training.engine import Engine, Job
+from stablegd.training.engine import Engine
 from stablegd.training.problem import build_problem
-from stablegd.training.workers import Workers
+from stablegd.training.recipe import Recipe
 
 INPUTS = 9
 # Runs, and the width of each
@@ -32,10 +33,10 @@ def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
 def round_cost(runs: int, width: int, cores: int, repeats: int) -> tuple[float, float]:
     """Return the seconds that a call of train, and each round, spend on anything but steps."""
     net, neighbours = sg.TwoLayerNet.random(INPUTS, width), sg.LeaveOneOut(range(runs - 1))
-    problem = build_problem(net, *table(256), Squared(), neighbours, None, "float32", None)
+    problem = build_problem(net, *table(256), Squared(), neighbours, dtype="float32")
     calls, rounds = [], []
     for _ in range(3):
-        engine, waits, busy = Engine(Job(problem, sg.Algorithm(step_size=0.1), repeats)), [], 0.0
+        engine, waits, busy = Engine(Recipe(problem, sg.Algorithm(step_size=0.1), repeats)), [], 0.0
         opened = time.perf_counter()
         with Workers(cores, at_most=runs) as workers:
             for _ in range(repeats):

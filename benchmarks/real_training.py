@@ -16,6 +16,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import stablegd as sg
+from stablegd.heldout.splitting import make_folds
 
 ROWS, BATCH, EVALUATE_EVERY = 1000, 32, 50
 # Float32 and Adam amplify another order of the sums, so the risks agree only roughly.
@@ -99,7 +100,7 @@ def main() -> None:
     for job, (build, scheme) in JOBS.items():
         torch.manual_seed(0)
         start = build().to(options.device)
-        folds = scheme.left_out(X.flatten(1).double().cpu().numpy(), y.cpu().numpy()[:, None])
+        folds = make_folds(scheme, X.double().cpu().numpy(), y.cpu().numpy()).tests
         sides = partial(plain_loops, start, X, y, folds, algorithm), partial(ours, start, scheme)
         times, risks = np.zeros((options.repeats, 2)), [side(20) for side in sides]
         for repeat, side in np.ndindex(times.shape):

@@ -27,9 +27,3 @@ def ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture
-def unrendered(monkeypatch):
-    """Build a report's figures without rendering them, which is most of a small command's time."""
-    monkeypatch.setattr("stablegd.apps.report.drawing.as_svg", lambda figure: b"")

@@ -1,6 +1,5 @@
 """A job that uses all of the engine's state. Other processes import this, so it needs no torch."""
 
-import dataclasses
 import os
 import signal
 from pathlib import Path
@@ -36,11 +35,22 @@ JOB = {
 }
 
 
+SETTINGS = "start", "X", "y", "sample_weight", "dtype", "momenta", "weight_decay", "evaluate_every"
+HELD_OUT = (
+    "best_step",
+    "best_model",
+    "held_out_rows",
+    "held_out_predictions",
+    "held_out_risk",
+    "gap",
+)
+
+
 def train(**changes):
     return sg.train(**JOB | changes)
 
 
-def contents(run):
+def contents(run, but=()):
     """Return every number and word in a run."""
 
     def plain(value):
@@ -48,12 +58,9 @@ def contents(run):
             return np.array([model.parameters for model in value])
         return getattr(value, "parameters", value)
 
-    names = [field.name for field in dataclasses.fields(run)]
-    return {
-        n: plain(getattr(run, n))
-        for n in names
-        if n not in ("loss", "neighbours", "algorithm", "_resume")
-    }
+    parts = vars(run.history) | {name: getattr(run, name) for name in SETTINGS + HELD_OUT}
+    parts["mistakes"] = run.held_out and run.held_out.fold_mistakes
+    return {name: plain(value) for name, value in parts.items() if name not in but}
 
 
 def stop_at(step):

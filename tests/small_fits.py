@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 import stablegd as sg
-from stablegd.estimators.networks import Network
+from stablegd.estimators.members.networks import Network
 from stablegd.estimators.predictor import Function, Predictor
 
 SETTINGS = {

@@ -32,6 +32,7 @@ def arguments(function):
     return [
         [p.name, p.kind is not p.KEYWORD_ONLY, None if p.default is p.empty else repr(p.default)]
         for p in inspect.signature(function).parameters.values()
+        if p.kind is not p.VAR_KEYWORD
     ]
 
 

@@ -3,9 +3,8 @@
 from .apps.analyse.analysis import Analysis as Analysis
 from .apps.analyse.dataset import AnalysedData as AnalysedData
 from .apps.analyse.pipeline import analyse as analyse
-from .apps.analyse.runs import AnalysedRun as AnalysedRun, HeldOut as HeldOut
+from .apps.analyse.runs import AnalysedRun as AnalysedRun
 from .apps.fit.assessment import Assessment as Assessment, assess as assess
-from .apps.run.run_file import load_run as load_run
 from .apps.studies.study import StudyResult as StudyResult, study as study
 from .apps.studies.teacher import Teacher as Teacher
 from .backends.pytorch.entry import from_torch as from_torch
@@ -26,7 +25,16 @@ from .estimators.classifier import StableClassifier as StableClassifier
 from .estimators.encoder import Encoded as Encoded
 from .estimators.model_file import load_model as load_model, save_model as save_model
 from .estimators.regressor import StableRegressor as StableRegressor
-from .estimators.target import Score as Score
+from .heldout.cross_fit import cross_fit as cross_fit
+from .heldout.folds import Folds as Folds
+from .heldout.result import HeldOut as HeldOut
+from .heldout.schemes import (
+    KFold as KFold,
+    LeaveGroupOut as LeaveGroupOut,
+    LeaveOneOut as LeaveOneOut,
+    ReplaceOne as ReplaceOne,
+)
+from .heldout.score import Score as Score
 from .models.linear import LinearModel as LinearModel
 from .models.losses import LogCosh as LogCosh, PseudoHuber as PseudoHuber
 from .models.protocol import Model as Model
@@ -38,6 +46,9 @@ from .monitor.callbacks import (
 )
 from .monitor.monitor import Monitor as Monitor
 from .optim.algorithm import Algorithm as Algorithm
+from .optim.optimizers import Optimizer as Optimizer
+from .runs.run import Interrupted as Interrupted, Run as Run, load_run as load_run
+from .runs.train import train as train
 from .spectrum.hessian import Curvature as Curvature, curvature as curvature
 from .spectrum.limit import LimitKernel as LimitKernel, limit_kernel as limit_kernel
 from .spectrum.tangent import tangent_kernel as tangent_kernel
@@ -78,13 +89,5 @@ from .theory.weak.decomposition import (
     ErrorDecomposition as ErrorDecomposition,
     decompose_error as decompose_error,
 )
-from .training.neighbours import (
-    KFold as KFold,
-    LeaveGroupOut as LeaveGroupOut,
-    LeaveOneOut as LeaveOneOut,
-    ReplaceOne as ReplaceOne,
-)
-from .training.run import Interrupted as Interrupted, Run as Run
-from .training.train import train as train
 
 __version__: str

@@ -7,12 +7,12 @@ from sklearn.calibration import calibration_curve
 from small_fits import Lines, networks
 
 from stablegd.apps.fit import importance
-from stablegd.apps.fit.diagnostics import coverage, margin, reliability
-from stablegd.apps.fit.figures import beside, plus_minus
 from stablegd.apps.fit.importance import correlated_sets, shuffle_columns
-from stablegd.apps.report.charts import Axis, Chart
-from stablegd.estimators.target import Target
+from stablegd.heldout.calibration import coverage, margin, reliability
+from stablegd.heldout.target import Target
 from stablegd.models.losses import Squared
+from stablegd.report.charts import Axis, Chart
+from stablegd.report.words import beside, plus_minus
 
 
 @pytest.mark.parametrize("kind", [networks, Lines])

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from stablegd.apps.report.folder import sheet
+from stablegd.report.folder import sheet
 
 
 def cells(text):

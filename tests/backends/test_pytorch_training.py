@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from folding import left_out
 from oracles import assert_close, network, sample
 from sklearn.datasets import load_digits
 from torch import nn
@@ -22,9 +23,9 @@ from torch_cases import (
 )
 
 import stablegd as sg
+from stablegd.backends.pytorch.entry import any_loss
 from stablegd.backends.pytorch.stepper import TorchStepper
 from stablegd.backends.stepper import NumpyStepper, Segment, Split
-from stablegd.models.losses import as_loss
 from stablegd.optim.optimizers import GradientDescent
 from stablegd.training.problem import build_problem
 
@@ -92,7 +93,7 @@ def test_the_convolutional_network_on_digits_matches_separate_refits():
     )
     scheme = sg.KFold(3)
     run = sg.train(sg.from_torch(module), X, y, nn.CrossEntropyLoss(), 0.5, 10, scheme)
-    folds = scheme.left_out(X.numpy().reshape(90, -1), y.numpy()[:, None])
+    folds = left_out(scheme, X.numpy().reshape(90, -1), y.numpy()[:, None])
     full = vector(refit(module, X, y, cross_entropy, 0.5, 10))
     others = [vector(refit(module, X, y, cross_entropy, 0.5, 10, fold)) for fold in folds]
     assert_close(vector(run.model.module), full)
@@ -106,7 +107,7 @@ def test_the_convolutional_network_on_digits_matches_separate_refits():
 def test_the_fast_stepper_agrees_with_the_plain_one_and_with_nesterov(dtype):
     module, (X, y) = perceptron(3).to(dtype), table(classes=3)
     model, weights = sg.from_torch(module, chunk_rows=5), np.arange(12.0)
-    problem = build_problem(model, X, y, as_loss(cross_entropy), None, None, "float64", weights)
+    problem = build_problem(model, X, y, any_loss(cross_entropy), sample_weight=weights)
     start, tolerance = model.parameters.astype(problem.dtype), 100 * torch.finfo(dtype).eps
     split = Split(12, np.arange(2), watched=np.arange(2), watch_trained=True)
     rule, segment = GradientDescent(0.5, 0.01), Segment(0, np.full(4, 0.3))

@@ -195,7 +195,7 @@ def test_a_neighbour_knows_nothing_of_its_left_out_rows():
     inputs[FOLDS[1]], targets[FOLDS[1]] = 5 * images(13, seed=2)[0], (Y[FOLDS[1]] + 1) % 3
     # The state after the last step, whichever step is the best
     first, second = (
-        noisy_run(*data)._resume.reached[0].runs for data in [(X, Y), (inputs, targets)]
+        noisy_run(*data).later["state"][0].runs for data in [(X, Y), (inputs, targets)]
     )
     np.testing.assert_equal(first[2], second[2])
     assert not np.array_equal(first[1]["weights"], second[1]["weights"])

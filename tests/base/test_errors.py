@@ -60,7 +60,7 @@ CASES = [
     ("progress is True", lambda: train(progress=True)),
     ("Pass test=(X_test, y_test)", lambda: train(test=X)),
     ("The test y has shape (2,)", lambda: train(test=(X, Y[:2]))),
-    ("neighbours is 5", lambda: train(neighbours=5)),
+    ("neighbours is 0.5", lambda: train(neighbours=0.5)),
     ("at least 2 rows", lambda: train(X=X[:1], y=Y[:1], neighbours=sg.LeaveOneOut())),
     ("no row 4 among 4", lambda: train(neighbours=sg.LeaveOneOut([0, 4]))),
     ("no row -1 among 4", lambda: train(neighbours=sg.ReplaceOne(X[:1], Y[:1], [-1]))),

@@ -10,7 +10,8 @@ from commands import QUICK, command, numbers, read_csv, refusal, write_csv
 from small_fits import regressor
 
 import stablegd as sg
-from stablegd.apps.dependence import dependence_warnings, forward_splits, frame_warnings
+from stablegd.apps.dependence import dependence_warnings, frame_warnings
+from stablegd.heldout.splitting import forward_folds
 from stablegd.tables.options import ReadOptions
 from stablegd.tables.reading import read_file
 from stablegd.tables.task import prepare
@@ -37,7 +38,7 @@ def summary(out):
     ],
 )
 def test_each_later_row_is_tested_once_on_all_that_came_before(times):
-    splits = forward_splits(times, 5, "t")
+    splits = list(forward_folds(times, 5, "t").split())
     assert 2 <= len(splits) <= 5
     for train, test in splits:
         assert train.tolist() == [row for row, t in enumerate(times) if t < times[test].min()]

@@ -15,8 +15,8 @@ from commands import QUICK, command, refusal
 from long_jobs import contents, train
 
 import stablegd as sg
-from stablegd.apps.report.folder import write_files
 from stablegd.backends.numba.stepper import KernelStepper
+from stablegd.report.folder import write_files
 from stablegd.training import engine, forecast, segments
 
 FIT = ["fit", "--example", "diabetes", "--width", 8, "--steps", 20, "--neighbours", 3]
@@ -104,8 +104,8 @@ def press_ctrl_c(monkeypatch, when):
 @pytest.mark.parametrize(
     ("arguments", "last_job", "subfolders"),
     [
-        (FIT, lambda e: e.job.problem.start.activation == "gelu", ["gelu", "linear"]),
-        (ANALYSE, lambda e: len(e.job.problem.splits) == 4, ["look-1", "measured", "safe"]),
+        (FIT, lambda e: e.recipe.problem.start.activation == "gelu", ["gelu", "linear"]),
+        (ANALYSE, lambda e: len(e.recipe.problem.splits) == 4, ["look-1", "measured", "safe"]),
     ],
 )
 def test_a_command_resumes_to_the_same_files(

@@ -17,11 +17,9 @@ import pytest
 from commands import QUICK, command, numbers, read_csv, refusal, write_csv
 
 import stablegd as sg
-from stablegd.apps.report.authors import author_of
 from stablegd.apps.studies.study import StudyResult
+from stablegd.report.authors import author_of
 from stablegd.training.engine import Engine
-
-pytestmark = pytest.mark.usefixtures("unrendered")
 
 FLAGS = {"fit": QUICK, "analyse": ["--width", 4, "--steps", 8, "--neighbours", 3]}
 STUDY = ["study", "width", "--quick", "--seeds", 2]

@@ -164,7 +164,7 @@ def test_chunks_give_the_same_file_and_never_hold_all_the_probabilities(
         return predict_proba(self, rows)
 
     monkeypatch.setattr(StableClassifier, "predict_proba", counted)
-    monkeypatch.setattr("stablegd.cli.predict._CHUNK_CELLS", 60)
+    monkeypatch.setattr("stablegd.apps.predict._CHUNK_CELLS", 60)
     parts = predicted(*arguments)
     assert (sizes, capsys.readouterr().out, list(parts)) == ([10, 10, 5], said, list(whole))
     for name, cells in whole.items():

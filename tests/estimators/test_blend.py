@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from folding import numbered
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 from sklearn.gaussian_process import kernels as peer
@@ -9,21 +10,23 @@ from sklearn.kernel_ridge import KernelRidge
 from small_fits import blobs, classifier, curve, mixed, regressor
 
 import stablegd as sg
-from stablegd.estimators import blend, features, kernels, trees
-from stablegd.estimators.folds import Sample, TrainingSet
-from stablegd.estimators.networks import Hyperparameters, candidates, train_network
-from stablegd.estimators.predictor import Function, Stage
-from stablegd.estimators.relevance import Kernel, Likelihood
-from stablegd.estimators.target import Target
+from stablegd.estimators import blend
+from stablegd.estimators.members import features, kernels, trees
+from stablegd.estimators.members.member import Context
+from stablegd.estimators.members.networks import Hyperparameters, network_members
+from stablegd.estimators.members.relevance import Kernel, Likelihood
+from stablegd.estimators.predictor import Function
+from stablegd.estimators.training_set import TrainingSet
+from stablegd.heldout.target import Target
 from stablegd.models.losses import Squared
-from stablegd.training.workers import Workers
 
 
 def training_set(X, y, folds=4):
     n, d = X.shape
-    sample = Sample(np.arange(n), np.ones(n), np.arange(n), np.arange(n) % folds)
     inputs, target = np.column_stack([X, np.full(n, 0.5)]), Target(y.reshape(n, -1), Squared())
-    return TrainingSet(inputs, np.arange(d), np.ones(d, bool), target, sample)
+    return TrainingSet(
+        inputs, np.arange(d), np.ones(d, bool), target, np.ones(n), numbered(np.arange(n) % folds)
+    )
 
 
 def random_kernel(rng, p):
@@ -73,7 +76,7 @@ def test_both_solvers_are_kernel_ridge_regression():
     assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("member", [kernels.ON_RAMPS, kernels.ON_COMPONENTS])
+@pytest.mark.parametrize("member", kernels.kernel_members())
 @pytest.mark.parametrize("most_exact", [3000, 50])
 def test_a_folds_kernel_knows_nothing_of_its_rows(member, most_exact, monkeypatch):
     monkeypatch.setattr(kernels, "_MOST_EXACT", most_exact)
@@ -88,7 +91,9 @@ def test_a_folds_kernel_knows_nothing_of_its_rows(member, most_exact, monkeypatc
 
 def test_relevance_finds_the_column_that_matters():
     X = np.random.default_rng(0).normal(size=(150, 12))
-    model, _ = kernels.KernelFit(kernels.ON_RAMPS, training_set(X, np.sin(3 * X[:, 4])), 0)(None)
+    model, _ = kernels.KernelFit(
+        kernels.kernel_members()[0], training_set(X, np.sin(3 * X[:, 4])), 0
+    )(None)
     columns = np.append(np.arange(12), model.features.sources)
     totals = np.bincount(columns, model.kernel.relevance)
     assert totals[4] > 0.9 * totals.sum()
@@ -96,9 +101,8 @@ def test_relevance_finds_the_column_that_matters():
 
 def boosted(X, y, loss="squared"):
     data = training_set(X, y)
-    with Workers(1, 1) as workers:
-        settings = trees.Boosting(loss, depth=3, rate=0.1, penalty=1.0)
-        return trees.boost(X, data.target.values, data.sample, settings, 0, workers)
+    settings = trees.Boosting(loss, depth=3, rate=0.1, penalty=1.0)
+    return trees.boost(X, data.target.values, data.weights, data.folds, settings, Context(0, 1))
 
 
 @pytest.mark.parametrize("loss", trees.LOSSES)
@@ -146,11 +150,11 @@ def test_a_wide_table_trains_the_same_network_in_the_span_of_its_rows():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 1)) / 10 + rng.normal(size=(20, 60)) / 20
     data, settings = training_set(X, 10 * X[:, 0]), Hyperparameters(8, "gelu", "auto", 30, 0, 1)
-    job = candidates(settings, data.target)[0], data, settings, Stage(""), lambda *_: None, None
-    plain, reduced = train_network(*job), train_network(*job, to_beat=np.inf)
-    assert plain.search.best.best_step > 0
+    member = network_members(settings, data.target)[0]
+    plain, reduced = (member.fit(data, Context(0, 1, to_beat=risk)) for risk in (np.inf, 1e9))
+    assert plain.history.best.best_step > 0
     new = rng.normal(size=(5, 61)) / 8
-    assert_allclose(reduced.predict(new, 2), plain.predict(new, 2), atol=0.01)
+    assert_allclose(reduced.models.predict(new, 2), plain.models.predict(new, 2), atol=0.01)
 
 
 def test_the_blend_beats_its_network_where_few_columns_matter_in_steps():

@@ -139,7 +139,7 @@ X4 = np.arange(4.0)[:, None]
         (regressor(), (pd.DataFrame({"x": []}), []), "at least one row"),
         (regressor(), (X4, range(4), [1, -1, 1, 1]), "negative in row 1"),
         (regressor(), (X4, range(4), [1e308] * 4), "Scale the weights down"),
-        (regressor(), (X4, range(4), None, list("aaaa")), "at least 2 separate groups"),
+        (regressor(), (X4, range(4), None, list("aaaa")), "at least 2"),
         (regressor(), (X4, range(4), None, list("ab")), "2 labels for 4 rows"),
         (regressor(), (X4, range(4), None, ["a", None, "b", "b"]), "no label in row 1"),
         (classifier(), (X4, ["a", "b", np.nan, "a"]), "missing .* in row 2"),

@@ -36,7 +36,7 @@ def test_the_classifier_learns_and_its_risk_is_the_log_loss(classes, loss):
     assert model.held_out_risk_ == pytest.approx(log_loss(y, chances), abs=1e-9)
     assert_array_equal(model.held_out_predictions_, chances.argmax(axis=1))
     assert_allclose(model.suspicion_, 1 - chances[np.arange(80), y])
-    assert (pd.crosstab(y, model._fitted.sample.fold_of_row) == 80 / classes / 5).all(axis=None)
+    assert (pd.crosstab(y, model.held_out_.folds.of_row) == 80 / classes / 5).all(axis=None)
 
 
 def test_the_error_and_its_standard_error_follow_the_textbook():
@@ -89,7 +89,7 @@ def test_whole_weights_equal_repeated_rows_in_any_order(neighbours):
     assert_allclose(weighted.suspicion_[rows], repeated.suspicion_)
     assert weighted.held_out_risk_se_ == pytest.approx(repeated.held_out_risk_se_)
     # A group's rows share a fold, even those without weight.
-    assert_array_equal(*weighted._fitted.sample.fold_of_row.reshape(20, 2).T)
+    assert_array_equal(*weighted.held_out_.folds.of_row.reshape(20, 2).T)
 
 
 def test_a_class_without_weight_is_removed():
@@ -108,7 +108,7 @@ def test_few_groups_are_left_out_one_at_a_time(neighbours):
     X[0], y[0] = X[-1], y[-1]  # which does not tie a to e
     with pytest.warns(UserWarning, match="rests on only 5 group"):
         model = regressor(neighbours=neighbours).fit(X, y, groups=groups)
-    folds = model._fitted.sample.fold_of_row.reshape(5, 6)
+    folds = model.held_out_.folds.of_row.reshape(5, 6)
     assert (folds == folds[:, :1]).all()
     assert len(np.unique(folds)) == model._fitted.predictor.n_folds == 5
 
@@ -117,7 +117,7 @@ def test_held_out_outputs_take_the_rows_as_given():
     X, y = blobs()
     model = classifier()
     inputs = model.fit_encode(np.vstack([X, X[:9]]), np.append(y, y[:9])).inputs
-    predictor, folds = model._fitted.predictor, model._fitted.sample.fold_of_row
+    predictor, folds = model._fitted.predictor, model.held_out_.folds.of_row
     pairs = zip(folds, inputs, strict=True)
     expected = [predictor.by_fold[fold].predict(row[None])[0] for fold, row in pairs]
     assert_allclose(predictor.predict_held_out(inputs, folds), expected)
@@ -129,7 +129,7 @@ def test_a_corrupted_target_is_the_most_suspect():
     y[17] += 3
     model = regressor().fit(X, y)
     sizes = np.abs(model.held_out_predictions_ - y)
-    sizes /= model._fitted.spreads[model._fitted.sample.distinct_of_row]
+    sizes /= model._fitted.spreads[model._fitted.distinct_of_row]
     assert_allclose(model.suspicion_, sizes / (1.4826 * np.median(sizes)), rtol=1e-5)
     assert model.suspicion_.argmax() == 17
 
@@ -213,7 +213,9 @@ def test_a_fit_reports_its_progress_and_resumes_from_its_checkpoints(tmp_path):
     model = regressor(activation="auto", max_steps=20)
     with pytest.raises(TimeoutError):
         model.fit(X, y, progress=stop_at_the_last_stage, checkpoint_folder=str(tmp_path))
-    assert {("Training (kernel on ramps)", 6, 6), ("Training (linear)", 20, 20)} <= set(calls)
+    assert {("Training (kernel on ramps)", 6, 6), ("Training (linear network)", 20, 20)} <= set(
+        calls
+    )
     shares = [share for stage, *_ in calls for share in (stage.start, stage.end)]
     assert (shares[0], shares[-1]) == (0, 1)
     assert shares[::2] == sorted(shares[::2])

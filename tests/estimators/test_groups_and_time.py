@@ -16,7 +16,7 @@ def test_groups_that_share_a_row_stay_apart_and_the_row_is_learnt():
     groups, day = np.arange(24).repeat(5), np.tile(np.arange(5.0), 24)
     y = 41 + day * np.random.default_rng(0).normal(20, 2, 24)[groups]
     model = regressor(neighbours="loo", max_steps=200).fit(day[:, None], y, groups=groups)
-    assert model._fitted.sample.n_folds == 24
+    assert len(model.held_out_.folds) == 24
     assert_allclose(model.held_out_predictions_[day == 0], 41, atol=3)
 
 
@@ -78,10 +78,10 @@ def test_a_splitters_folds_are_kept_and_it_is_given_the_groups():
     ]:
         pairs = list(splitter.split(X, y, given))
         for neighbours in (splitter, pairs):
-            sample = regressor(neighbours=neighbours).fit(X, y, groups=given)._fitted.sample
+            folds = regressor(neighbours=neighbours).fit(X, y, groups=given).held_out_.folds
             for fold, (train, test) in enumerate(pairs):
-                assert_array_equal(np.flatnonzero(sample.folds == fold), test)
-                assert_array_equal(np.flatnonzero(sample.trained(fold)), train)
+                assert_array_equal(np.flatnonzero(folds.of_row == fold), test)
+                assert_array_equal(np.flatnonzero(folds.trained(fold)), train)
 
 
 def test_a_row_that_is_never_tested_has_no_class_and_one_split_is_enough():
@@ -94,7 +94,7 @@ def test_a_row_that_is_never_tested_has_no_class_and_one_split_is_enough():
 
 def test_copies_across_a_splitters_folds_are_counted():
     X, y = curve(20)
-    with pytest.warns(DuplicateRowsWarning, match="^40 held-out row"):
+    with pytest.warns(DuplicateRowsWarning, match="so 40 held-out row"):
         regressor(neighbours=KFold(2)).fit(np.tile(X, (2, 1)), np.tile(y, 2))
 
 
@@ -102,7 +102,7 @@ def test_copies_across_a_splitters_folds_are_counted():
     ("neighbours", "weights", "message"),
     [
         (ShuffleSplit(9, random_state=0), None, "test sets overlap"),
-        (GroupKFold(3), None, r"groups to fit"),
+        (GroupKFold(3), None, r"as groups="),
         (KFold, None, "scikit-learn splitter"),
         (KFold(2), np.arange(60) < 30, "only on rows of weight 0"),
     ],

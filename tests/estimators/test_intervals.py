@@ -14,7 +14,7 @@ def margins(model, y, X_new):
     """Each training row's |residual|, scaled from its own spread to each new row's, sorted."""
     fitted, inputs = model._fitted, model.encode(X_new).inputs
     inputs[:, -1] = fitted.predictor.predict(inputs)[:, 0]
-    own = fitted.spreads[fitted.sample.distinct_of_row]
+    own = fitted.spreads[fitted.distinct_of_row]
     scores = np.sort(np.abs(model.held_out_predictions_ - y) / own)
     return np.outer(scores, np.exp(fitted.spread.predict(inputs)))
 

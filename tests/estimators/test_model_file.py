@@ -35,7 +35,8 @@ def path(tmp_path):
 def assert_same(first, second):
     assert type(first) is type(second)
     if is_dataclass(first):
-        for field in fields(first):
+        # A file keeps neither of these.
+        for field in (field for field in fields(first) if field.name not in ("given", "blind")):
             assert_same(getattr(first, field.name), getattr(second, field.name))
     elif isinstance(first, dict):
         assert sorted(first) == sorted(second)

@@ -1,7 +1,7 @@
 """One Algorithm drives training, replay, checkpoints and what theory accepts."""
 
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import oracles
@@ -75,7 +75,6 @@ class Doubled(GradientDescent):
     [
         (lambda: train(Adam()), "Adam"),
         (lambda: train(Doubled()), "Doubled"),
-        (lambda: replace(train(GradientDescent()), algorithm=None), "unknown algorithm"),
     ],
 )
 def test_theory_declines_whatever_is_not_known_to_be_plain_descent(make, named):

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -275,7 +276,7 @@ def test_memory_grows_as_the_root_of_the_steps():
 
 def test_a_replay_that_ends_elsewhere_is_reported():
     run = trained(convolutional(), ADAMW)
-    run = type(run)(**vars(run) | {"train_risk": 1.1 * run.train_risk})
+    run = replace(run, history=replace(run.history, train_risk=1.1 * run.train_risk))
     with pytest.warns(sg.MeasurementWarning, match="scores are of another run"):
         sg.influence(run, X_TEST, Y_TEST, audit=0)
 

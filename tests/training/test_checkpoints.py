@@ -269,7 +269,7 @@ def test_saving_takes_a_tenth_of_the_time_at_most(tmp_path, monkeypatch):
 
 
 def as_if_asked_for(step):
-    return contents(train(steps=step)) | {"stop_reason": "interrupted", "_planned_steps": 400}
+    return contents(train(steps=step)) | {"stop_reason": "interrupted"}
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2])

@@ -16,7 +16,7 @@ from long_jobs import JOB, Spy, X, Y, contents, spy_on_segments, stop_at, train
 from torch import nn
 
 import stablegd as sg
-from stablegd.training import cluster as remote
+from stablegd.base import cluster as remote
 
 # The tests share one cluster, which is slow to start.
 pytestmark = pytest.mark.xdist_group("cluster")

@@ -8,11 +8,11 @@ from oracles import network, sample
 
 from stablegd.backends.numba.stepper import KernelStepper
 from stablegd.backends.stepper import NumpyStepper, Rows, Segment, Split
+from stablegd.base.workers import Workers
 from stablegd.models.losses import Squared
 from stablegd.optim.optimizers import GradientDescent
 from stablegd.training.distances import largest_eigenvalues
 from stablegd.training.segments import map_segments, timed_segment
-from stablegd.training.workers import Workers
 
 
 @pytest.mark.parametrize("kind", [KernelStepper, NumpyStepper])

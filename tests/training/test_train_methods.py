@@ -4,6 +4,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
+from folding import left_out
 from oracles import assert_close, network, sample
 
 import stablegd as sg
@@ -117,7 +118,7 @@ def test_rounds_and_threads_do_not_change_an_automatic_run(monkeypatch):
 
 def test_stratified_folds_share_out_each_class():
     labels = np.repeat(["a", "b", "c"], [14, 7, 3])
-    folds = sg.KFold(4, stratify=labels).left_out(X, Y[:, None])
+    folds = left_out(sg.KFold(4, stratify=labels), X, Y[:, None])
     counts = np.array([[np.sum(labels[rows] == name) for name in "abc"] for rows in folds])
     assert (np.ptp(counts, axis=0) <= 1).all()
     assert counts.sum(axis=1).tolist() == [6] * 4

@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import oracles
 import pytest
+from folding import left_out
 from oracles import LOSSES, TRAINED, assert_close, library_loss, network, sample
 
 import stablegd as sg
@@ -17,7 +18,7 @@ def make_scheme(name, X, y, loss):
     fresh = sample(3, d, loss, y.size // n, seed=8)
     if name in ("folds", "grouped folds"):
         scheme = sg.KFold(3, seed=4, groups=groups if name == "grouped folds" else None)
-        return scheme, scheme.left_out(X, y.reshape(n, -1))
+        return scheme, left_out(scheme, X, y.reshape(n, -1))
     return {
         "every row": (sg.LeaveOneOut(), [[row] for row in range(n)]),
         "some rows": (sg.LeaveOneOut([7, 0, 4]), [[7], [0], [4]]),

@@ -9,8 +9,8 @@ import threadpoolctl
 from oracles import sample
 
 import stablegd as sg
+from stablegd.base.workers import Workers
 from stablegd.training import engine
-from stablegd.training.workers import Workers
 
 CASES = {
     "float32": (sg.TwoLayerNet.random(5, 38, activation="gelu", trained="both"), "float32"),

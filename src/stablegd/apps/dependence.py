@@ -1,24 +1,18 @@
-"""Rows that are not independent: spot subjects and time order, and validate forward in time."""
+"""Rows that are not independent: spot subjects and time order."""
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from stablegd.apps.report.words import in_a_command
 from stablegd.base.arrays import Indices
-from stablegd.base.errors import DataWarning, InputError
+from stablegd.base.errors import DataWarning
+from stablegd.report.words import in_a_command
 from stablegd.tables.dtypes import kind_of, moments_of
 from stablegd.tables.identifiers import names_an_id, words
 from stablegd.tables.table import Table
 from stablegd.tables.task import Prepared
-
-# The earliest rows are only trained on, since a model of fewer would say little about the last.
-_NEVER_HELD_OUT = 1 / 3
-_FEWEST_TIMES = 3
 
 _SUFFIX = r"(?: ?(?:id|no|nr|num|number|code|name|#))?"
 _SUBJECT = re.compile(
@@ -35,29 +29,6 @@ _FEWEST_SUBJECTS, _FEWEST_CLUSTERS = 3, 8
 _FEWEST_STEPS, _MOSTLY = 8, 0.9
 # A table of repeated measurements starts with the columns that say whose they are, and when.
 _LEADING_COLUMNS = 30
-
-
-def forward_splits(times: NDArray[Any], windows: int, name: str) -> list[tuple[Indices, Indices]]:
-    """Cut the later rows into windows of similar size, each predicted from all rows before it.
-
-    Rows with equal times stay together, so there may be fewer windows than were asked for.
-    """
-    _, rank, sizes = np.unique(times, return_inverse=True, return_counts=True)
-    if len(sizes) < _FEWEST_TIMES:
-        raise InputError(
-            f"--time needs at least {_FEWEST_TIMES} different times, and {name!r} has "
-            f"{len(sizes)}. Name a finer column, or hold out each of its values with --groups."
-        )
-    earlier = np.cumsum(sizes) - sizes
-    wanted = len(times) * np.linspace(_NEVER_HELD_OUT, 1, min(windows, len(times)), endpoint=False)
-    nearest = np.rint(np.interp(wanted, earlier, np.arange(len(sizes)))).astype(np.intp)
-    starts = np.unique(np.maximum(nearest, 1))
-    if len(starts) < 2:
-        starts = np.clip(starts[0], 1, len(sizes) - 2) + np.arange(2)
-    return [
-        (np.flatnonzero(rank < start), np.flatnonzero((start <= rank) & (rank < end)))
-        for start, end in zip(starts, [*starts[1:], len(sizes)], strict=True)
-    ]
 
 
 def dependence_warnings(table: Table, data: Prepared, time_flag: str) -> list[DataWarning]:

@@ -13,6 +13,7 @@ from stablegd.base.errors import InputError
 
 Floats = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 _Choice = TypeVar("_Choice")
 _Array = TypeVar("_Array", bound=NDArray[Any])

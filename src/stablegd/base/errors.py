@@ -1,6 +1,10 @@
 """The errors that a user can cause, and the warnings. Each names the cause and the remedy."""
 
 import math
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -37,6 +41,10 @@ class TooLargeError(InputError, MemoryError):
     """The job would not fit in memory, so it was not started."""
 
 
+class InterruptedAfterTraining(KeyboardInterrupt):
+    """Ctrl-C came when there was no training left to resume. Its text says what was kept."""
+
+
 class Notice(Warning):
     """The base of every stablegd warning. Filter by class, since the wording may change."""
 
@@ -63,3 +71,29 @@ class ConvergenceWarning(Notice, RuntimeWarning):
 
 class MeasurementWarning(Notice, RuntimeWarning):
     """A measurement was skipped, or an estimate was used beyond the steps that its audit passed."""
+
+
+@contextmanager
+def warnings_into(notices: list[Notice]) -> Iterator[None]:
+    """Add each different warning about the data or the numbers to `notices`, and show none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    for warning in caught:
+        notice = warning.message
+        if warning.category in (UserWarning, RuntimeWarning):
+            notice = Notice(str(notice))
+        # Deprecations and the like are for a programmer, and say nothing about the result.
+        if isinstance(notice, Notice) and str(notice) not in map(str, notices):
+            notices.append(notice)
+
+
+def warn(notices: Iterable[Notice]) -> None:
+    """Warn of all but the routine notices, at the user's line that called into stablegd."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("stablegd."):
+        frame, level = frame.f_back, level + 1
+    for notice in notices:
+        if type(notice) is not Notice:
+            # A copy, since a warning that a filter raises would keep its traceback.
+            warnings.warn(type(notice)(*notice.args), stacklevel=level)

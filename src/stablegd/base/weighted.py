@@ -1,4 +1,4 @@
-"""Sums and medians of weighted rows, which do not depend on the rows' order."""
+"""Sums and medians of weighted rows, which do not depend on their order, and running means."""
 
 import numpy as np
 
@@ -18,3 +18,8 @@ def weighted_median(values: Floats, weights: Floats) -> float:
     # The slack finds an even split, however the weights round.
     first, last = np.searchsorted(below / below[-1], [0.5 - 1e-12, 0.5 + 1e-12])
     return float(distinct[first] / 2 + distinct[last] / 2)
+
+
+def mean_of_steps(values: Floats) -> Floats:
+    """Return the mean over steps 1 to t, for each t. With no step taken, it is the start's."""
+    return np.concatenate([values[:1], np.cumsum(values[1:]) / np.arange(1, len(values))])

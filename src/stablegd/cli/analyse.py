@@ -8,14 +8,13 @@ from typing import Annotated, Literal
 from typer import Context, Option
 
 import stablegd as sg
-from stablegd.apps.report.authors import author_of
-from stablegd.apps.report.folder import check_folder, protect_others
-from stablegd.apps.report.results import write_results
 from stablegd.base.errors import InputError
 from stablegd.cli import options as shared
-from stablegd.cli.fit import MODEL_NAME
 from stablegd.cli.terminal import progress_bar, say
 from stablegd.cli.warm_up import warming_up
+from stablegd.report.authors import author_of
+from stablegd.report.folder import MODEL_NAME, check_folder, protect_others
+from stablegd.report.results import write_results
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
 _FIT = "stablegd fit"
@@ -87,11 +86,8 @@ def analyse(
         protect_others((out / name for name in _OUTPUTS), "stablegd analyse")
     context.with_resource(warming_up(jobs, "float32", "float64"))
 
-    import pandas as pd
-
     from stablegd.apps.analyse.analysis import report_files
-    from stablegd.apps.dependence import dependence_warnings
-    from stablegd.tables.cells import is_number
+    from stablegd.apps.analyse.dataset import papers_task
     from stablegd.tables.task import prepare
 
     read = shared.load_table(file, example, options, target=target_name)
@@ -105,18 +101,7 @@ def analyse(
         categorical=categorical or (),
         keep=keep or (),
     )
-    table = columns(task=task)
-    reason, labels = table.task_reason, set(table.y if table.task == "classification" else ())
-    if task is None and len(labels) > 2 and all(map(is_number, labels)):
-        table = columns(task="regression")
-        reason = (
-            f"The values of {table.target_name!r} look like codes for classes, but the papers "
-            "cover only two, so they were taken as numbers. For classes, use stablegd fit."
-        )
-        table.notices.append(reason)
-    table.notices[:0] = map(str, dependence_warnings(read, table, "stablegd fit --time"))
-    y = pd.Series(table.y, name=table.target_name)
-    y.attrs["decimal"] = table.schema.decimal
+    table, y, reason = papers_task(read, columns, task)
 
     with shared.training_on(scheduler), progress_bar() as progress:
         found = sg.analyse(

@@ -1,26 +1,17 @@
 """`stablegd fit`. The numerical packages are imported only once the command runs."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
 
-from stablegd.apps.report.folder import check_folder, protect_others
-from stablegd.apps.report.results import Results, cause_of
-from stablegd.base.errors import InputError, Notice
-from stablegd.base.signals import ctrl_c_held
+from stablegd.base.errors import InputError, Notice, warnings_into
 from stablegd.cli import options as shared
-from stablegd.cli.interrupts import InterruptedAfterTraining
-from stablegd.cli.terminal import one_bar, say, warnings_into
+from stablegd.cli.terminal import one_bar, say
 from stablegd.cli.warm_up import warming_up
+from stablegd.report.folder import FIT_REPORT, MODEL_NAME, check_folder, protect_others
 
-MODEL_NAME = "model.stablegd"
-_REPORT = ("summary.json", "curves.csv", "rows.csv", "report.html")
 _MOST_NOTICES = 40
 
 
@@ -91,12 +82,12 @@ def fit(
         )
     if time_name is not None and scheme == "loo":
         raise InputError("--time cannot leave one row out. Give --neighbours a number of windows.")
-    check_folder(out, (*_REPORT, MODEL_NAME), file)
+    check_folder(out, (*FIT_REPORT, MODEL_NAME), file)
     if not overwrite:
         _protect_folder(out)
     context.with_resource(warming_up(jobs, "float32"))
 
-    from stablegd.apps.dependence import dependence_warnings, forward_splits
+    from stablegd.apps.dependence import dependence_warnings
     from stablegd.tables.task import prepare
 
     caught: list[Notice] = []
@@ -114,45 +105,25 @@ def fit(
             keep=keep or (),
         )
     caught += dependence_warnings(table, data, "--time")
-    splits = None
-    if data.times is not None:
-        splits = forward_splits(data.times, int(scheme), str(data.time_name))
 
-    from stablegd.apps.fit.assessment import assess
-    from stablegd.apps.fit.files import report_files
     from stablegd.apps.fit.findings import headlines, what_the_model_holds
-    from stablegd.estimators.classifier import StableClassifier
-    from stablegd.estimators.model_file import model_bytes
-    from stablegd.estimators.regressor import StableRegressor
+    from stablegd.apps.fit.pipeline import fit_table
 
-    kind = StableRegressor if data.task == "regression" else StableClassifier
-    estimator = kind(activation=activation, n_jobs=jobs, random_state=seed)
-    sizes = {"width": width, "max_steps": steps, "neighbours": splits or scheme}
-    estimator.set_params(**{name: size for name, size in sizes.items() if size is not None})
-    results = Results(out)
+    settings = {"width": width, "activation": activation, "max_steps": steps, "neighbours": scheme}
     with shared.training_on(scheduler), one_bar() as part:
-        with warnings_into(caught):
-            rows = estimator.fit_encode(
-                data.frame,
-                data.y,
-                groups=data.groups,
-                progress=part(0, 0.85),
-                checkpoint_folder=checkpoint,
-            )
-        model = partial(model_bytes, estimator, data.schema, data.id_name)
-        with _model_saved(results, model, overwrite):
-            with warnings_into(caught):
-                assessment = assess(estimator, rows, data.y, progress=part(0.85, 0.98), table=data)
-            # Reading and training may warn of more than the estimator keeps.
-            found = [*caught, *assessment.notices]
-            assessment = replace(assessment, notices=found, command=context.obj)
-            part(0.98, 1)("Drawing the report", 0, None)
-            # One by one, so that a file that is locked costs no other.
-            for name, make in report_files(assessment).items():
-                results.write({name: make})
+        assessment = fit_table(
+            data,
+            settings | {"n_jobs": jobs, "random_state": seed},
+            out,
+            overwrite=overwrite,
+            checkpoint=checkpoint,
+            part=part,
+            notices=caught,
+            command=context.obj,
+        )
 
     cautions = assessment.cautions
-    notices = [text for text in dict.fromkeys(map(str, found)) if text not in cautions]
+    notices = [text for text in dict.fromkeys(map(str, assessment.notices)) if text not in cautions]
     say(f"{data.source}: {len(data.frame):,} rows, {data.task} of {data.target_name}.")
     for caution in cautions[:_MOST_NOTICES]:
         say(f"\nWarning: {caution}")
@@ -176,28 +147,4 @@ def _protect_folder(out: Path) -> None:
             f"{out / MODEL_NAME} already exists. Give --overwrite to replace it, or give --out "
             "another folder."
         )
-    protect_others((out / name for name in _REPORT), "stablegd fit")
-
-
-@contextmanager
-def _model_saved(results: Results, model: Callable[[], bytes], overwrite: bool) -> Iterator[None]:
-    """Save the model before the report is begun, and if anything then fails, say where it is."""
-    with ctrl_c_held() as pressed:
-        # Another fit may have finished there meanwhile.
-        if (folder := results.write({MODEL_NAME: model}, overwrite=overwrite)) is None:
-            raise InputError(f"{results.account()} The model could not be saved.")
-        results.folder = folder
-        results.set_aside(_REPORT)
-    kept = f"The model is saved as {folder / MODEL_NAME}, for `stablegd predict`."
-    try:
-        if pressed:
-            raise KeyboardInterrupt
-        yield
-    except KeyboardInterrupt:
-        told = f"Interrupted before the report was complete. {kept} {results.account()}"
-        raise InterruptedAfterTraining(told) from None
-    except Exception as error:  # whatever it is, the user must learn that the model is safe
-        results.faults.append(f"{', '.join(_REPORT)} could not be made ({cause_of(error)}).")
-    if results.faults:
-        results.faults.append(kept)
-    results.finish()
+    protect_others((out / name for name in FIT_REPORT), "stablegd fit")

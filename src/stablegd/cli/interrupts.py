@@ -8,13 +8,10 @@ from typing import Any
 
 import typer
 
+from stablegd.base.errors import InterruptedAfterTraining
 from stablegd.cli.terminal import say
 
 INTERRUPTED = 130
-
-
-class InterruptedAfterTraining(KeyboardInterrupt):
-    """Ctrl-C came when there was no training left to resume. Its text says what was kept."""
 
 
 def interruptible(command: Callable[..., None]) -> Callable[..., None]:

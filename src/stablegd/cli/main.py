@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 
 from stablegd import __version__
-from stablegd.apps.report.words import arguments_as_flags
 from stablegd.base.errors import InputError
 from stablegd.cli.analyse import analyse
 from stablegd.cli.fit import fit
@@ -19,6 +18,7 @@ from stablegd.cli.papers import study, verify
 from stablegd.cli.predict import predict
 from stablegd.cli.streams import lenient_streams, require_output_written
 from stablegd.cli.terminal import say
+from stablegd.report.words import arguments_as_flags
 
 # What messages call a Python name on the command line, where that is not --name.
 _FLAGS = {

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import stablegd as sg
-from stablegd.apps.report.folder import check_folder, plain_values, protect_others
 from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
 from stablegd.cli import options as shared
 from stablegd.cli.terminal import progress_bar, say
+from stablegd.report.folder import check_folder, plain_values, protect_others
 
 
 def verify(

@@ -2,12 +2,9 @@
 
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
-
-from stablegd.base.errors import Notice
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -94,18 +91,3 @@ def one_bar() -> Iterator[Callable[[float, float], Update]]:
             return update
 
         yield part
-
-
-@contextmanager
-def warnings_into(notices: list[Notice]) -> Iterator[None]:
-    """Add each different warning about the data or the numbers to `notices`, and show none."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    for warning in caught:
-        notice = warning.message
-        if warning.category in (UserWarning, RuntimeWarning):
-            notice = Notice(str(notice))
-        # Deprecations and the like are for a programmer, and say nothing about the result.
-        if isinstance(notice, Notice) and str(notice) not in map(str, notices):
-            notices.append(notice)

@@ -9,10 +9,9 @@ from itertools import compress
 import numpy as np
 from scipy import optimize
 
-from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.folds import TrainingSet
+from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
-from stablegd.tables.spelling import Mask
+from stablegd.estimators.training_set import TrainingSet
 
 # The pull towards weights that follow each member's own risk, worth about this many rows.
 _PULL = 20.0
@@ -37,11 +36,13 @@ class Blend(Function):
         return self._sum([member.predict(inputs) for member in self.members], (len(inputs),))
 
     def predict_swapped(
-        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
+        self, inputs: Floats, rows: Indices, source_rows: Indices, blocks: list[Inputs]
     ) -> Iterator[Floats]:
-        each = [member.predict_swapped(inputs, rows, donors, blocks) for member in self.members]
+        each = [
+            member.predict_swapped(inputs, rows, source_rows, blocks) for member in self.members
+        ]
         for _ in blocks:
-            yield self._sum([next(outputs) for outputs in each], donors.shape)
+            yield self._sum([next(outputs) for outputs in each], source_rows.shape)
 
     def _sum(self, outputs: list[Floats], shape: tuple[int, ...]) -> Floats:
         total = np.tile(self.offset, (*shape, 1))
@@ -62,15 +63,12 @@ def fit_weights(outputs: Floats, data: TrainingSet, rows: Mask) -> tuple[Floats,
     if not rows.any():
         return np.full(count, 1 / count), np.zeros(k)
     outputs, y = outputs[:, rows], data.target.values[rows]
-    shares = data.sample.weights[rows] / data.sample.weights[rows].sum()
+    shares = data.weights[rows] / data.weights[rows].sum()
     risks = np.maximum(loss.value(outputs, y) @ shares, 1e-12)
     prior = (risks.min() / risks) ** 4
     prior /= prior.sum()
     # The evidence is the effective number of independent units, with a loss of typical size 1.
-    classes, of_units = (
-        data.target.classes is not None,
-        np.bincount(data.sample.units[rows], shares),
-    )
+    classes, of_units = data.target.classes is not None, np.bincount(data.folds.units[rows], shares)
     weights = shares / (of_units @ of_units) / (0.3 if classes else risks.min())
 
     def objective(point: Floats) -> tuple[float, Floats]:
@@ -93,10 +91,9 @@ def blend(
     members: Sequence[CrossFitted], outputs: Floats, data: TrainingSet, floor: float | None = None
 ) -> tuple[CrossFitted, Floats]:
     """Return the blend and its members' weights. A fold's are learnt without that fold's rows."""
-    sample = data.sample
 
     def without(fold: int | None) -> tuple[Blend, Floats]:
-        rows = sample.scored & sample.trained(fold)
+        rows = data.folds.tested & data.folds.trained(fold)
         weights, offset = fit_weights(outputs, data, rows)
         kept = weights > _LEAST_SHARE * weights.sum()
         if kept.any() and (weights[~kept] > 0).any():
@@ -107,4 +104,4 @@ def blend(
         return Blend(functions, weights[kept], offset, floor), weights
 
     full, weights = without(None)
-    return CrossFitted(full, tuple(without(fold)[0] for fold in range(sample.n_folds))), weights
+    return CrossFitted(full, tuple(without(fold)[0] for fold in range(len(data.folds)))), weights

@@ -6,22 +6,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 from sklearn.base import ClassifierMixin
 
-from stablegd.base.arrays import Floats
-from stablegd.base.errors import DataWarning, InputError, Notice
-from stablegd.base.memory import require_memory
+from stablegd.base.arrays import Floats, Mask
+from stablegd.base.errors import InputError
 from stablegd.estimators.base import StableEstimator
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.folds import Sample
-from stablegd.estimators.intervals import as_level, conformal_quantile, warn_if_too_few
-from stablegd.estimators.target import Target
-from stablegd.models.losses import Logistic, Softmax
-from stablegd.tables.spelling import Mask, listed
-
-# A class with fewer distinct rows is not expected to have been learnt.
-_MIN_CLASS_ROWS = 5
+from stablegd.estimators.intervals import warn_if_too_few
+from stablegd.heldout.conformal import as_level, conformal_quantile
+from stablegd.heldout.target import Target
 
 
 class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
@@ -34,11 +27,14 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         weight_decay: The networks', a number of at least 0. "auto" chooses.
         max_steps: The most steps of descent for each network.
         neighbours: The number of stratified folds; "loo" to leave out one row (or group) at a time;
-            or a scikit-learn splitter, or (train, test) pairs, whose test sets do not overlap.
+            another result's `folds`; or a scikit-learn splitter, or (train, test) pairs, whose test
+            sets do not overlap.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         random_state: Decides the starting weights, the batches and the folds.
 
     Attributes:
+        held_out_: The blend's error, suspects, calibration and folds, as a `HeldOut`.
+        members_: Each member's `name`, `weight` and own `held_out_risk`, the heaviest first.
         classes_: The labels as given, sorted.
         best_step_: The step at which the leading network was kept.
         n_iter_: The number of steps that it took.
@@ -71,7 +67,7 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             X: Rows with the columns given to `fit`, or what `encode` returned.
         """
         inputs = self._encoded(X).inputs
-        return _probabilities(self._fitted.predictor.predict(inputs))
+        return self._fitted.target.probabilities(self._fitted.predictor.predict(inputs))
 
     def predict_set(self, X: Any, confidence: float = 0.9) -> Mask:
         """Return each row's plausible labels, as booleans (n, classes) in the order of `classes_`.
@@ -85,12 +81,12 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             confidence: The share of new labels that the sets are estimated to contain.
         """
         level, inputs = as_level(confidence), self._encoded(X).inputs
-        fitted, rows = self._fitted, self._fitted.sample.scored
+        fitted, rows = self._fitted, self._fitted.scored
         warn_if_too_few(fitted, level, "The sets hold every class")
         labels = fitted.target[rows].class_numbers
-        given = _surprise(fitted.outputs[rows])[np.arange(len(labels)), labels]
-        most = conformal_quantile(given, fitted.sample.weights[rows], level)
-        return np.asarray(_surprise(fitted.predictor.predict(inputs)) <= most)
+        given = -Target.log_probabilities(fitted.outputs[rows])[np.arange(len(labels)), labels]
+        most = conformal_quantile(given, fitted.weights[rows], level)
+        return np.asarray(-Target.log_probabilities(fitted.predictor.predict(inputs)) <= most)
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         for row, label in enumerate(y):
@@ -99,72 +95,13 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
                     f"y has {label} in row {row}, so it looks continuous. Use StableRegressor, or "
                     "give the classes as whole numbers or text."
                 )
-        try:
-            labels, codes = np.unique(y, return_inverse=True)
-        except TypeError:
-            raise InputError(
-                "y mixes types of label. Give all as text, or all as numbers."
-            ) from None
-        present = np.flatnonzero(np.bincount(codes, weights))
-        if len(present) < 2:
-            raise InputError(
-                f"y has only one class, {listed(labels[present].tolist())}, among the rows that "
-                "have weight. Give at least 2 classes."
-            )
-        require_memory(
-            8 * 8 * len(y) * len(present),
-            f"Learning {len(present):,} classes from {len(y):,} rows",
-            "Merge some classes, or use StableRegressor if y is a quantity.",
-        )
-        indicators = 1.0 * (codes[:, None] == present)
-        if len(present) > 2:
-            return Target(indicators, Softmax(), classes=labels[present])
-        return Target(np.diff(indicators), Logistic(), classes=labels[present])
-
-    def _sample_warnings(self, sample: Sample, target: Target) -> list[Notice]:
-        assert target.classes is not None
-        found = super()._sample_warnings(sample, target)
-        if small := target.classes[_unlearnt_classes(sample, target)].tolist():
-            text = (
-                f"Too few rows to learn the class(es) {listed(small)}: each needs at least "
-                f"{_MIN_CLASS_ROWS} distinct rows, in more than one fold. Their rows are not "
-                "scored as suspect. Add rows, in several groups if there are groups, or merge "
-                "classes."
-            )
-            found.append(DataWarning(text))
-        return found
+        return Target.of_labels(y, weights)
 
     def _adopt(self, fitted: Fitted) -> None:
         super()._adopt(fitted)
-        target, rows = fitted.target, fitted.sample.distinct_of_row
-        assert target.classes is not None
-        chances, given = _probabilities(fitted.outputs)[rows], target.class_numbers[rows]
-        self.classes_ = target.classes
-        self.held_out_probabilities_ = chances
-        self.held_out_predictions_ = target.classes[chances.argmax(axis=1)]
-        if (untested := fitted.sample.fold_of_row < 0).any():
+        held, self.classes_ = self.held_out_, np.asarray(fitted.target.classes)
+        self.held_out_probabilities_ = self._by_row(held.predictions)
+        self.held_out_predictions_ = self.classes_[self.held_out_probabilities_.argmax(axis=1)]
+        if not held.folds.tested.all():
             self.held_out_predictions_ = self.held_out_predictions_.astype(object)
-            self.held_out_predictions_[untested] = None
-        unlearnt = ~untested & ((given < 0) | _unlearnt_classes(fitted.sample, target)[given])
-        self.suspicion_ = np.where(unlearnt, 0.0, 1 - chances[np.arange(len(rows)), given])
-
-
-def _probabilities(outputs: Floats) -> Floats:
-    """Turn one logit (n, 1), or one output for each class (n, k), into probabilities."""
-    if outputs.shape[1] == 1:
-        return np.asarray(special.expit(np.hstack([-outputs, outputs])))
-    return np.asarray(special.softmax(outputs, axis=1))
-
-
-def _surprise(outputs: Floats) -> Floats:
-    """Return −ln of each probability, which keeps apart those that round to 1."""
-    if outputs.shape[1] == 1:
-        return np.asarray(-special.log_expit(np.hstack([-outputs, outputs])))
-    return np.asarray(-special.log_softmax(outputs, axis=1))
-
-
-def _unlearnt_classes(sample: Sample, target: Target) -> Mask:
-    """Mark the classes that have too few distinct rows, or that lie wholly within one fold."""
-    codes, folds = target.class_numbers[sample.used], sample.folds[sample.used]
-    classes_by_fold = np.unique(np.column_stack([codes, folds]), axis=0)[:, 0]
-    return np.asarray((np.bincount(codes) < _MIN_CLASS_ROWS) | (np.bincount(classes_by_fold) < 2))
+            self.held_out_predictions_[~held.folds.tested] = None

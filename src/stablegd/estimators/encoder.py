@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.base.errors import DataWarning, ExtrapolationWarning, InputError, Notice
 from stablegd.base.memory import require_memory
 from stablegd.base.weighted import totals, weighted_median
+from stablegd.heldout.target import NumericScale
+from stablegd.report.words import listed
 from stablegd.tables.dtypes import Kind, are_dates, kind_of, numbers_of, seconds_of, texts_of
-from stablegd.tables.spelling import Mask, listed
 
 # Stands in for the neurons' biases.
 CONSTANT_INPUT = 0.5
@@ -52,31 +53,6 @@ class Encoded:
     far_rows: Mask
     notices: list[Notice]
     encoder: Encoder
-
-
-@dataclass(frozen=True)
-class NumericScale:
-    """x ↦ (x − centre)/spread.
-
-    Evening out skew by rank helps some tables a little, and ruins those that are nearly linear.
-    """
-
-    centre: float
-    spread: float
-
-    @classmethod
-    def standard(cls, values: Floats, weights: Floats) -> Self:
-        """Scale finite values to mean 0 and variance 1. A constant keeps the spread 1."""
-        if values.min() == values.max():
-            return cls(float(values[0]), 1.0)
-        # Dividing by the largest value first keeps the squares within range.
-        largest = float(np.abs(values).max())
-        centre = float(np.average(values / largest, weights=weights))
-        spread = float(np.sqrt(np.average((values / largest - centre) ** 2, weights=weights)))
-        return cls(centre * largest, spread * largest)
-
-    def apply(self, values: Floats) -> Floats:
-        return values / self.spread - self.centre / self.spread
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a fit leaves behind, and the model of how large its errors are."""
+"""What a fit leaves behind."""
 
 from __future__ import annotations
 
@@ -6,18 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stablegd.base.arrays import Floats
-from stablegd.estimators.blend import Blend
+from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.estimators.encoder import Encoder
-from stablegd.estimators.folds import Sample
 from stablegd.estimators.predictor import Function, Predictor
-from stablegd.estimators.target import Score, Target
-from stablegd.estimators.trees import Boosting, boost
-from stablegd.training.workers import Workers
+from stablegd.heldout.folds import Folds
+from stablegd.heldout.target import Target
 
-# On the standardised target. Smaller residuals are rounding error.
-LEAST_SPREAD = 1e-6
-_FOLDS = 10
+# A class with fewer distinct rows is not expected to have been learnt.
+MIN_CLASS_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +21,10 @@ class Fitted:
     """The state of a fitted estimator, and the contents of a model file.
 
     Attributes:
-        target: That of the sample's m distinct rows.
-        outputs: (m, k). Each of them through the model that never saw it, or NaN if none is.
+        distinct_of_row: (n,). Which of the m distinct rows each given row is.
+        target: That of the distinct rows, which `folds` splits.
+        weights: (m,). The sum over each row's copies. A row with none takes no part.
+        outputs: (m, k). Each row through the model that never saw it, or NaN if none is.
         seed: What `random_state` gave.
         spread: Gives ln σ from the inputs, with the output in place of the constant. None for
             classes, and for a model from a file of format 1.
@@ -35,8 +33,10 @@ class Fitted:
     """
 
     encoder: Encoder
-    sample: Sample
+    distinct_of_row: Indices
     target: Target
+    weights: Floats
+    folds: Folds
     predictor: Predictor
     outputs: Floats
     seed: int
@@ -45,37 +45,23 @@ class Fitted:
     refitted: bool = False
 
     @property
+    def used(self) -> Mask:
+        """(m,). The rows that have weight."""
+        return self.weights > 0
+
+    @property
+    def scored(self) -> Mask:
+        """(m,). The rows that have weight, and a held-out prediction."""
+        return self.used & self.folds.tested
+
+    @property
     def residuals(self) -> Floats:
         """(m,). A standardised number less its held-out output."""
         return np.asarray(self.target.values[:, 0] - self.outputs[:, 0])
 
-    @property
-    def score(self) -> Score:
-        """The weighted score of the held-out outputs."""
-        sample, rows = self.sample, self.sample.scored
-        return self.target[rows].score(self.outputs[rows], sample.units[rows], sample.weights[rows])
 
-
-def fit_spread(
-    inputs: Floats, target: Target, outputs: Floats, sample: Sample, seed: int, n_jobs: int | None
-) -> tuple[Function, Floats]:
-    """Model σ(x) = E|y − f(x)| by small trees on the inputs and on f, from held-out residuals.
-
-    Returns:
-        The model of ln σ, and each row's σ (m,) by the trees that never saw it. Where the noise is
-        even, no tree lowers the held-out loss, and σ is a constant.
-    """
-    rows, features = sample.scored, np.hstack([inputs[:, :-1], outputs])
-    sizes = np.maximum(np.abs(target.values - outputs)[rows], LEAST_SPREAD)
-    spreads = np.full(len(inputs), np.nan)
-    if len(sizes) < 2:
-        return Blend((), np.empty(0), np.log(sizes[0])), np.full(len(inputs), sizes[0, 0])
-    folds = sample.subset(rows).in_folds(target[rows], _FOLDS, seed)
-    with Workers(n_jobs, at_most=folds.n_folds) as workers:
-        settings = Boosting("spread", depth=2, rate=0.03, penalty=20.0)
-        models = boost(features[rows], sizes, folds, settings, seed, workers)
-    # No model saw a row without weight.
-    others = ~rows & (sample.folds >= 0)
-    spreads[rows] = np.exp(models.predict_held_out(features[rows], folds.folds)[:, 0])
-    spreads[others] = np.exp(models.predict(features[others])[:, 0])
-    return models.full, spreads
+def unlearnt_classes(target: Target, folds: Folds, used: Mask) -> Mask:
+    """Mark the classes that have too few distinct rows, or that lie wholly within one fold."""
+    codes = target.class_numbers[used]
+    classes_by_fold = np.unique(np.column_stack([codes, folds.of_row[used]]), axis=0)[:, 0]
+    return np.asarray((np.bincount(codes) < MIN_CLASS_ROWS) | (np.bincount(classes_by_fold) < 2))

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_array, validate_data
 from stablegd.base.arrays import Floats, as_weights
 from stablegd.base.errors import DataWarning, InputError, Notice
 from stablegd.base.memory import require_memory
-from stablegd.tables.spelling import listed
+from stablegd.report.words import listed
 
 # Sums of weights must not overflow.
 _HEAVIEST = 1e100

@@ -3,16 +3,57 @@
 from __future__ import annotations
 
 import math
-import numbers
 import warnings
 from fractions import Fraction
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, chunks
-from stablegd.base.errors import DataWarning, InputError
+from stablegd.base.errors import DataWarning
+from stablegd.estimators.blend import Blend
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.predictor import CrossFitted
+from stablegd.estimators.members.member import Context
+from stablegd.estimators.members.trees import Boosting, boost
+from stablegd.estimators.predictor import CrossFitted, Function
+from stablegd.heldout.conformal import (
+    as_level,
+    conformal_quantile,
+    from_the_top,
+    rows_needed,
+    spare_weight,
+)
+from stablegd.heldout.folds import Folds, partition, subset
+from stablegd.heldout.result import LEAST_SPREAD
+
+_SPREAD_FOLDS = 10
+
+
+def fit_spread(
+    inputs: Floats,
+    residuals: Floats,
+    outputs: Floats,
+    weights: Floats,
+    folds: Folds,
+    context: Context,
+) -> tuple[Function, Floats]:
+    """Model σ(x) = E|y − f(x)| by trees on the inputs and f, from held-out residuals (m, 1).
+
+    Returns:
+        The model of ln σ, and each row's σ (m,) by the trees that never saw it. Where the noise is
+        even, no tree lowers the held-out loss, and σ is a constant.
+    """
+    rows, features = folds.tested & (weights > 0), np.hstack([inputs[:, :-1], outputs])
+    sizes, spreads = np.maximum(np.abs(residuals)[rows], LEAST_SPREAD), np.full(len(inputs), np.nan)
+    if len(sizes) < 2:
+        return Blend((), np.empty(0), np.log(sizes[0])), np.full(len(inputs), sizes[0, 0])
+    own = partition(subset(folds, rows), None, _SPREAD_FOLDS, context.seed)
+    settings = Boosting("spread", depth=2, rate=0.03, penalty=20.0)
+    models = boost(features[rows], sizes, weights[rows], own, settings, context)
+    # No model saw a row without weight.
+    others = ~rows & folds.tested
+    spreads[rows] = np.exp(models.predict_held_out(features[rows], own.of_row)[:, 0])
+    spreads[others] = np.exp(models.predict(features[others])[:, 0])
+    return models.full, spreads
 
 
 def intervals(fitted: Fitted, inputs: Floats, level: Fraction) -> Floats:
@@ -21,8 +62,8 @@ def intervals(fitted: Fitted, inputs: Floats, level: Fraction) -> Floats:
     σ is the model of the spread, and q the conformal quantile of the held-out |y − f|/σ.
     """
     if fitted.spread is None:
-        sample, rows = fitted.sample, fitted.sample.scored
-        held_out = sample.folds[rows], np.abs(fitted.residuals[rows]), sample.weights[rows]
+        rows = fitted.scored
+        held_out = fitted.folds.of_row[rows], np.abs(fitted.residuals[rows]), fitted.weights[rows]
         return fitted.target.in_units(cv_plus(fitted.predictor, *held_out, inputs, level))
     outputs = fitted.predictor.predict(inputs)
     spreads = np.exp(fitted.spread.predict(np.hstack([inputs[:, :-1], outputs])))
@@ -35,27 +76,17 @@ def held_out_intervals(fitted: Fitted, confidence: float) -> Floats:
 
 
 def _around(fitted: Fitted, outputs: Floats, spreads: Floats, level: Fraction) -> Floats:
-    sample, rows = fitted.sample, fitted.sample.scored
+    rows = fitted.scored
     scores = np.abs(fitted.residuals[rows]) / fitted.spreads[rows]
-    margin = conformal_quantile(scores, sample.weights[rows], level)
+    margin = conformal_quantile(scores, fitted.weights[rows], level)
     ends = fitted.target.in_units(outputs + margin * spreads * [-1, 1])
-    positive = fitted.target[sample.used].floor(sample.weights[sample.used]) is not None
+    positive = fitted.target[fitted.used].floor(fitted.weights[fitted.used]) is not None
     return np.maximum(ends, 0) if positive and margin < math.inf else ends
-
-
-def conformal_quantile(scores: Floats, weights: Floats, level: Fraction) -> float:
-    """Return the least of m scores that has a share level·(m + 1)/m of the weight at or below it.
-
-    With equal weights that is the ⌈level·(m + 1)⌉-th smallest. With too few it is infinite.
-    """
-    if len(scores) < rows_needed(level):
-        return math.inf
-    return float(_from_the_top(scores[None], *_spare_weight(weights, level))[0])
 
 
 def warn_if_too_few(fitted: Fitted, level: Fraction, consequence: str) -> None:
     """Warn, at the line that called the caller, that no score is high enough."""
-    if (count := fitted.sample.scored.sum()) < rows_needed(level):
+    if (count := fitted.scored.sum()) < rows_needed(level):
         warnings.warn(
             f"{consequence}: a confidence of {float(level)} needs at least "
             f"{rows_needed(level):,} distinct training rows, and there were {count:,}. "
@@ -63,29 +94,6 @@ def warn_if_too_few(fitted: Fitted, level: Fraction, consequence: str) -> None:
             DataWarning,
             stacklevel=3,
         )
-
-
-def _spare_weight(weights: Floats, level: Fraction) -> tuple[Floats, float]:
-    """Return the weights, and how much of them may lie above the quantile."""
-    m = len(weights)
-    weights = np.ones(m) if weights.min() == weights.max() else weights
-    return weights, float((1 - level * (m + 1) / m) * Fraction(float(weights.sum())))
-
-
-def as_level(confidence: object) -> Fraction:
-    """Return the fraction that was meant. In floats, ⌊(1 − 0.9)·10⌋ is 0."""
-    if not isinstance(confidence, numbers.Real) or not 0 < float(confidence) < 1:
-        raise InputError(
-            f"confidence is {confidence!r}. Use a number between 0 and 1, such as 0.9."
-        )
-    exact = Fraction(str(confidence))
-    simple = exact.limit_denominator(10**9)
-    return simple if 0 < simple < 1 else exact
-
-
-def rows_needed(level: Fraction) -> int:
-    """Return the least m with level·(m + 1) ≤ m. Fewer rows give infinite intervals."""
-    return math.ceil(level / (1 - level))
 
 
 def cv_plus(
@@ -107,29 +115,14 @@ def cv_plus(
     m = len(residuals)
     if m < rows_needed(level):
         return np.tile([-np.inf, np.inf], (len(inputs), 1))
-    weights, spare = _spare_weight(weights, level)
+    weights, spare = spare_weight(weights, level)
     ends, n_folds = np.empty((len(inputs), 2)), predictor.n_folds
     # Two sizes of chunk: a model is called on many rows, and few are ranked at a time.
     for rows in chunks(len(inputs), n_folds):
         centres = np.hstack([predictor.predict(inputs[rows], fold) for fold in range(n_folds)])
         for part in chunks(len(centres), m):
             by_row = np.take(centres[part], folds, axis=1)
-            ends[rows][part, 0] = -_from_the_top(residuals - by_row, weights, spare)
-            ends[rows][part, 1] = _from_the_top(residuals + by_row, weights, spare)
+            ends[rows][part, 0] = -from_the_top(residuals - by_row, weights, spare)
+            ends[rows][part, 1] = from_the_top(residuals + by_row, weights, spare)
     # Below a level of ½ the ends can cross.
     return np.sort(ends, axis=1)
-
-
-def _from_the_top(values: Floats, weights: Floats, spare: float) -> Floats:
-    """Return the least value in each row (n, m) that has at most `spare` of weight above it."""
-    m = len(weights)
-    # Even the lightest rows use up the spare weight within this many places of the top.
-    depth = min(m, int(np.searchsorted(np.cumsum(np.sort(weights)), spare, "right")) + 1)
-    if weights.min() == weights.max():
-        return np.partition(values, m - depth, axis=1)[:, m - depth]
-    top = np.argpartition(values, m - depth, axis=1)[:, m - depth :]
-    order = np.argsort(-np.take_along_axis(values, top, axis=1), axis=1)
-    top = np.take_along_axis(top, order, axis=1)
-    passed = np.minimum((np.cumsum(weights[top], axis=1) <= spare).sum(axis=1), depth - 1)
-    rows = np.arange(len(values))
-    return np.asarray(values[rows, top[rows, passed]])

@@ -6,6 +6,7 @@ renaming a field cannot change the format.
 
 from __future__ import annotations
 
+import numbers
 import os
 from collections.abc import Iterable
 from typing import Any, get_args
@@ -18,14 +19,15 @@ from stablegd.base.archive import Archive, Arrays, Document, ReadArray, require_
 from stablegd.base.errors import DataWarning, DuplicateRowsWarning, Notice
 from stablegd.estimators.base import fitted_state
 from stablegd.estimators.classifier import StableClassifier
-from stablegd.estimators.encoder import Encoder, NumberEncoder, NumericScale, TextEncoder
+from stablegd.estimators.encoder import Encoder, NumberEncoder, TextEncoder
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.folds import Sample
-from stablegd.estimators.networks import Network
+from stablegd.estimators.members.networks import Network
 from stablegd.estimators.predictor import CandidateResult, MemberResult, Predictor, SearchResult
 from stablegd.estimators.regressor import StableRegressor
 from stablegd.estimators.stored_functions import Reader, Writer
-from stablegd.estimators.target import Target
+from stablegd.heldout.folds import Folds, members as rows_of, take
+from stablegd.heldout.splitting import name_of
+from stablegd.heldout.target import NumericScale, Target
 from stablegd.models.losses import as_loss
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.tables.dtypes import Kind
@@ -95,7 +97,7 @@ def model_bytes(
     parameters = estimator.get_params()
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = fitted.seed
-    if fitted.sample.unused:
+    if not isinstance(parameters["neighbours"], numbers.Integral | str):
         parameters["neighbours"] = "splits"
     (fit, arrays), table = _store(fitted), _keyed(schema, _TABLE)
     document = {
@@ -113,13 +115,10 @@ def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, TrainingSchema,
 
 
 def _estimator(document: Document, read: ReadArray) -> tuple[Estimator, TrainingSchema, str | None]:
-    fitted = _restore(document["fit"], read, document["format_version"])
-    parameters, sample = document["parameters"], fitted.sample
-    if sample.unused:
-        parameters["neighbours"] = [
-            (np.flatnonzero(sample.trained(fold)), np.flatnonzero(sample.folds == fold))
-            for fold in range(sample.n_folds)
-        ]
+    parameters = document["parameters"]
+    fitted = _restore(document["fit"], read, document["format_version"], parameters["neighbours"])
+    if parameters["neighbours"] == "splits":
+        parameters["neighbours"] = list(take(fitted.folds, fitted.distinct_of_row).split())
     kind = StableRegressor if fitted.target.classes is None else StableClassifier
     estimator: Estimator = kind(**parameters)
     names = list(fitted.encoder.descriptions)
@@ -133,7 +132,7 @@ def _estimator(document: Document, read: ReadArray) -> tuple[Estimator, Training
 
 def _store(fitted: Fitted) -> tuple[Document, Arrays]:
     """Split a fit into what JSON can hold and what .npy can."""
-    encoder, sample, target = fitted.encoder, fitted.sample, fitted.target
+    encoder, folds, target = fitted.encoder, fitted.folds, fitted.target
     predictor, search, writer = fitted.predictor, fitted.predictor.search, Writer()
     document = {
         "loss": target.loss.name,
@@ -150,22 +149,22 @@ def _store(fitted: Fitted) -> tuple[Document, Arrays]:
         "members": [_keyed(result, _MEMBER) for result in search.members],
         "width": search.width,
         "log_scale": search.log_scale,
-        "grouped": sample.grouped,
+        "grouped": folds.grouped,
         "refitted": fitted.refitted,
         "model": writer.record(predictor.full),
         "neighbours": writer.record(predictor.by_fold),
         "spread": writer.record(fitted.spread),
-        "unused": writer.record(sample.unused),
+        "unused": writer.record(folds.unused),
     }
     arrays: Arrays = {
         "train_risk": search.train_risk,
         "held_out_risk": search.held_out_risk,
         "outputs": fitted.outputs,
-        "distinct_of_row": sample.distinct_of_row,
+        "distinct_of_row": fitted.distinct_of_row,
         "targets": target.values,
-        "weights": sample.weights,
-        "units": sample.units,
-        "folds": sample.folds,
+        "weights": fitted.weights,
+        "units": folds.units,
+        "folds": folds.of_row,
         "spreads": fitted.spreads,
         **writer.arrays,
     }
@@ -176,10 +175,10 @@ def _store(fitted: Fitted) -> tuple[Document, Arrays]:
     return document, arrays
 
 
-def _restore(document: Document, read: ReadArray, version: int) -> Fitted:
+def _restore(document: Document, read: ReadArray, version: int, scheme: Any) -> Fitted:
     """Undo `_store`. Parts that do not fit together raise an error of any usual kind."""
 
-    def numbers(name: str, *shape: int | None, blank: Any = False) -> NDArray[Any]:
+    def floats(name: str, *shape: int | None, blank: Any = False) -> NDArray[Any]:
         array = read(name)
         sizes = zip(shape, array.shape, strict=False)
         shaped = array.ndim == len(shape) and all(want in (None, size) for want, size in sizes)
@@ -193,9 +192,9 @@ def _restore(document: Document, read: ReadArray, version: int) -> Fitted:
         require_fit(shaped and ((array >= least) & (array < count)).all(), f"{name}.npy")
         return array.astype(np.intp)
 
-    encoder, m = _encoder(document["encoder"]), len(weights := numbers("weights", None))
+    encoder, m = _encoder(document["encoder"]), len(weights := floats("weights", None))
     folds, units = indices("folds", m, m, least=-1), indices("units", m, m)
-    outputs = numbers("outputs", m, None, blank=folds < 0)
+    outputs = floats("outputs", m, None, blank=folds < 0)
     k, curves = outputs.shape[1], (read("train_risk"), read("held_out_risk"))
     candidates = tuple(CandidateResult(**_fields(t, _TRIAL)) for t in document["trials"])
     if version == 1:
@@ -215,20 +214,36 @@ def _restore(document: Document, read: ReadArray, version: int) -> Fitted:
             SearchResult(candidates, document["width"], *curves, members, document["log_scale"]),
         )
         spread = document["spread"] and reader.function(document["spread"], 1)
-        spreads = numbers("spreads", m, blank=folds < 0)
+        spreads = floats("spreads", m, blank=folds < 0)
         require_fit(not (spreads <= 0).any(), "spreads.npy")
         grouped, unused = document["grouped"], reader.value(document["unused"])
-    sample = Sample(indices("distinct_of_row", None, m), weights, units, folds, grouped, unused)
-    require_fit(sample.n_folds == predictor.n_folds, "folds.npy")
+    distinct, tests = indices("distinct_of_row", None, m), rows_of(folds)
+    require_fit(len(tests) == predictor.n_folds, "folds.npy")
+    name = name_of(scheme, len(tests), grouped)
+    split = Folds(
+        tests, units, name, unused, grouped, shuffled=not (unused and document["refitted"])
+    )
     scale, classes = _scale(document["target_scale"]), None
     if scale is None:
         classes = (
             np.array(document["classes"], object) if "classes" in document else read("classes")
         )
         require_fit(classes.shape == (max(k, 2),), "the number of classes")
-    target = Target(numbers("targets", m, k), as_loss(document["loss"]), scale, classes)
+    target = Target(floats("targets", m, k), as_loss(document["loss"]), scale, classes)
     seed, refitted = int(document["seed"]), document.get("refitted", False)
-    return Fitted(encoder, sample, target, predictor, outputs, seed, spread, spreads, refitted)
+    return Fitted(
+        encoder,
+        distinct,
+        target,
+        weights,
+        split,
+        predictor,
+        outputs,
+        seed,
+        spread,
+        spreads,
+        refitted,
+    )
 
 
 def _networks(document: Document, read: ReadArray, name: str) -> tuple[Network, ...]:

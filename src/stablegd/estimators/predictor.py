@@ -46,7 +46,13 @@ class CandidateResult:
 
 @dataclass(frozen=True)
 class MemberResult:
-    """One member of the blend, with its share of the weight and its own held-out risk."""
+    """One member of the blend.
+
+    Attributes:
+        name: Such as "boosted trees".
+        weight: Its share of the blend, from 0 to 1.
+        held_out_risk: Its own measured risk, on the blend's folds.
+    """
 
     name: str
     weight: float
@@ -75,6 +81,11 @@ class SearchResult:
     def best(self) -> CandidateResult:
         return self.candidates[0]
 
+    @property
+    def leading(self) -> MemberResult:
+        """The best network as a member. The risks by step are its own, and not the blend's."""
+        return next(one for one in self.members if one.name == f"{self.best.name} network")
+
 
 class Function(ABC):
     """One trained model, from encoded inputs (n, d) to outputs (n, k) on the scale of the loss."""
@@ -100,17 +111,19 @@ class Function(ABC):
     def predict(self, inputs: Floats) -> Floats: ...
 
     def predict_swapped(
-        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
+        self, inputs: Floats, rows: Indices, source_rows: Indices, blocks: list[Inputs]
     ) -> Iterator[Floats]:
-        """For each block of inputs, predict `rows` (r,) with that block from `donors` (s, r).
+        """For each block of inputs, predict `rows` (r,) with that block from `source_rows` (s, r).
 
         Each result is (s, r, k). A subclass may override this with something faster.
         """
         own = inputs[rows]
-        swapped, others = np.tile(own, (len(donors), 1, 1)), inputs[donors]
+        swapped, others = np.tile(own, (len(source_rows), 1, 1)), inputs[source_rows]
         for block in blocks:
             swapped[..., block] = others[..., block]
-            yield self.predict(swapped.reshape(donors.size, -1)).reshape(*donors.shape, -1)
+            yield self.predict(swapped.reshape(source_rows.size, -1)).reshape(
+                *source_rows.shape, -1
+            )
             swapped[..., block] = own[:, block]
 
 
@@ -125,6 +138,11 @@ class CrossFitted:
     def n_folds(self) -> int:
         """Folds are numbered from 0 to one below this."""
         return len(self.by_fold)
+
+    def map(self, wrap: Callable[[Function, int | None], Function]) -> CrossFitted:
+        """Apply wrap(model, fold) to each model. The fold of the model of all rows is None."""
+        by_fold = tuple(wrap(model, fold) for fold, model in enumerate(self.by_fold))
+        return CrossFitted(wrap(self.full, None), by_fold)
 
     def predict(self, inputs: Floats, fold: int | None = None) -> Floats:
         """Predict by the model that never saw `fold`, or by that of all rows."""
@@ -153,7 +171,12 @@ class Predictor(CrossFitted):
         return any(function.holds_inputs for function in (self.full, *self.by_fold))
 
     def predict_swapped(
-        self, inputs: Floats, fold: int, rows: Indices, donors: Indices, blocks: Iterable[Inputs]
+        self,
+        inputs: Floats,
+        fold: int,
+        rows: Indices,
+        source_rows: Indices,
+        blocks: Iterable[Inputs],
     ) -> Iterator[Floats]:
         """`Function.predict_swapped`, by the model that never saw `fold`."""
-        return self.by_fold[fold].predict_swapped(inputs, rows, donors, list(blocks))
+        return self.by_fold[fold].predict_swapped(inputs, rows, source_rows, list(blocks))

@@ -10,16 +10,13 @@ from sklearn.base import RegressorMixin
 
 from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError
-from stablegd.base.weighted import totals, weighted_median
+from stablegd.base.weighted import totals
 from stablegd.estimators.base import StableEstimator
-from stablegd.estimators.encoder import NumericScale
-from stablegd.estimators.fitted import LEAST_SPREAD, Fitted
-from stablegd.estimators.intervals import as_level, intervals, warn_if_too_few
-from stablegd.estimators.target import Target
+from stablegd.estimators.fitted import Fitted
+from stablegd.estimators.intervals import intervals, warn_if_too_few
+from stablegd.heldout.conformal import as_level
+from stablegd.heldout.target import NumericScale, Target
 from stablegd.models.losses import Squared
-
-# The median of |z| for a standard normal z.
-_NORMAL_MEDIAN = 0.6744897501960817
 
 
 class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
@@ -32,11 +29,14 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
         weight_decay: The networks', a number of at least 0. "auto" chooses.
         max_steps: The most steps of descent for each network.
         neighbours: The number of folds; "loo" to leave out one row (or group) at a time;
-            or a scikit-learn splitter, or (train, test) pairs, whose test sets do not overlap.
+            another result's `folds`; or a scikit-learn splitter, or (train, test) pairs, whose test
+            sets do not overlap.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         random_state: Decides the starting weights, the batches and the folds.
 
     Attributes:
+        held_out_: The blend's error, suspects, calibration and folds, as a `HeldOut`.
+        members_: Each member's `name`, `weight` and own `held_out_risk`, the heaviest first.
         best_step_: The step at which the leading network was kept.
         n_iter_: The number of steps that it took.
         held_out_risk_: The measured mean of ½(f − y)² on the standardised target.
@@ -79,14 +79,10 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
         values, used = as_floats(y, "y"), weights > 0
         distinct, place = np.unique(values[used], return_inverse=True)
         scale = NumericScale.standard(distinct, totals(place, weights[used]))
-        return Target(scale.apply(values)[:, None], Squared(), scale=scale)
+        return Target(scale.apply(values)[:, None], Squared(), scale, given=values)
 
     def _adopt(self, fitted: Fitted) -> None:
         super()._adopt(fitted)
-        sample, rows, score = fitted.sample, fitted.sample.distinct_of_row, fitted.score
-        self.held_out_predictions_ = fitted.target.in_units(fitted.outputs[rows, 0])
+        score = self.held_out_.score
+        self.held_out_predictions_ = self._by_row(self.held_out_.predictions)
         self.held_out_rmse_, self.held_out_rmse_se_ = score.error, score.error_se
-        # median|r|/0.6745 estimates the deviation of normal residuals.
-        sizes, scored = np.abs(fitted.residuals) / fitted.spreads, sample.scored
-        typical = weighted_median(sizes[scored], sample.weights[scored]) / _NORMAL_MEDIAN
-        self.suspicion_ = (sizes / np.maximum(typical, LEAST_SPREAD / fitted.spreads))[rows]

@@ -8,12 +8,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.base.weighted import weighted_median
-from stablegd.estimators.encoder import CONSTANT_INPUT, NumericScale
-from stablegd.estimators.folds import Sample, TrainingSet
+from stablegd.estimators.encoder import CONSTANT_INPUT
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
-from stablegd.tables.spelling import Mask
+from stablegd.estimators.training_set import TrainingSet
+from stablegd.heldout.folds import Folds
+from stablegd.heldout.target import NumericScale
 
 # A prediction from the log scale stops at e times the largest target, since it grows so fast.
 _HEADROOM = 1.0
@@ -43,10 +44,10 @@ class Clipped(Function):
         return self.inner.predict(np.clip(inputs, self.low, self.high))
 
     def predict_swapped(
-        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
+        self, inputs: Floats, rows: Indices, source_rows: Indices, blocks: list[Inputs]
     ) -> Iterator[Floats]:
         clipped = np.clip(inputs, self.low, self.high)
-        return self.inner.predict_swapped(clipped, rows, donors, blocks)
+        return self.inner.predict_swapped(clipped, rows, source_rows, blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,9 +107,9 @@ class Exponential(Function):
         return self.undo(self.inner.predict(inputs))
 
     def predict_swapped(
-        self, inputs: Floats, rows: Indices, donors: Indices, blocks: list[Inputs]
+        self, inputs: Floats, rows: Indices, source_rows: Indices, blocks: list[Inputs]
     ) -> Iterator[Floats]:
-        return map(self.undo, self.inner.predict_swapped(inputs, rows, donors, blocks))
+        return map(self.undo, self.inner.predict_swapped(inputs, rows, source_rows, blocks))
 
     def undo(self, outputs: Floats) -> Floats:
         logs = np.minimum(self.centre + self.spread * outputs, self.top)
@@ -121,35 +122,34 @@ def on_log_scale(data: TrainingSet) -> tuple[TrainingSet, Callable[[CrossFitted]
     If there are zeros, the least positive target is added first. The exponential of a mean
     logarithm is below the mean, so each fold's model gets a factor, from the other folds' outputs.
     """
-    sample, zero = data.sample, data.target.zero
+    folds, zero = data.folds, data.target.zero
     sizes = data.target.values[:, 0] - zero
     lift = 0.0 if sizes.min() > 0 else float(sizes[sizes > 0].min())
     sizes = sizes + lift
-    scale = NumericScale.standard(logs := np.log(sizes), sample.weights)
+    scale = NumericScale.standard(logs := np.log(sizes), data.weights)
     target = replace(data.target, values=scale.apply(logs)[:, None], scale=scale)
 
     def back(models: CrossFitted) -> CrossFitted:
-        held_out = models.predict_held_out(data.inputs, sample.folds)
+        held_out = models.predict_held_out(data.inputs, folds.of_row)
 
         def wrapped(inner: Function, fold: int | None) -> Function:
-            top = float(logs[sample.trained(fold)].max()) + _HEADROOM
+            top = float(logs[folds.trained(fold)].max()) + _HEADROOM
             plain = Exponential(inner, scale.centre, scale.spread, top, 1.0, 0.0)
-            rows = ~np.isnan(held_out[:, 0]) & sample.trained(fold)
-            predicted = sample.weights[rows] @ plain.undo(held_out[rows, 0])
-            factor = sample.weights[rows] @ sizes[rows] / predicted if predicted else 1.0
+            rows = ~np.isnan(held_out[:, 0]) & folds.trained(fold)
+            predicted = data.weights[rows] @ plain.undo(held_out[rows, 0])
+            factor = data.weights[rows] @ sizes[rows] / predicted if predicted else 1.0
             return replace(plain, factor=float(factor), zero=zero - lift)
 
-        by_fold = tuple(wrapped(inner, fold) for fold, inner in enumerate(models.by_fold))
-        return CrossFitted(wrapped(models.full, None), by_fold)
+        return models.map(wrapped)
 
     return replace(data, target=target), back
 
 
 def encoded_within(
-    data: TrainingSet, rows: Mask, sample: Sample
+    data: TrainingSet, rows: Mask, folds: Folds
 ) -> tuple[TrainingSet, Callable[[Function], Function]]:
     """Return some rows, encoded as if there were no others, and a way back for their models."""
-    weights, target = sample.weights, data.target[rows]
+    weights, target = data.weights[rows], data.target[rows]
     rules, fills = _fills_within(data, rows)
     inputs = _fill(data.inputs[rows], rules, fills)
     # The encoder sets constants aside. If all are, they stay, since a model needs an input.
@@ -174,7 +174,7 @@ def encoded_within(
     def back(inner: Function) -> Function:
         return Filled(Rescaled(inner, gain, shift, centre, spread), rules, fills, kept)
 
-    return TrainingSet(inputs * gain + shift, columns, numeric, target, sample), back
+    return TrainingSet(inputs * gain + shift, columns, numeric, target, weights, folds), back
 
 
 def _fills_within(data: TrainingSet, rows: Mask) -> tuple[Indices, Floats]:
@@ -182,7 +182,7 @@ def _fills_within(data: TrainingSet, rows: Mask) -> tuple[Indices, Floats]:
 
     A missing number is their median, and a category that they lack is their average category.
     """
-    inputs, weights = data.inputs[rows], data.sample.weights[rows]
+    inputs, weights = data.inputs[rows], data.weights[rows]
     rules, fills = [], np.average(inputs, axis=0, weights=weights)
     edges = np.flatnonzero(np.diff(data.columns, prepend=-1, append=-1))
     for start, stop in pairwise(edges):

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from stablegd.base.archive import Arrays, ReadArray, require_fit
 from stablegd.estimators.blend import Blend
-from stablegd.estimators.features import Features
-from stablegd.estimators.kernels import KernelRidge
-from stablegd.estimators.networks import Network
+from stablegd.estimators.members.features import Features
+from stablegd.estimators.members.kernels import KernelRidge
+from stablegd.estimators.members.networks import Network
+from stablegd.estimators.members.relevance import Kernel
+from stablegd.estimators.members.trees import Trees
 from stablegd.estimators.predictor import Function
-from stablegd.estimators.relevance import Kernel
 from stablegd.estimators.rescaling import Clipped, Exponential, Filled, Rescaled
-from stablegd.estimators.trees import Trees
 from stablegd.models.two_layer import TwoLayerNet
 
 # Each kind's class, and its keys in the file. They are also the names of the class's arguments and

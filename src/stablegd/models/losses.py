@@ -10,13 +10,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from stablegd.base.arrays import Floats, as_columns, as_floats, as_positive, choose, require_torch
+from stablegd.base.arrays import Floats, as_columns, as_floats, as_positive, choose
 from stablegd.base.errors import InputError
 
 
@@ -219,13 +219,15 @@ LOSSES: dict[str, Loss] = {
 LossLike = str | Loss | Callable[..., Any]
 
 
-def as_loss(loss: LossLike) -> Loss:
-    """Return the loss of that name or of that PyTorch function, or the loss itself."""
-    if isinstance(loss, Loss):
-        return loss
-    if callable(loss) and not (isinstance(loss, type) and issubclass(loss, Loss)):
-        require_torch()
-        from stablegd.backends.pytorch.loss import TorchLoss
+def is_function(loss: LossLike) -> TypeGuard[Callable[..., Any]]:
+    """Say whether this is a user's own function, and neither a name nor one of our losses."""
+    return callable(loss) and not issubclass(loss if isinstance(loss, type) else type(loss), Loss)
 
-        return TorchLoss.of(loss)
-    return choose(loss, {**LOSSES, Softmax.name: Softmax()}, "loss")
+
+def as_loss(loss: LossLike) -> Loss:
+    """Return the loss of that name, or the loss itself. `any_loss` takes PyTorch functions too."""
+    return (
+        loss
+        if isinstance(loss, Loss)
+        else choose(loss, {**LOSSES, Softmax.name: Softmax()}, "loss")
+    )

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY, STYLES, dress
+from stablegd.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY, STYLES, dress
 
 _TITLES = (
     "Loss on the probe rows (measured)",

@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stablegd.backends.pytorch.entry import any_loss
 from stablegd.base.arrays import Floats, as_count, as_positive
 from stablegd.base.errors import ConvergenceWarning, DataWarning, InputError
 from stablegd.base.threads import single_threaded_blas
@@ -162,7 +163,7 @@ def curvature(
     max_products, seed = as_count(max_products, "max_products"), as_count(seed, "The seed", 0)
     top, samples = as_count(top, "top", 0), as_samples(trace)
     operator, floor, values = hessian_of(
-        model, X, y, loss, sample_weight, chunk_rows, algorithm, _KEPT_BYTES
+        model, X, y, any_loss(loss), sample_weight, chunk_rows, algorithm, _KEPT_BYTES
     )
     if loss is _SQUARED and values in ({0, 1}, {-1, 1}):
         warnings.warn(

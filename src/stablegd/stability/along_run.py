@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stablegd.base.arrays import Floats
+from stablegd.base.workers import Workers
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 from stablegd.optim.algorithm import Algorithm
 from stablegd.spectrum.hessian import Curvature, curvature
-from stablegd.training.run import ModelT, Run, require_run
-from stablegd.training.workers import Workers
+from stablegd.training.trajectory import ModelT, Trajectory, require_run
 
 # Each solve holds a rows × width table, so memory grows with the workers.
 _MOST_WORKERS = 4
@@ -30,7 +30,7 @@ class _Checkpoint(NamedTuple):
 
 
 def curvature_along(
-    run: Run[ModelT],
+    run: Trajectory[ModelT],
     *,
     top: int = 0,
     trace: bool | int = False,
@@ -57,7 +57,7 @@ def curvature_along(
 
 @contextmanager
 def measuring_curvature(
-    run: Run[ModelT], n_jobs: int | None, **options: Any
+    run: Trajectory[ModelT], n_jobs: int | None, **options: Any
 ) -> Iterator[Callable[[], list[Curvature]]]:
     """Start on every thread but the caller's own, and give a function that waits for the end."""
     # A worker needs one model, and not the whole run.

@@ -12,19 +12,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stablegd.backends.stepper import Split
 from stablegd.base.arrays import Floats, Indices, as_count
-from stablegd.base.errors import InputError, MeasurementWarning
+from stablegd.base.errors import InputError, MeasurementWarning, warn
 from stablegd.base.memory import require_memory
 from stablegd.base.rows import as_rows
 from stablegd.base.threads import single_threaded_blas
+from stablegd.base.workers import Workers
+from stablegd.heldout.schemes import LeaveOneOut, distinct_rows, within
+from stablegd.heldout.splitting import make_folds
 from stablegd.models.examples import read_inputs
 from stablegd.spectrum.low_rank import MOST_RANK, KernelFactor, factor_kernel
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.stability.linearised import LinearisedRuns, segment_ends
-from stablegd.training.neighbours import LeaveOneOut, distinct_rows, warn_of_duplicates
 from stablegd.training.replay import Replay
-from stablegd.training.run import Run, require_plain_descent, require_run
-from stablegd.training.workers import Workers
+from stablegd.training.trajectory import Trajectory, require_plain_descent
 
 _INFLUENTIAL_ROWS, _RANDOM_ROWS = 2, 6
 # A direction of the kernel that decays by less than this in the whole run is taken as not decaying.
@@ -87,7 +89,7 @@ class LeaveOneOutEstimate:
     mean_squared_distance: Floats
     stability: Floats
     audit: Audit
-    _run: Run[Any]
+    _run: Trajectory[Any]
     _factor: KernelFactor
 
     @property
@@ -150,7 +152,7 @@ class LeaveOneOutEstimate:
 
 
 def estimate_leave_one_out(
-    run: Run[Any],
+    run: Trajectory[Any],
     *,
     audit_rows: ArrayLike | None = None,
     seed: int = 0,
@@ -169,7 +171,6 @@ def estimate_leave_one_out(
         n_jobs: The number of threads. None means all cores.
         progress: Called with the steps taken by all the replayed runs, and their total.
     """
-    require_run(run)
     require_plain_descent(run)
     n, seed = len(run.X), as_count(seed, "The seed", 0)
     if run.start.n_outputs != 1:
@@ -182,13 +183,13 @@ def estimate_leave_one_out(
         influential = min(_INFLUENTIAL_ROWS, n - len(audit_rows))
     else:
         audit_rows, influential = distinct_rows(audit_rows, "audit_rows"), 0
-    chosen = np.concatenate(LeaveOneOut(audit_rows).left_out(run.X, run.y))
+    chosen = within(audit_rows, n)
     require_memory(
         n * (np.dtype(run.dtype).itemsize * (run.steps + 1) + 8 * 5 * min(n, MOST_RANK)),
         f"Estimating {n:,} left-out runs for {run.steps:,} steps",
         "Use fewer steps or fewer rows.",
     )
-    warn_of_duplicates(LeaveOneOut(), run.X, run.y.reshape(n, -1), stacklevel=2)
+    warn(make_folds(LeaveOneOut(), run.X, run.y.reshape(n, -1)).notices)
     total, done = run.steps * (1 + len(chosen) + influential), 0
 
     def together(runs: Sequence[LinearisedRuns | Replay]) -> Iterator[tuple[slice, list[Floats]]]:
@@ -233,16 +234,18 @@ def _advance(step: int) -> Callable[[LinearisedRuns | Replay], Floats]:
     return np.errstate(all="ignore")(methodcaller("advance_to", step))
 
 
-def _without(run: Run[Any], rows: Indices) -> list[Replay]:
-    return [Replay(run, without=int(row)) for row in rows]
+def _without(run: Trajectory[Any], rows: Indices) -> list[Replay]:
+    return [
+        Replay(run, [Split(len(run.X), row, watched=row, scored=False)]) for row in rows[:, None]
+    ]
 
 
-def _mean_loss(run: Run[Any], predictions: Floats, rows: Indices) -> Floats:
+def _mean_loss(run: Trajectory[Any], predictions: Floats, rows: Indices) -> Floats:
     losses = run.loss.value(predictions[..., None], run.y.reshape(len(run.X), -1)[rows])
     return np.asarray(np.fmin(losses.mean(axis=1), np.inf))
 
 
-def _kernel_drift(run: Run[Any]) -> Floats:
+def _kernel_drift(run: Trajectory[Any]) -> Floats:
     """Measure how far the tangent kernel has moved at each checkpoint, relative to its size."""
     inputs = run.X[:: -(-len(run.X) // _DRIFT_ROWS)]
     start, *later = (tangent_kernel(model, inputs) for model in run.checkpoint_models)
@@ -251,7 +254,7 @@ def _kernel_drift(run: Run[Any]) -> Floats:
     return np.asarray(moves / size if size else np.where(moves > 0, np.inf, 0.0))
 
 
-def _negligible_eigenvalue(run: Run[Any]) -> float:
+def _negligible_eigenvalue(run: Trajectory[Any]) -> float:
     """A direction of K with eigenvalue λ decays by about λ·g″·Σ_t η_t/n over the run."""
     if np.isinf(curvature := run.loss.suprema[1]):
         # A user's loss declares no bound on g″, so the largest at the checkpoints stands in.

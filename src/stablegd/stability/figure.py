@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from stablegd.base.arrays import Floats
-from stablegd.base.plotting import BLUE, GREY, dress, save
+from stablegd.report.drawing import BLUE, GREY, dress, save
 
 
 def plot_audit(

@@ -18,8 +18,8 @@ from stablegd.base.errors import InputError, MeasurementWarning
 from stablegd.base.memory import require_memory
 from stablegd.base.threads import single_threaded_blas
 from stablegd.models.examples import ReadsOwnRows, read_examples, read_inputs
-from stablegd.training.rerun import Rerun, require_repeatable
-from stablegd.training.run import Run
+from stablegd.training.replay import outputs_without, watching
+from stablegd.training.trajectory import Trajectory, require_run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -178,7 +178,7 @@ class Influence:
 
 
 def influence(
-    run: Run[Any],
+    run: Trajectory[Any],
     X_test: object,
     y_test: object = None,
     *,
@@ -214,8 +214,7 @@ def influence(
     Warns:
         MeasurementWarning: The audit failed, or taking the steps again led somewhere else.
     """
-    require_repeatable(run)
-    assert run.algorithm is not None
+    require_run(run, to_train=True)
     step = run.steps if step is None else as_count(step, "step", 0)
     if step not in run.evaluated_steps:
         nearest = run.evaluated_steps[np.abs(run.evaluated_steps - step).argmin()]
@@ -230,9 +229,9 @@ def influence(
         f"The influence of {n:,} rows on {m:,} test rows",
         "Use fewer test rows, or mean=True.",
     )
-    rerun = Rerun(run, explained.inputs, explained.targets)
+    replay = watching(run, explained.inputs, explained.targets)
     reversal = choose_reversal(
-        rerun.stepper, run.start, rerun.problem.rows(), run.algorithm, n, run.step_sizes
+        replay.stepper, run.start, replay.problem.rows(), run.algorithm, n, run.step_sizes
     )
     with single_threaded_blas(), reversal.working():
         saved = Checkpoints(reversal, step)
@@ -252,7 +251,7 @@ def influence(
     top, drawn = _rows_to_audit(scores, audit, generator)
     measured: Floats = np.empty((len(scores), 0))
     if audit:
-        (real,) = rerun.outputs(list(np.append(top, drawn)[:, None]), [step], n_jobs)
+        (real,) = outputs_without(replay, list(np.append(top, drawn)[:, None]), [step], n_jobs)
         values = explained.values(real)
         measured = (values[1:] - values[0]).T
     kinks = getattr(run.start, "kinks", ())
@@ -282,7 +281,7 @@ class _Explained:
 
     @classmethod
     def read(
-        cls, run: Run[Any], X: object, y: object, output: int | None, mean: bool
+        cls, run: Trajectory[Any], X: object, y: object, output: int | None, mean: bool
     ) -> _Explained:
         model, loss, prefix = run.start, run.loss, "mean " if mean else ""
         if output is None and y is None and isinstance(model, ReadsOwnRows):
@@ -314,7 +313,7 @@ class _Explained:
         )
 
 
-def _check_replay(run: Run[Any], step: int, outputs: Floats) -> None:
+def _check_replay(run: Trajectory[Any], step: int, outputs: Floats) -> None:
     """The scores are of the steps as they were taken again, which must be the run's own."""
     losses = run.loss.value(outputs, run.y.reshape(len(outputs), -1))
     risk = float(np.average(losses, weights=run.sample_weight))

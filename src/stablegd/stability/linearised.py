@@ -18,14 +18,14 @@ from stablegd.base.arrays import Floats
 from stablegd.base.compiled import compiled
 from stablegd.spectrum.low_rank import KernelFactor
 from stablegd.training.replay import Replay
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 # A is decomposed again once g″ has moved by this share of its mean.
 _STALE = 0.02
 _LONGEST_SEGMENT = 128
 
 
-def segment_ends(run: Run[Any], last: int) -> list[int]:
+def segment_ends(run: Trajectory[Any], last: int) -> list[int]:
     """Split the steps up to `last`, finely at first, where g″ changes fast, and at checkpoints."""
     ends, step = {last, *run.checkpoints[run.checkpoints < last].tolist()}, 0
     while (step := step + min(_LONGEST_SEGMENT, max(1, step // 4))) < last:
@@ -36,7 +36,7 @@ def segment_ends(run: Run[Any], last: int) -> list[int]:
 class LinearisedRuns:
     """The offsets of all n left-out runs, advanced beside a replay of the full run."""
 
-    def __init__(self, run: Run[Any], factor: KernelFactor) -> None:
+    def __init__(self, run: Trajectory[Any], factor: KernelFactor) -> None:
         self._run, self._factor, self._replay = run, factor, Replay(run)
         n, rank = factor.features.shape
         self._basis, self._features = np.eye(rank), np.ascontiguousarray(factor.features)

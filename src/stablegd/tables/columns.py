@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, Mask
+from stablegd.report.words import listed
 from stablegd.tables import cells, spelling
 from stablegd.tables.dtypes import Kind, kind_of, moments_of
 from stablegd.tables.options import DAY_FIRST, MONTH_FIRST
-from stablegd.tables.spelling import TRUTH, Mask, Texts, each, fold, listed
+from stablegd.tables.spelling import TRUTH, Texts, each, fold
 from stablegd.tables.table import Table
 
 # A bare number beside one of these is on another scale: 850 and 6.1k, or 5 and 20%.

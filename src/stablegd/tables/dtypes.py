@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, Mask
 from stablegd.base.errors import InputError
 from stablegd.tables.cells import date_parts, is_number, read_numbers
-from stablegd.tables.spelling import MISSING_WORDS, TRUTH, Mask, Texts, each, is_absent
+from stablegd.tables.spelling import MISSING_WORDS, TRUTH, Texts, each, is_absent
 
 Kind = Literal["number", "date", "text"]
 # More different numbers than this are a measurement, not codes for categories.

@@ -8,8 +8,9 @@ from itertools import islice, takewhile
 import numpy as np
 import pandas as pd
 
+from stablegd.report.words import listed
 from stablegd.tables.cells import is_value, read_number
-from stablegd.tables.spelling import MISSING_MARKS, fold, is_absent, listed, tidy
+from stablegd.tables.spelling import MISSING_MARKS, fold, is_absent, tidy
 from stablegd.tables.table import Table
 
 Row = list[str]

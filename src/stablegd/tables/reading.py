@@ -11,13 +11,14 @@ import pandas as pd
 
 from stablegd.base.arrays import choose
 from stablegd.base.errors import DataWarning, InputError
+from stablegd.report.words import listed
 from stablegd.tables.cells import date_orders, decimal_marks
 from stablegd.tables.columns import Column, as_frame
 from stablegd.tables.dtypes import kind_of
 from stablegd.tables.identifiers import read_input
 from stablegd.tables.layout import extract
 from stablegd.tables.options import ReadOptions, TrainingSchema
-from stablegd.tables.spelling import fold, is_absent, listed
+from stablegd.tables.spelling import fold, is_absent
 from stablegd.tables.table import LIMITS, Table
 from stablegd.tables.target import Task, read_target
 from stablegd.tables.totals import drop_totals

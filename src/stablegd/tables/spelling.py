@@ -1,9 +1,8 @@
-"""Which texts count as the same, which mark a missing cell, and how a message lists them."""
+"""Which texts count as the same, and which mark a missing cell."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 Texts = NDArray[np.object_]
-Mask = NDArray[np.bool_]
 
 # All of these are folded. Among numbers each is missing, but among texts some may be labels.
 LABEL_WORDS = {"none", "missing", "unknown", "-", "--", "---", "–", "—"}
@@ -40,10 +38,3 @@ def each(function: Callable[[Any], Any], cells: Any, dtype: Any = bool) -> NDArr
     """Apply a function to a column, calling it once for each different cell."""
     places, distinct = pd.factorize(cells, use_na_sentinel=False)
     return np.asarray(np.fromiter(map(function, distinct), dtype, len(distinct))[places])
-
-
-def listed(items: Iterable[Any], most: int = 5) -> str:
-    """List the first few items for a message. Texts are quoted and cut short."""
-    first = list(islice(items, most + 1))
-    shown = [repr(item[:40]) if isinstance(item, str) else str(item) for item in first[:most]]
-    return ", ".join(shown) + (", ..." if len(first) > most else "")

@@ -10,9 +10,10 @@ import pandas as pd
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
+from stablegd.report.words import listed
 from stablegd.tables.dtypes import texts_of
 from stablegd.tables.options import ReadOptions, TrainingSchema
-from stablegd.tables.spelling import Texts, fold, listed
+from stablegd.tables.spelling import Texts, fold
 
 LIMITS = {"MB": 500, "rows": 2_000_000, "rows to train on": 200_000, "columns": 10_000}
 LIMITS |= {"cells": 50_000_000, "categories": 1000, "classes": 100}

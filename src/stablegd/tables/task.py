@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from stablegd.base.arrays import Indices, choose
+from stablegd.report.words import listed
 from stablegd.tables.columns import Column, as_frame
 from stablegd.tables.dtypes import Kind
 from stablegd.tables.identifiers import IDENTIFIER, INDEX, ROW_NUMBER, names_an_id, read_input
 from stablegd.tables.options import TrainingSchema
-from stablegd.tables.spelling import Texts, listed
+from stablegd.tables.spelling import Texts
 from stablegd.tables.table import Table
 from stablegd.tables.target import Task, read_target, unfit_target
 

@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pandas as pd
 
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, Mask
+from stablegd.report.words import listed
 from stablegd.tables.cells import read_numbers
-from stablegd.tables.spelling import Mask, each, listed
+from stablegd.tables.spelling import each
 from stablegd.tables.table import Table
 
 # Each group is named after the pandas method that gives the statistic.

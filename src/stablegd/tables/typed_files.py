@@ -10,9 +10,10 @@ import pyarrow as pa
 import python_calamine as calamine
 from pyarrow import parquet
 
+from stablegd.report.words import listed
 from stablegd.tables.dtypes import text_of
 from stablegd.tables.layout import extract, name_columns
-from stablegd.tables.spelling import fold, listed
+from stablegd.tables.spelling import fold
 from stablegd.tables.table import Table
 
 

@@ -16,7 +16,7 @@ from stablegd.models.losses import LOSSES
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.offset_bounds import OffsetBounds
 from stablegd.training.replay import Replay
-from stablegd.training.run import Run, require_plain_descent, require_run
+from stablegd.training.trajectory import Trajectory, require_plain_descent
 
 # A row is given up once its loss may be this many times the largest at the start.
 _HOPELESS = 1e6
@@ -53,7 +53,9 @@ class Certificate:
         return f"<Certificate: leave-one-out risk ≤ {self.risk[best]:.4g} at step {best}{rest}>"
 
 
-def certify(run: Run[Any], *, progress: Callable[[int, int], None] | None = None) -> Certificate:
+def certify(
+    run: Trajectory[Any], *, progress: Callable[[int, int], None] | None = None
+) -> Certificate:
     """Bound the distance to every left-out run, and so the leave-one-out risk, at every step.
 
     The run must be plain descent on the first layer of a two-layer network with one output. It
@@ -66,7 +68,6 @@ def certify(run: Run[Any], *, progress: Callable[[int, int], None] | None = None
     Raises:
         InputError: The run is outside that setting.
     """
-    require_run(run)
     require_plain_descent(run)
     if reason := why_not_certifiable(run):
         raise InputError(f"{reason} Use estimate_leave_one_out, or train with neighbours.")
@@ -80,7 +81,7 @@ def certify(run: Run[Any], *, progress: Callable[[int, int], None] | None = None
     return Certificate(losses.mean(axis=1), losses, distances)
 
 
-def certified_risk(run: Run[Any], progress: Callable[[int, int], None]) -> Floats:
+def certified_risk(run: Trajectory[Any], progress: Callable[[int, int], None]) -> Floats:
     """Return only the risk of a certifiable run, which ends as soon as one row is given up."""
     risk = np.full(run.steps + 1, np.inf)
     for step, (losses, _) in enumerate(_bounds_by_step(run, progress)):
@@ -91,10 +92,10 @@ def certified_risk(run: Run[Any], progress: Callable[[int, int], None]) -> Float
 
 
 def _bounds_by_step(
-    run: Run[Any], progress: Callable[[int, int], None] | None
+    run: Trajectory[Any], progress: Callable[[int, int], None] | None
 ) -> Iterator[tuple[Floats, Floats]]:
     """Yield each row's bounds on its loss and its distance, until nothing is known of any row."""
-    replay, targets = Replay(run, dtype=np.float64), run.y.reshape(-1, 1)
+    replay, targets = Replay(run, dtype=np.dtype(np.float64)), run.y.reshape(-1, 1)
     with np.errstate(over="ignore", invalid="ignore"):
         recursion, fitted = OffsetBounds(run), replay.advance_to(0)[0]
         ceiling = _HOPELESS * run.loss.value(fitted, targets).max()
@@ -118,7 +119,7 @@ def _bounds_by_step(
         yield np.where(alive, worst, np.inf), recursion.distance
 
 
-def why_not_certifiable(run: Run[Any]) -> str | None:
+def why_not_certifiable(run: Trajectory[Any]) -> str | None:
     """Say what puts a run outside the certificate's setting, if anything does."""
     net = run.start
     if not isinstance(net, TwoLayerNet):

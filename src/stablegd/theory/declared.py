@@ -15,7 +15,7 @@ from stablegd.base.errors import InputError
 from stablegd.models.examples import ReadsOwnRows
 from stablegd.models.protocol import Model
 from stablegd.spectrum.hessian import Curvature
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Declared:
             raise InputError("nonconvexity must be G, a function of a parameter vector. Pass one.")
 
 
-def checked_comparator(run: Run[Any], comparator: Model) -> Model:
+def checked_comparator(run: Trajectory[Any], comparator: Model) -> Model:
     """Return the run's model at the comparator's parameters, if that is what the comparator is."""
     remedy = "Pass the run's model at other parameters: run.start.with_parameters(...)."
     if not isinstance(comparator, Model):

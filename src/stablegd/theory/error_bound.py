@@ -12,18 +12,23 @@ from scipy import special
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import form_of
+from stablegd.heldout.copies import row_ids
+from stablegd.heldout.result import HeldOut
 from stablegd.models.examples import ReadsOwnRows, read_inputs
 from stablegd.models.smoothness import Support
 from stablegd.theory.bound import Bound, Hypothesis, checked
-from stablegd.training.labels import Classes, classes_of
-from stablegd.training.neighbours import KFold, Splits, absent_rows, distinct_row_ids
-from stablegd.training.rerun import Rerun
-from stablegd.training.run import Run
+from stablegd.training.recipe import Missing
+from stablegd.training.replay import outputs_without, watching
 from stablegd.training.steps import safe_step_size
+from stablegd.training.trajectory import Trajectory, missing_parts, require_run
 
 
 def error_bound(
-    run: Run[Any], confidence: float = 0.95, unlabelled: object = None, *, n_jobs: int | None = None
+    run: Trajectory[Any],
+    confidence: float = 0.95,
+    unlabelled: object = None,
+    *,
+    n_jobs: int | None = None,
 ) -> Bound:
     """Bound the true share of wrong classes, at every evaluated step at once.
 
@@ -44,35 +49,32 @@ def error_bound(
     Raises:
         InputError: The run has no neighbours, or its targets are not classes.
     """
-    if not isinstance(run, Run):
-        raise InputError(f"Expected a Run, but got {type(run).__name__}. Pass the result of train.")
+    require_run(run, whole=False)
     if not isinstance(confidence, numbers.Real) or not 0 < float(confidence) < 1:
         raise InputError(
             f"confidence is {confidence!r}. Use a number between 0 and 1, such as 0.95."
         )
-    if run.neighbours is None:
+    if (held := run.held_out) is None:
         raise InputError("The bound needs held-out rows. Train with neighbours=KFold(5).")
-    n, targets = len(run.X), run.y.reshape(len(run.X), -1)
-    in_units = None if run._loaded is None else run._loaded.in_target_units
-    if (classes := classes_of(run.loss, targets, run.start.n_outputs, in_units)) is None:
+    if (target := run.recipe.problem.target) is None or target.classes is None:
         raise InputError(
             "The bound is on the share of wrong classes, and this run's targets are not classes. "
             "For numbers, read run.held_out_risk."
         )
-    planned, every = run._planned_steps or run.steps, run.evaluate_every
+    planned, every = run.recipe.steps, run.evaluate_every
     # An interruption can end a run at a step that was not planned.
     on_plan = (run.evaluated_steps % every == 0) | (run.evaluated_steps == planned)
     evaluations, delta = math.ceil(planned / every) + 1, 1 - confidence
-    hypotheses, curve = _hypotheses(run, planned), np.full(run.steps + 1, np.inf)
+    hypotheses, curve = _hypotheses(run, held, planned), np.full(run.steps + 1, np.inf)
     constants = {"δ": delta, "T": float(evaluations)}
-    if (mistakes := run._fold_mistakes) is not None and run._fold_sizes is not None:
-        folds = mistakes.shape[1]
+    if (mistakes := held.fold_mistakes) is not None:
+        folds, sizes = len(held.folds), np.array([len(test) for test in held.folds.tests])
         level = delta / (folds * evaluations * (1 if unlabelled is None else 2))
-        limits = upper_limit(mistakes, run._fold_sizes, level).mean(axis=1)
-        constants |= {"K": folds, "held-out error": mistakes[-1].sum() / run._fold_sizes.sum()}
+        limits = upper_limit(mistakes, sizes, level).mean(axis=1)
+        constants |= {"K": folds, "held-out error": mistakes[-1].sum() / sizes.sum()}
         if unlabelled is not None:
             inputs = read_inputs(run.start, unlabelled, "unlabelled")[1]
-            counts = _disagreements(run, inputs, classes, n_jobs)
+            counts = _disagreements(run, held, inputs, n_jobs)
             limits += upper_limit(counts, len(inputs), level).mean(axis=1)
             constants |= {"u": len(inputs), "disagreement": counts[-1].mean() / len(inputs)}
             hypotheses += _about_unlabelled(run, inputs)
@@ -89,7 +91,7 @@ def error_bound(
         formula=f"(1/K)·Σ_k {term}, where U is the upper Clopper-Pearson limit",
         curve=curve,
         # Always choosing the commonest class does about this well.
-        trivial=np.full(run.steps + 1, 1 - np.bincount(classes.given).max() / n),
+        trivial=np.full(run.steps + 1, 1 - np.bincount(target.class_numbers).max() / len(target)),
         hypotheses=hypotheses,
         constants={name: float(value) for name, value in constants.items()},
     )
@@ -101,26 +103,22 @@ def upper_limit(hits: Floats, trials: Any, level: float) -> Floats:
     return np.where(hits == trials, 1.0, limits)
 
 
-def _disagreements(run: Run[Any], inputs: Floats, classes: Classes, n_jobs: int | None) -> Floats:
+def _disagreements(
+    run: Trajectory[Any], held: HeldOut, inputs: Floats, n_jobs: int | None
+) -> Floats:
     """Count the rows at which each neighbour's class is not the full run's, (evaluations, K)."""
-    rerun, scheme = Rerun(run, inputs, None), run.neighbours
-    assert scheme is not None
-    absent = absent_rows(scheme, scheme.left_out(run.X, run.y.reshape(len(run.X), -1)))
-    chosen = map(classes.predicted, rerun.outputs(absent, run.evaluated_steps.tolist(), n_jobs))
+    absent = [held.folds.absent(fold) for fold in range(len(held.folds))]
+    outputs = outputs_without(watching(run, inputs), absent, run.evaluated_steps.tolist(), n_jobs)
+    chosen = map(held.target.chosen, outputs)
     return np.array([(each[1:] != each[0]).sum(axis=1) for each in chosen], float)
 
 
-def _hypotheses(run: Run[Any], planned: int) -> list[Hypothesis]:
-    scheme, n = run.neighbours, len(run.X)
-    blind = isinstance(scheme, Splits) and scheme.blind
-    if isinstance(scheme, KFold):
-        blind = scheme.groups is None and scheme.stratify is None
-    # A Dataset's rows are not in a run's file, so there is nothing to compare.
-    stored = run._loaded is None or "inputs" in run._loaded.arrays
-    copies = n - len(np.unique(distinct_row_ids(run.X, run.y.reshape(n, -1)))) if stored else 0
+def _hypotheses(run: Trajectory[Any], held: HeldOut, planned: int) -> list[Hypothesis]:
+    n, blind, stored = len(run.y), held.folds.blind, not isinstance(run.X, Missing)
+    copies = n - len(np.unique(row_ids(run.X, run.y))) if stored else 0
     from_data = run.automatic_steps or _has_default_step(run, planned)
     weighted = run.sample_weight is not None and np.ptp(run.sample_weight) > 0
-    counted = run._fold_mistakes is not None and np.isfinite(run._fold_mistakes[-1]).all()
+    counted = held.fold_mistakes is not None and np.isfinite(held.fold_mistakes[-1]).all()
     conditions = [
         (
             "The folds are drawn without regard to the rows' classes or groups",
@@ -164,11 +162,10 @@ def _hypotheses(run: Run[Any], planned: int) -> list[Hypothesis]:
     ]
 
 
-def _about_unlabelled(run: Run[Any], inputs: Floats) -> list[Hypothesis]:
-    repeated = len(inputs) - len(np.unique(distinct_row_ids(inputs, np.empty((len(inputs), 0)))))
+def _about_unlabelled(run: Trajectory[Any], inputs: Floats) -> list[Hypothesis]:
+    repeated = len(inputs) - len(np.unique(row_ids(inputs)))
     if form_of(inputs) == form_of(run.X):
-        both = np.concatenate([run.X, inputs])
-        ids = distinct_row_ids(both, np.empty((len(both), 0)))
+        ids = row_ids(np.concatenate([run.X, inputs]))
         repeated = len(inputs) - len(np.setdiff1d(ids[len(run.X) :], ids[: len(run.X)]))
     return [
         checked(
@@ -186,10 +183,10 @@ def _about_unlabelled(run: Run[Any], inputs: Floats) -> list[Hypothesis]:
     ]
 
 
-def _has_default_step(run: Run[Any], planned: int) -> bool:
+def _has_default_step(run: Trajectory[Any], planned: int) -> bool:
     """The default is the theory's safe step, which follows the largest rows."""
     is_module = isinstance(run.start, ReadsOwnRows)
-    if not run.steps or np.ptp(run.step_sizes) or is_module:
+    if not run.steps or np.ptp(run.step_sizes) or is_module or missing_parts(run):
         return False
     support = Support.of_sample(run.start, run.X, run.y.reshape(len(run.X), -1))
     safe = safe_step_size(run.start, run.loss, support, planned)

@@ -18,7 +18,7 @@ from stablegd.theory.shallow.bounds import shallow_bounds, shallow_risk_bounds
 from stablegd.theory.shallow.kernel_bounds import kernel_bounds
 from stablegd.theory.weak.bounds import optimisation_bounds, weak_convexity_bounds
 from stablegd.theory.weak.network_bounds import network_bounds
-from stablegd.training.run import Run, require_run
+from stablegd.training.trajectory import Trajectory, require_run
 
 _GROUPS = (
     shallow_bounds,
@@ -31,7 +31,7 @@ _GROUPS = (
 
 
 def bounds(
-    run: Run[Any],
+    run: Trajectory[Any],
     *,
     max_input_norm: float | None = None,
     max_target: float | None = None,

@@ -9,7 +9,7 @@ from stablegd.base.arrays import Floats
 from stablegd.models.layers import Layers, residual_range
 from stablegd.models.smoothness import top_second_moment
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 # The exact quantities are taken again whenever the step number has grown by this factor.
 _ANCHOR_SPACING = 1.15
@@ -55,7 +55,7 @@ class OffsetBounds:
         distance: b ≥ ‖δ_i‖.
     """
 
-    def __init__(self, run: Run[TwoLayerNet]) -> None:
+    def __init__(self, run: Trajectory[TwoLayerNet]) -> None:
         self._net, self._inputs, layers = run.start, run.X, run.start.layers
         phi, outputs = layers.activation, np.abs(layers.scale * layers.output)
         self._norms = np.linalg.norm(run.X, axis=1)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import optimize
 
 from stablegd.base.arrays import Floats
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 # Takes the displacement w − w₀, and returns the penalty and its gradient.
 Penalty = Callable[[Floats], tuple[float, Floats]]
@@ -33,7 +33,7 @@ def ridge(strength: float) -> Penalty:
     return lambda move: (strength * float(move @ move) / 2, strength * move)
 
 
-def risk_at(run: Run[Any], parameters: Floats) -> float:
+def risk_at(run: Trajectory[Any], parameters: Floats) -> float:
     """Return the run's training risk at other parameters, in float64."""
     targets = run.y.reshape(len(run.X), -1)
     predictions = run.start.with_parameters(parameters).predict(run.X).reshape(len(targets), -1)
@@ -41,7 +41,7 @@ def risk_at(run: Run[Any], parameters: Floats) -> float:
 
 
 def minimise(
-    run: Run[Any],
+    run: Trajectory[Any],
     penalty: Penalty,
     first_guess: Floats,
     *,

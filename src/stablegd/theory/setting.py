@@ -9,7 +9,6 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, as_positive
 from stablegd.base.rows import is_lazy
-from stablegd.models.examples import read_examples
 from stablegd.models.losses import Logistic
 from stablegd.models.protocol import Model
 from stablegd.models.smoothness import HasDerivativeBounds, HasKinks, Support
@@ -23,8 +22,7 @@ from stablegd.theory.bound import (
     shown_above,
 )
 from stablegd.theory.declared import Declared, checked_comparator
-from stablegd.training.neighbours import ReplaceOne
-from stablegd.training.run import Run, beyond_plain_descent
+from stablegd.training.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
@@ -51,13 +49,13 @@ def constant_step(step_sizes: Floats, remedy: str = "Use one step size throughou
 class Setting:
     """A run, with the bounds on its sample and on the population that the sample came from."""
 
-    def __init__(self, run: Run[Any], declared: Declared) -> None:
+    def __init__(self, run: Trajectory[Any], declared: Declared) -> None:
         self.run, self.declared, self.n = run, declared, len(run.X)
         max_input_norm, max_target = declared.max_input_norm, declared.max_target
         self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
         self.first_step = float(run.step_sizes[0]) if run.steps else 0.0
         self.refusals: list[Hypothesis] = []
-        beyond = beyond_plain_descent(run)
+        beyond = run.facts.beyond_plain_descent
         self.plain_descent = beyond is None
         if extra := beyond or (run.automatic_steps and "automatic step sizes"):
             self.refusals.append(
@@ -79,13 +77,8 @@ class Setting:
                     "For a bound, use smooth parts such as GELU, tanh and average pooling.",
                 )
             )
-        inputs, targets = run.X, run.y.reshape(self.n, -1)
-        self.sample = _support(run.start, inputs, targets)
-        if isinstance(run.neighbours, ReplaceOne):
-            fresh = read_examples(run.start, run.neighbours.X, run.neighbours.y, run.loss)
-            inputs = np.concatenate([inputs, fresh.inputs])
-            targets = np.concatenate([targets, fresh.targets])
-        seen = _support(run.start, inputs, targets)
+        self.sample = _support(run.start, run.X, run.recipe.problem.targets)
+        seen = _support(run.start, *run.recipe.problem.trained)
         if max_target is None and isinstance(run.loss, Logistic):
             max_target = seen.target
 

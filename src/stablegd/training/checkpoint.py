@@ -1,8 +1,8 @@
 """A folder in which the engine's state outlives the process, and the format of its file.
 
 Every key is spelt out, so that no rename can change the format. Format 2 adds whatever else is in a
-run's state, the distances between outputs, and more parts of the job. A job with none of these is
-still written as format 1. Every later version must read both.
+run's state, the distances between outputs, and more parts of the job. Every later version must read
+both.
 """
 
 import logging
@@ -12,7 +12,8 @@ import weakref
 import zipfile
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
@@ -25,10 +26,13 @@ from numpy.typing import NDArray
 from stablegd.base.errors import InputError
 from stablegd.base.files import remove_partial_files, write_atomically
 from stablegd.base.signals import ctrl_c_held
+from stablegd.heldout.schemes import KFold
+from stablegd.heldout.splitting import stored_k_folds
 from stablegd.optim.optimizers import RunState
 from stablegd.training.distances import Distances
 from stablegd.training.engine import Best, Engine, State
-from stablegd.training.identity import OPTIONAL_PARTS, first_difference, identify
+from stablegd.training.identity import first_difference, identify, neighbours_digest
+from stablegd.training.recipe import Recipe
 
 FILE_NAME = "checkpoint.npz"
 FORMAT_VERSION = 2
@@ -85,10 +89,8 @@ class CheckpointFolder:
             return
         arrays: dict[str, Any] = dict(_to_arrays(self._engine))
         arrays |= {f"job/{part}": value for part, value in self._identity.items()}
-        newer = self._engine.stepper.measures_outputs or self._identity.keys() & OPTIONAL_PARTS
-        if newer:
-            arrays["members"] = len(arrays) + 2  # so that the loss of any one is noticed
-        arrays["format_version"] = 2 if newer else 1
+        arrays["members"] = len(arrays) + 2  # so that the loss of any one is noticed
+        arrays["format_version"] = FORMAT_VERSION
         # Ctrl-C wants this save anyway, and a zip writer that is cut short raises its own error.
         with ctrl_c_held() as pressed, self._explained("write to"):
             write_atomically({self._file: lambda stream: np.savez(stream, **arrays)})
@@ -160,6 +162,24 @@ class CheckpointFolder:
             ) from None
 
 
+def as_saved(recipe: Recipe, folder: str | os.PathLike[str]) -> Recipe:
+    """Return the recipe with the folds of the folder's checkpoint, if an earlier rule made them.
+
+    A checkpoint holds only a hash of its folds, and `KFold` once kept all equal rows together.
+    """
+    problem = recipe.problem
+    if not isinstance(problem.neighbours, KFold):
+        return recipe
+    # Whatever is wrong with the folder or its file is explained when it is opened.
+    with suppress(Exception), np.load(Path(folder) / FILE_NAME) as arrays:
+        if (saved := str(arrays["job/neighbours"])) != neighbours_digest(problem):
+            folds = stored_k_folds(problem.neighbours, problem.X, problem.targets)
+            earlier = replace(problem, folds=folds)
+            if saved == neighbours_digest(earlier):
+                return replace(recipe, problem=earlier)
+    return recipe
+
+
 def _to_arrays(engine: Engine) -> Arrays:
     """Return all that is needed to go on from the engine's state."""
     state, best = engine.state, engine.state.best
@@ -222,8 +242,8 @@ def _restore(engine: Engine, arrays: Arrays) -> None:
     Raises:
         KeyError, ValueError: An array is missing or does not fit the job.
     """
-    job, step_sizes, first = engine.job, engine.records.step_sizes, engine.state.runs[0]
-    problem, count, like = job.problem, len(engine.state.runs), first["weights"]
+    recipe, step_sizes, first = engine.recipe, engine.records.step_sizes, engine.state.runs[0]
+    problem, count, like = recipe.problem, len(engine.state.runs), first["weights"]
 
     def array(name: str, shape: tuple[int, ...], dtype: Any = np.float64) -> NDArray[Any]:
         if (found := arrays[name]).shape != shape or not np.can_cast(found.dtype, dtype, "equiv"):
@@ -250,14 +270,14 @@ def _restore(engine: Engine, arrays: Arrays) -> None:
         return number
 
     step, probe_step, best = whole("step", len(step_sizes)), whole("probe_step"), None
-    if job.algorithm.automatic and probe_step < step:
+    if recipe.algorithm.automatic and probe_step < step:
         raise ValueError(f"probe_step is {probe_step}")
     if "best/step" in arrays or (step and count > 1):
         best = Best(
             best_step := whole("best/step", step),
             array("best/predictions", (len(problem.held_rows), problem.start.n_outputs)),
             whole("best/replay_step", best_step),
-            runs("best/replay_runs", count if job.keep_neighbours else 1),
+            runs("best/replay_runs", count if recipe.keep_neighbours else 1),
         )
     kept = {
         int(at): {"weights": array(f"kept/{at}", like.shape, like.dtype), **below(f"kept/{at}/")}

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, chunks
+from stablegd.base.workers import Workers
 from stablegd.models.protocol import HasWeightMatrix, Model
-from stablegd.training.workers import Workers
 
 # Up to this many neighbours every pair's spectral norm is taken; above it, a ring of pairs.
 _ALL_PAIRS_UP_TO = 12

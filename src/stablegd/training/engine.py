@@ -9,32 +9,32 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from stablegd.backends.selection import choose_stepper
 from stablegd.backends.stepper import Segment, SegmentResult, Split, no_rows
 from stablegd.base.arrays import Floats, Indices
+from stablegd.base.workers import Workers
 from stablegd.models.protocol import Model
-from stablegd.optim.algorithm import Algorithm, schedule
-from stablegd.optim.optimizers import BUFFER, GradientDescent, RunState
+from stablegd.optim.optimizers import BUFFER, RunState
 from stablegd.training.distances import (
     Distances,
     compared_rows,
     measure_distances,
     squared_output_distance,
 )
-from stablegd.training.problem import Problem
-from stablegd.training.run import Run, StopReason
+from stablegd.training.facts import facts_of
+from stablegd.training.recipe import Recipe
 from stablegd.training.segments import map_segments, timed_segment
 from stablegd.training.steps import (
     STEP_TIMES_SHARPNESS,
     next_probe,
     sharpness,
-    steps_within_horizon,
 )
-from stablegd.training.workers import Workers
+from stablegd.training.trajectory import History, StopReason, Trajectory, held_out_of
 
 # A risk this many times its start will not come back, even where it cannot overflow.
 _BLOW_UP = 1e8
@@ -45,55 +45,6 @@ _EFFICIENT_STEPS = 32
 ROUND_PREDICTIONS = 1 << 21
 # An automatic step that diverges between two probes is halved, and training begins again.
 _AUTOMATIC_ATTEMPTS = 4
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to train and when to stop, as `train` describes. Where it runs is no part of it."""
-
-    problem: Problem
-    algorithm: Algorithm
-    most_steps: int
-    checkpoints: frozenset[int] | None = None
-    patience: int | None = None
-    stop_exponent: float | None = None
-    keep_neighbours: bool = False
-    evaluate_every: int = 1
-
-    @cached_property
-    def step_sizes(self) -> Floats:
-        """η for each planned step, or zeros if they are automatic or a PyTorch optimiser's."""
-        return self._schedule[: self.steps]
-
-    @cached_property
-    def horizon(self) -> int | None:
-        """The step at which `stop_exponent` ends the run, if it does."""
-        if self.stop_exponent is None:
-            return None
-        return steps_within_horizon(self._schedule, self.problem.n, self.stop_exponent)
-
-    @property
-    def steps(self) -> int:
-        """The planned number of steps."""
-        return self.most_steps if self.horizon is None else self.horizon
-
-    @cached_property
-    def snapshot_steps(self) -> list[int]:
-        """The steps at which to keep the model and measure distances, in order."""
-        powers = (self.evaluate_every << power for power in range(self.steps.bit_length()))
-        wanted = powers if self.checkpoints is None else self.checkpoints
-        return sorted({0, self.steps, *(step for step in wanted if step < self.steps)})
-
-    def evaluated(self, begin: int, end: int) -> Indices:
-        """Return the steps to evaluate from `begin` to `end`, both included."""
-        steps = np.arange(begin, end + 1)
-        return begin + np.flatnonzero((steps % self.evaluate_every == 0) | (steps == self.steps))
-
-    @cached_property
-    def _schedule(self) -> Floats:
-        if self.algorithm.step_size is None or self.algorithm.automatic:
-            return np.zeros(self.most_steps)
-        return schedule(self.algorithm.step_size, self.most_steps)
 
 
 @dataclass(frozen=True)
@@ -163,19 +114,22 @@ class Engine:
 
     state: State
 
-    def __init__(self, job: Job, reached: tuple[State, Records] | None = None) -> None:
+    def __init__(self, recipe: Recipe, reached: tuple[State, Records] | None = None) -> None:
         """Begin at step 0, or from what the same job reached with fewer steps."""
-        self.job, problem = job, job.problem
-        self.stepper = choose_stepper(problem.start, problem.rows(), job.algorithm, job.steps)
+        self.recipe, problem = recipe, recipe.problem
+        self._rows = rows = problem.rows()
+        self.stepper = choose_stepper(problem.start, rows, recipe.algorithm, recipe.steps)
         self.groups = self.stepper.groups(len(problem.splits))
         # One object for the engine's whole life, so that a cluster is sent it once.
         self._work = partial(timed_segment, self.stepper)
-        risks = (np.zeros(job.steps + 1) for _ in range(5))
-        step_sizes = job.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
-        counted = 0 if problem.classes is None else len(problem.splits) - 1
-        mistakes = np.full((job.steps + 1, counted), np.nan)
+        risks = (np.zeros(recipe.steps + 1) for _ in range(5))
+        step_sizes = (
+            recipe.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
+        )
+        counted = (len(problem.splits) - 1) * problem.counts_mistakes
+        mistakes = np.full((recipe.steps + 1, counted), np.nan)
         self.records = Records(
-            step_sizes.copy(), np.zeros(job.steps), *risks, fold_mistakes=mistakes
+            step_sizes.copy(), np.zeros(recipe.steps), *risks, fold_mistakes=mistakes
         )  # type: ignore[misc]
         self._begin(attempt=0)
         if reached is not None and reached[0].step:
@@ -184,15 +138,17 @@ class Engine:
     @property
     def last_step(self) -> int:
         """The earliest step at which training could end. No round passes it."""
-        job, best = self.job, self.state.best
-        if job.patience is None:
-            return job.steps
-        evaluations = math.ceil((job.patience + (best.step if best else 0)) / job.evaluate_every)
-        return min(job.steps, evaluations * job.evaluate_every)
+        recipe, best = self.recipe, self.state.best
+        if recipe.patience is None:
+            return recipe.steps
+        evaluations = math.ceil(
+            (recipe.patience + (best.step if best else 0)) / recipe.evaluate_every
+        )
+        return min(recipe.steps, evaluations * recipe.evaluate_every)
 
     def run(self, workers: Workers, after_round: Callable[[], None]) -> None:
         """Advance from the present state to the end."""
-        snapshot_steps, length = self.job.snapshot_steps, 1
+        snapshot_steps, length = self.recipe.snapshot_steps, 1
         while (origin := self.state.step) < self.last_step:
             following = bisect_right(snapshot_steps, origin)
             end = min(origin + length, snapshot_steps[following], self.last_step)
@@ -200,7 +156,7 @@ class Engine:
                 seconds = self.advance(end - origin, workers)
             except Diverged:
                 attempt = self.state.attempt + 1
-                if not self.job.algorithm.automatic or attempt == _AUTOMATIC_ATTEMPTS:
+                if not self.recipe.algorithm.automatic or attempt == _AUTOMATIC_ATTEMPTS:
                     raise
                 self._begin(attempt)
                 continue
@@ -214,16 +170,16 @@ class Engine:
         Returns:
             The seconds that a group's segment took, on average.
         """
-        if self.job.algorithm.automatic:
+        if self.recipe.algorithm.automatic:
             if self.state.step == self.state.probe_step:
                 self._set_step_size()
             steps = min(steps, self.state.probe_step - self.state.step)
         begin, end = self.state.step, self.state.step + steps
         # The first iterate was the last of the round before.
-        evaluated = self.job.evaluated(begin + (begin > 0), end) if steps else np.array([begin])
+        evaluated = self.recipe.evaluated(begin + (begin > 0), end) if steps else np.array([begin])
         segment = self._segment(begin, end, evaluated - begin)
         results = self._segments(segment, self.state.runs, workers)
-        snapshot_steps = self.job.snapshot_steps
+        snapshot_steps = self.recipe.snapshot_steps
         if snapshot_steps[bisect_right(snapshot_steps, begin) - 1] == begin:
             # The distances fill the time in which a thread would wait for the round's last segment.
             self.snapshot(workers)
@@ -258,7 +214,7 @@ class Engine:
             return
         if len(state.runs) > 1:
             weights = np.array([run["weights"] for run in state.runs])
-            found = measure_distances(self.job.problem.start, weights, workers)
+            found = measure_distances(self.recipe.problem.start, weights, workers)
             if self.stepper.measures_outputs:
                 found = replace(found, outputs_to_full=self._output_distance(workers))
             distances += (found,)
@@ -272,7 +228,7 @@ class Engine:
 
     def finish(self, workers: Workers) -> None:
         """End at the present step, and replay the part of a round that led to the best one."""
-        if (step := self.state.step) == 0 or not len(self.job.evaluated(step, step)):
+        if (step := self.state.step) == 0 or not len(self.recipe.evaluated(step, step)):
             self.advance(0, workers)
         self.snapshot(workers)
         best = self.state.best
@@ -289,84 +245,68 @@ class Engine:
         """Return the seconds that a segment takes while every worker is busy. No run moves."""
         busy = self.groups[: workers.count]
         segment, runs = (
-            Segment(self.state.step, np.zeros(steps), self.job.evaluated(1, steps)),
+            Segment(self.state.step, np.zeros(steps), self.recipe.evaluated(1, steps)),
             self.state.runs[: busy[-1].stop],
         )
         return sum(took for _, took in self._segments(segment, runs, workers)) / len(busy)
 
-    def result(self) -> Run[Model]:
-        """Return the Run, once `finish` has been called."""
-        job, state, records = self.job, self.state, self.records
-        problem, start, best, steps = job.problem, job.problem.start, state.best, state.step
-        models = {step: model_at(start, kept) for step, kept in state.snapshots.items()}
-        at_best = tuple(model_at(start, r) for r in best.replay_runs) if best else ()
-        shape, entries = (
-            start.predict(problem.inputs[:1]).shape[1:],
-            np.union1d(job.evaluated(0, steps), [steps]),
-        )
-        order = np.argsort(problem.held_rows, kind="stable")
-        descent = job.algorithm.optimizer
-        if not isinstance(descent, GradientDescent):
-            descent = GradientDescent()
+    def result(self) -> Trajectory[Any]:
+        """Return what was measured, once `finish` has been called."""
+        recipe, state, records = self.recipe, self.state, self.records
+        problem, best, steps = recipe.problem, state.best, state.step
+        entries = np.union1d(recipe.evaluated(0, steps), [steps])
+        at_best = tuple(model_at(problem.start, run) for run in best.replay_runs) if best else ()
 
         def by_snapshot(name: str) -> Floats | None:
             values = np.array([getattr(entry, name) for entry in state.distances])
             return None if np.isnan(values).all() else values
 
-        return Run(
-            start=start,
-            X=problem.inputs[: problem.n],
-            y=problem.shaped_targets(shape),
-            loss=problem.loss,
-            step_sizes=records.step_sizes[:steps],
-            automatic_steps=job.algorithm.automatic,
-            momenta=descent.momenta(np.arange(steps)) if descent.momentum else None,
-            weight_decay=descent.weight_decay,
-            sample_weight=None if problem.weights is None else problem.weights[: problem.n],
-            neighbours=problem.neighbours,
-            dtype=problem.dtype.name,
-            model=models[steps],
+        history = History(
             stop_reason=self._stop_reason(),
-            best_step=best.step if best else None,
-            best_model=at_best[0] if best else None,
-            best_neighbours=at_best[1:] or None,
-            held_out_rows=problem.held_rows[order] if best else None,
-            held_out_predictions=best.predictions[order].reshape(-1, *shape) if best else None,
-            train_risk=records.train_risk[entries],
-            held_out_risk=records.held_out_risk[entries] if best else None,
-            gap=records.gap[entries] if best else None,
-            test_risk=records.test_risk[entries] if len(problem.test_rows) else None,
-            largest_slope=records.largest_slope[entries],
+            step_sizes=records.step_sizes[:steps],
             step_lengths=records.step_lengths[:steps],
-            checkpoints=np.array(list(models)),
-            checkpoint_models=tuple(models.values()),
+            train_risk=records.train_risk[entries],
+            test_risk=records.test_risk[entries] if problem.test else None,
+            largest_slope=records.largest_slope[entries],
+            checkpoints=np.array(list(state.snapshots)),
+            checkpoint_models=tuple(model_at(problem.start, s) for s in state.snapshots.values()),
+            best_neighbours=at_best[1:] or None,
             mean_squared_distance=by_snapshot("to_full"),
             mean_squared_spectral_distance=by_snapshot("spectral_to_full"),
+            mean_squared_output_distance=by_snapshot("outputs_to_full"),
             pairwise_squared_distance=by_snapshot("between"),
             pairwise_squared_spectral_distance=by_snapshot("spectral_between"),
-            algorithm=job.algorithm,
-            evaluate_every=job.evaluate_every,
-            mean_squared_output_distance=by_snapshot("outputs_to_full"),
-            _planned_steps=job.steps,
-            _fold_mistakes=None if problem.classes is None else records.fold_mistakes[entries],
-            _fold_sizes=None if problem.classes is None else problem.fold_sizes,
         )
+        held_out = None
+        if best is not None:
+            outputs = best.predictions[np.argsort(problem.held_rows, kind="stable")]
+            held_out = held_out_of(
+                recipe,
+                history,
+                outputs.reshape(-1, *problem.start.predict(problem.X[:1]).shape[1:]),
+                model=at_best[0],
+                best_step=best.step,
+                risk=records.held_out_risk[entries],
+                gap=records.gap[entries],
+                fold_mistakes=records.fold_mistakes[entries] if problem.counts_mistakes else None,
+            )
+        return Trajectory(recipe, history, held_out, facts_of(recipe, history.step_sizes))
 
     def _stop_reason(self) -> StopReason:
-        if (step := self.state.step) == self.job.steps:
-            return "horizon reached" if step == self.job.horizon else "completed"
+        if (step := self.state.step) == self.recipe.steps:
+            return "horizon reached" if step == self.recipe.horizon else "completed"
         return "no improvement" if step == self.last_step else "interrupted"
 
     def _begin(self, attempt: int) -> None:
         """Put every run at the start. Each further attempt halves the automatic step size."""
-        problem = self.job.problem
+        problem = self.recipe.problem
         start = self.stepper.initial_state(problem.start.parameters.astype(problem.dtype))
         self.state = State((start,) * len(problem.splits), attempt)
 
     def _take_over(self, state: State, records: Records) -> None:
         """Go on from a shorter run, as though it had been this one from the start."""
         for name, record in vars(self.records).items():
-            done = state.step + len(record) - self.job.steps
+            done = state.step + len(record) - self.recipe.steps
             record[:done] = getattr(records, name)[:done]
         if state.probe_step:
             latest = records.step_sizes[: state.probe_step][-1]
@@ -380,7 +320,7 @@ class Engine:
 
     def _output_distance(self, workers: Workers) -> float:
         """Return the mean over neighbours and rows of ‖f_i(x) − f(x)‖²."""
-        runs, step, n = self.state.runs, self.state.step, self.job.problem.n
+        runs, step, n = self.state.runs, self.state.step, self.recipe.problem.n
         splits = [Split(n, watched=compared_rows(n), scored=False)] * len(runs)
         results = self._segments(self._segment(step, step, np.array([0])), runs, workers, splits)
         full = next(results)[0].predictions[0]
@@ -394,7 +334,7 @@ class Engine:
         splits: Sequence[Split] = (),
     ) -> Iterator[tuple[SegmentResult, float]]:
         """Yield the result of each of the first few runs, with its part of its group's seconds."""
-        splits = splits or self.job.problem.splits
+        splits = splits or self.recipe.problem.splits
         tasks = [(segment, splits[g], runs[g]) for g in self.groups if g.start < len(runs)]
         per_call = self.stepper.runs_per_call(len(segment.step_sizes))
         groups = map_segments(self._work, tasks, workers, per_call)
@@ -402,7 +342,7 @@ class Engine:
 
     def _round_length(self, workers: Workers, seconds_per_step: float) -> int:
         """The pace is one group's, without the wait for a network, which short rounds worsen."""
-        problem = self.job.problem
+        problem = self.recipe.problem
         in_a_segment = _ROUND_SECONDS / max(seconds_per_step, 1e-9)
         in_a_round = in_a_segment / math.ceil(len(self.groups) / workers.count)
         watched = (
@@ -414,34 +354,34 @@ class Engine:
     def _set_step_size(self) -> None:
         """Watch the full run, since a neighbour has fewer rows and so a flatter loss."""
         state, sizes = self.state, self.records.step_sizes
-        gradient = partial(self.stepper.gradient, Split(self.job.problem.n))
+        gradient = partial(self.stepper.gradient, Split(self.recipe.problem.n))
         with np.errstate(over="ignore", invalid="ignore"):
             largest, sharpest = sharpness(gradient, state.runs[0]["weights"], state.sharpest)
         if not np.isfinite(largest):
             raise Diverged(state.step)
-        largest += getattr(self.job.algorithm.optimizer, "weight_decay", 0.0)
+        largest += getattr(self.recipe.algorithm.optimizer, "weight_decay", 0.0)
         size = STEP_TIMES_SHARPNESS / 2**state.attempt / (largest or 1.0)
         probe_step = next_probe(state.step)
         sizes[state.step : probe_step] = min(size, sizes[state.step - 1]) if state.step else size
         self.state = replace(state, probe_step=probe_step, sharpest=sharpest)
 
     def _mean_loss(self, predictions: Floats, rows: Indices) -> Floats:
-        problem = self.job.problem
+        problem = self.recipe.problem
         with np.errstate(over="ignore", invalid="ignore"):
-            losses = np.ascontiguousarray(problem.loss.value(predictions, problem.targets[rows]))
-            weights = None if problem.weights is None else problem.weights[rows]
+            losses = np.ascontiguousarray(problem.loss.value(predictions, self._rows.targets[rows]))
+            weights = None if problem.weights is None else self._rows.weights[rows]
             return np.asarray(np.average(losses, axis=1, weights=weights))
 
     def _record_full_run(self, steps: Indices, full: SegmentResult) -> None:
         records, offsets = self.records, steps - self.state.step
         records.train_risk[steps] = full.risks[offsets]
         records.largest_slope[steps] = full.largest_slopes[offsets]
-        if len(tested := self.job.problem.test_rows):
+        if len(tested := self.recipe.problem.test_rows):
             records.test_risk[steps] = self._mean_loss(full.predictions[:, : len(tested)], tested)
 
     def _record_neighbours(self, steps: Indices, full: SegmentResult, predictions: Floats) -> Best:
         """Record the held-out risk and the gap, and return the best step so far."""
-        problem, records, state = self.job.problem, self.records, self.state
+        problem, records, state = self.recipe.problem, self.records, self.state
         risks = self._mean_loss(predictions, problem.held_rows)
         if not np.isfinite(risks).all():
             raise Diverged(int(steps[np.argmin(np.isfinite(risks))]))
@@ -450,14 +390,14 @@ class Engine:
             compared = full.predictions[:, len(problem.test_rows) :]
             trained = self._mean_loss(compared, problem.compared_rows)
         records.held_out_risk[steps], records.gap[steps] = risks, risks - trained
-        if (classes := problem.classes) is not None:
-            wrong = classes.predicted(predictions) != classes.given[problem.held_rows]
-            starts = np.cumsum(problem.fold_sizes) - problem.fold_sizes
+        if problem.counts_mistakes and (target := problem.target) is not None:
+            wrong = target.chosen(predictions) != target.class_numbers[problem.held_rows]
+            starts = np.cumsum([0, *(len(split.watched) for split in problem.splits[1:-1])])
             records.fold_mistakes[steps] = np.add.reduceat(wrong, starts, axis=1, dtype=np.intp)
         lowest = int(np.argmin(risks))
         if state.best is not None and risks[lowest] >= records.held_out_risk[state.best.step]:
             return state.best
-        origin = state.runs if self.job.keep_neighbours else state.runs[:1]
+        origin = state.runs if self.recipe.keep_neighbours else state.runs[:1]
         return Best(int(steps[lowest]), predictions[lowest].copy(), state.step, origin)
 
 

@@ -6,9 +6,10 @@ import math
 import numpy as np
 
 from stablegd.base.memory import require_memory
+from stablegd.base.workers import Workers
 from stablegd.optim.optimizers import Optimizer
-from stablegd.training.engine import ROUND_PREDICTIONS, Engine, Job
-from stablegd.training.workers import Workers
+from stablegd.training.engine import ROUND_PREDICTIONS, Engine
+from stablegd.training.recipe import Recipe
 
 _LONG_SECONDS = 30.0
 _TRIAL_SECONDS = 0.1
@@ -16,22 +17,22 @@ _TRIAL_SECONDS = 0.1
 _PLAINLY_SHORT = 1e8
 
 
-def require_room(job: Job, workers: int) -> float:
+def require_room(recipe: Recipe, workers: int) -> float:
     """Estimate the bytes that training allocates, and refuse the job if they are not free."""
-    problem, steps, checkpoints = job.problem, job.steps, len(job.snapshot_steps)
+    problem, steps, checkpoints = recipe.problem, recipe.steps, len(recipe.snapshot_steps)
     size, runs = problem.start.parameters.size, len(problem.splits)
-    rule = job.algorithm.optimizer
+    rule = recipe.algorithm.optimizer
     carried = len(rule.initial_state(np.zeros(1))) if isinstance(rule, Optimizer) else 2  # as Adam
     # A round's state stands beside the last round's until it is whole. Kept neighbours add two more
     # copies for the best step, and a float64 model.
-    copies = (1 + carried) * (2 + 2 * job.keep_neighbours) + 2 * job.keep_neighbours
+    copies = (1 + carried) * (2 + 2 * recipe.keep_neighbours) + 2 * recipe.keep_neighbours
     copies += workers > 1  # threads measure distances, on a copy, while a round runs
     weights = (copies * runs + checkpoints) * size * problem.dtype.itemsize
     models = 8 * size * (checkpoints + 8)
     # A worker holds a few copies of the weights, and a tile of activations for each neuron.
     scratch = 8 * workers * size * (8 + 200 / problem.start.n_features)
     records = 8 * (12 * steps + 4 * ROUND_PREDICTIONS * (runs > 1))
-    n_bytes = weights + models + scratch + records + problem.inputs.nbytes
+    n_bytes = weights + models + scratch + records + problem.X.nbytes
     require_memory(
         n_bytes,
         f"Training {runs:,} run(s) of {size:,} parameters for {steps:,} steps",
@@ -42,7 +43,7 @@ def require_room(job: Job, workers: int) -> float:
 
 def announce(engine: Engine, workers: Workers, n_bytes: float) -> None:
     """Log what a long job will cost."""
-    steps, runs = engine.job.steps - engine.state.step, len(engine.job.problem.splits)
+    steps, runs = engine.recipe.steps - engine.state.step, len(engine.recipe.problem.splits)
     serial = steps * math.ceil(len(engine.groups) / workers.count)
     what = f"Training {runs:,} run(s) for up to {steps:,} steps"
     announce_work(what, serial, engine, workers, n_bytes)
@@ -63,8 +64,8 @@ def announce_work(
     logger = logging.getLogger("stablegd")
     if not logger.isEnabledFor(logging.WARNING):
         return
-    problem, steps = engine.job.problem, engine.job.steps - engine.state.step
-    rows = min(problem.n, engine.job.algorithm.batch_size or problem.n)
+    problem, steps = engine.recipe.problem, engine.recipe.steps - engine.state.step
+    rows = min(problem.n, engine.recipe.algorithm.batch_size or problem.n)
     if serial * rows * problem.start.parameters.size < _PLAINLY_SHORT:
         return
     # The first segment may include compiling, so it can only show that the job is short.

@@ -42,8 +42,8 @@ _PARTS = {
     "checkpoints": "the steps listed in checkpoints differ",
     "keep_neighbours": "keep_neighbours differs",
 }
-# These are stored only by the jobs that have them, which need format 2.
-OPTIONAL_PARTS = ("optimizer", "seed", "batches", "clip_norm", "evaluate_every")
+# These are stored only by the jobs that have them.
+_OPTIONAL_PARTS = ("optimizer", "seed", "batches", "clip_norm", "evaluate_every")
 _SHOWN = ("loss", "dtype", "steps", "patience", "keep_neighbours")
 
 # Text must agree exactly. Numbers were computed, so another machine may have rounded them apart.
@@ -52,44 +52,27 @@ Identity = Mapping[str, NDArray[Any]]
 
 def identify(engine: Engine) -> Identity:
     """Describe a job without its data. How it is shared among workers is no part of that."""
-    job = engine.job
-    problem, algorithm, optimizer, n = (
-        job.problem,
-        job.algorithm,
-        job.algorithm.optimizer,
-        job.problem.n,
-    )
-    loss, steps, tested = problem.loss, job.steps, problem.test_rows
-    automatic = job.algorithm.automatic
-    replacements = slice(n, problem.trained_rows.stop)
-    splits = [
-        rows.astype(np.int64) for split in problem.splits for rows in (split.left_out, split.added)
-    ]
-    splits += [
-        s.watched.astype(np.int64) for s in problem.splits[1:] if len(s.watched) < len(s.left_out)
-    ]
-    test_inputs = problem.inputs[tested] if problem.test_inputs is None else problem.test_inputs
+    recipe, problem, algorithm = engine.recipe, engine.recipe.problem, engine.recipe.algorithm
+    loss, optimizer, steps, n = problem.loss, algorithm.optimizer, recipe.steps, problem.n
     predictions, losses = _probe(problem)
     name = str(getattr(loss, "name", "custom"))
     parts: dict[str, Any] = {
-        "inputs": digest_of(problem.inputs[:n]),
+        "inputs": digest_of(problem.X),
         "loss": f"{name}({loss.scale!r})" if isinstance(loss, RobustLoss) else name,
-        "targets": digest_of(problem.targets[:n]),
-        "row_weights": np.zeros(0) if problem.weights is None else problem.weights[:n],
-        "neighbours": digest_of(
-            *splits, problem.inputs[replacements], problem.targets[replacements]
-        ),
-        "test_rows": digest_of(test_inputs, problem.targets[tested]),
+        "targets": digest_of(problem.targets),
+        "row_weights": np.zeros(0) if problem.weights is None else problem.weights,
+        "neighbours": neighbours_digest(problem),
+        "test_rows": digest_of(*(problem.test or (problem.X[:0], problem.targets[:0]))),
         "parameters": digest_of(np.asarray(problem.start.parameters, np.float64)),
         "predictions": predictions,
         "losses": losses,
         "dtype": problem.dtype.name,
         "steps": str(steps),
-        "automatic": str(automatic),
-        "step_sizes": np.zeros(0) if automatic else job.step_sizes,
-        "patience": str(job.patience),
-        "checkpoints": digest_of(np.array(job.snapshot_steps, np.int64)),
-        "keep_neighbours": str(job.keep_neighbours),
+        "automatic": str(algorithm.automatic),
+        "step_sizes": np.zeros(0) if algorithm.automatic else recipe.step_sizes,
+        "patience": str(recipe.patience),
+        "checkpoints": digest_of(np.array(recipe.snapshot_steps, np.int64)),
+        "keep_neighbours": str(recipe.keep_neighbours),
     }
     if type(optimizer) is GradientDescent:
         parts["momenta"] = optimizer.momenta(np.arange(steps if optimizer.momentum else 0))
@@ -102,16 +85,25 @@ def identify(engine: Engine) -> Identity:
         )
     if algorithm.clip_norm is not None:
         parts["clip_norm"] = algorithm.clip_norm
-    if job.evaluate_every > 1:
-        parts["evaluate_every"] = str(job.evaluate_every)
+    if recipe.evaluate_every > 1:
+        parts["evaluate_every"] = str(recipe.evaluate_every)
     parts |= engine.stepper.identity()
     return {part: np.asarray(value) for part, value in parts.items()}
+
+
+def neighbours_digest(problem: Problem) -> str:
+    """Return a hash of the rows that each run lacks, gains and is scored on."""
+    splits = problem.splits
+    lists = [rows for split in splits for rows in (split.left_out, split.added)]
+    lists += [split.watched for split in splits[1:] if len(split.watched) < len(split.left_out)]
+    fresh = problem.replacements or (problem.X[:0], problem.targets[:0])
+    return digest_of(*(rows.astype(np.int64) for rows in lists), *fresh)
 
 
 def first_difference(saved: Identity, present: Identity) -> str | None:
     """Say how the present job differs from the saved one, if it does."""
     for part, difference in _PARTS.items():
-        if part in OPTIONAL_PARTS and (part in saved) != (part in present):
+        if part in _OPTIONAL_PARTS and (part in saved) != (part in present):
             return difference
         if part not in present:
             continue
@@ -140,7 +132,7 @@ def _probe(problem: Problem) -> tuple[Floats, Floats]:
     # Not a random generator, whose stream may change with NumPy's version.
     nudges = (np.arange(1, len(start) + 1, dtype=np.int64) * 40503 % 65537) / 65537 - 0.5
     moved = problem.start.with_parameters(start + 0.2 * nudges * np.where(start == 0, 1.0, start))
-    inputs = problem.inputs[rows]
+    inputs = problem.X[rows]
     with np.errstate(all="ignore"):
         predictions = np.asarray(moved.predict(inputs), np.float64).reshape(len(inputs), -1)
         losses = problem.loss.value(predictions, problem.targets[rows])

@@ -11,84 +11,103 @@ from stablegd.backends.stepper import Rows, Split, no_rows
 from stablegd.base.arrays import Floats, Indices, as_weights, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Items, columns_of, form_of, in_precision, is_lazy
+from stablegd.heldout.folds import Folds
+from stablegd.heldout.schemes import KFold, ReplaceOne, Scheme
+from stablegd.heldout.splitting import Neighbours, make_folds
+from stablegd.heldout.target import Target, estimates_directly
 from stablegd.models.examples import HasOwnPrecision, ReadsOwnRows, read_examples
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
-from stablegd.training.labels import Classes, classes_of
-from stablegd.training.neighbours import (
-    KFold,
-    Neighbours,
-    NeighboursLike,
-    ReplaceOne,
-    Splits,
-    absent_rows,
-    as_neighbours,
-    warn_of_duplicates,
-)
+
+# Some inputs, and their targets (rows, k)
+Sample = tuple[Floats, Floats]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The sample's n rows, then any replacements, then any test rows, and each run's split.
+    """A start, a loss and n rows, with the rows that each neighbour goes without.
+
+    A stepper numbers the n rows first, then any replacements, and then any test rows.
 
     Attributes:
-        inputs, targets: All rows along the first axis, with any floats in float64.
-        test_inputs: A module's test rows, which may have another shape and so are not in `inputs`.
-        weights: Each row's weight over the sample's total, or None if they are all 1/n.
-        splits: The full run's, then each neighbour's.
-        held_rows: The neighbours' left-out rows, end to end.
-        compared_rows: The held rows if they are not the whole sample, else none. The full run
-            watches them, after the test rows, so that the gap compares like with like.
+        X: The inputs along the first axis, with any floats in float64.
+        y: The targets, shaped like the predictions where they are as many.
+        weights: (n,), scaled to sum to 1, or None if they are equal.
+        neighbours: The scheme that made the folds, or the folds if that is all there is to say.
+        target: What kind `y` is. It is known only if there are folds.
+        replacements: The fresh example that each neighbour of `ReplaceOne` has.
     """
 
     start: Model
     loss: Loss
-    neighbours: Neighbours | None
     dtype: np.dtype[Any]
-    inputs: Floats
-    targets: Floats
-    weights: Floats | None
-    n: int
-    splits: list[Split]
-    held_rows: Indices
-    test_rows: Indices
-    compared_rows: Indices
-    test_inputs: Floats | None = None
+    X: Floats
+    y: Floats
+    weights: Floats | None = None
+    neighbours: Scheme | Folds | None = None
+    folds: Folds | None = None
+    target: Target | None = None
+    replacements: Sample | None = None
+    test: Sample | None = None
 
     @property
-    def trained_rows(self) -> slice:
-        """The rows that some run trains on."""
-        return slice(len(self.targets) - len(self.test_rows))
+    def n(self) -> int:
+        return len(self.y)
+
+    @property
+    def targets(self) -> Floats:
+        """(n, k)."""
+        return self.y.reshape(self.n, -1)
+
+    @property
+    def trained(self) -> Sample:
+        """All the rows that some run trains on."""
+        return _joined((self.X, self.targets), self.replacements)
 
     @cached_property
-    def classes(self) -> Classes | None:
-        """The rows' classes, if each fold's mistakes are to be counted for `error_bound`."""
-        if not isinstance(self.neighbours, KFold | Splits):
-            return None
-        return classes_of(self.loss, self.targets[: self.n], self.start.n_outputs)
+    def held_rows(self) -> Indices:
+        """The neighbours' left-out rows, end to end."""
+        return np.concatenate([no_rows(), *(self.folds.tests if self.folds else ())])
+
+    @cached_property
+    def compared_rows(self) -> Indices:
+        """The held rows, unless they are all. The full run watches them, for a fair gap."""
+        whole = np.array_equal(np.sort(self.held_rows), np.arange(self.n))
+        return no_rows() if whole else self.held_rows
 
     @property
-    def fold_sizes(self) -> Indices:
-        """The number of rows that each neighbour is scored on."""
-        return np.array([len(split.watched) for split in self.splits[1:]], np.intp)
+    def test_rows(self) -> Indices:
+        first = self.n + len(self.replacements[1] if self.replacements else ())
+        return first + np.arange(len(self.test[1] if self.test else ()))
 
-    def shaped_targets(self, prediction_shape: tuple[int, ...]) -> Floats:
-        """Return the sample's targets, shaped like its predictions where they are as many."""
-        targets = self.targets[: self.n]
-        if targets.shape[1] == self.start.n_outputs:
-            return targets.reshape(self.n, *prediction_shape)
-        return targets[:, 0] if targets.shape[1] == 1 else targets
+    @cached_property
+    def splits(self) -> list[Split]:
+        """The full run's, then each neighbour's."""
+        splits = [Split(self.n, watched=np.concatenate([self.test_rows, self.compared_rows]))]
+        if (folds := self.folds) is not None:
+            for fold, test in enumerate(folds.tests):
+                added = np.array([self.n + fold]) if self.replacements else no_rows()
+                splits.append(Split(self.n, folds.absent(fold), added, test, scored=False))
+        return splits
+
+    @property
+    def counts_mistakes(self) -> bool:
+        """Whether each fold's wrong classes are counted at every step, for `error_bound`."""
+        classified = self.target is not None and self.target.classes is not None
+        return classified and isinstance(self.neighbours, KFold | Folds)
 
     def rows(self) -> Rows:
         """Return the rows for a stepper. Every run divides by the whole sample's weight."""
-        weights = np.full(len(self.targets), 1 / self.n) if self.weights is None else self.weights
-        return Rows(
-            in_precision(self.inputs, self.dtype),
-            self.targets,
-            weights,
-            self.loss,
-            self.test_inputs,
-        )
+        test, test_inputs = self.test, None
+        if test is not None and isinstance(self.start, ReadsOwnRows):
+            # A module's test rows may have another shape.
+            test, test_inputs = (self.X[:0], test[1]), test[0]
+        inputs, targets = _joined(self.trained, test)
+        weights = np.full(len(targets), 1 / self.n)
+        if self.weights is not None:
+            replaced = self.held_rows if self.replacements else no_rows()
+            weights = np.r_[self.weights, self.weights[replaced], np.ones(len(self.test_rows))]
+        return Rows(in_precision(inputs, self.dtype), targets, weights, self.loss, test_inputs)
 
 
 def build_problem(
@@ -96,77 +115,79 @@ def build_problem(
     X: object,
     y: ArrayLike | None,
     loss: Loss,
-    neighbours: NeighboursLike | None,
-    test: object,
-    dtype: DTypeLike,
-    sample_weight: ArrayLike | None,
+    neighbours: Neighbours | None = None,
+    *,
+    groups: ArrayLike | None = None,
+    test: object = None,
+    dtype: DTypeLike = "float64",
+    sample_weight: ArrayLike | None = None,
 ) -> Problem:
-    """Check the caller's arguments and lay the rows out."""
+    """Check the caller's arguments, as `train` describes them."""
     is_module = isinstance(model, ReadsOwnRows)
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         if not is_module or isinstance(test, tuple | list) or hasattr(test, "__array__"):
             raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
         test = test, None  # a Dataset, or a dict with labels
+    model, loss, inputs, targets = read_examples(model, X, y, loss)
+    inputs, targets, n = frozen(inputs), frozen(targets), len(targets)
 
-    def examples(
-        inputs: object, targets: object, owner: str, checked: str
-    ) -> tuple[Floats, Floats]:
-        more = read_examples(model, inputs, targets, loss, owner)[2:]
-        for name, new, old in zip("Xy", more, parts[0], strict=True):
+    def more(given: Any, owner: str, checked: str) -> Sample:
+        found = read_examples(model, given[0], given[1], loss, owner)[2:]
+        for name, new, old in zip("Xy", found, (inputs, targets), strict=True):
             if name in checked and form_of(new) != form_of(old):
                 raise InputError(
                     f"{owner}{name} has rows of {new.dtype} shaped {new.shape[1:]}, but {name} has "
                     f"rows of {old.dtype} shaped {old.shape[1:]}. Pass both in the same form."
                 )
-        return more
+        return frozen(found[0]), frozen(found[1])
 
-    model, loss, inputs, targets = read_examples(model, X, y, loss)
-    parts = [(inputs, targets)]
-    n = len(parts[0][0])
-    neighbours = as_neighbours(neighbours, inputs, targets, loss, model.n_outputs)
-    left_out = [] if neighbours is None else neighbours.left_out(*parts[0])
-    warn_of_duplicates(neighbours, inputs, targets, stacklevel=3)
-    added = [no_rows()] * len(left_out)
+    folds = target = replacements = weights = None
+    if neighbours is not None:
+        direct = estimates_directly(loss, targets, model.n_outputs)
+        target = Target.inferred(targets, loss, model.n_outputs, direct)
+        given = _for_a_splitter(X, y, inputs, target)
+        folds = make_folds(neighbours, inputs, targets, groups=groups, given=given)
+    elif groups is not None:
+        raise InputError("groups are held out by neighbours. Pass neighbours=KFold(5) too.")
     if isinstance(neighbours, ReplaceOne):
         fresh: tuple[object, object] = neighbours.X, neighbours.y
         if is_lazy(inputs):
-            fresh = (
-                (Items(neighbours.X, neighbours.y), None)
-                if y is None
-                else (Items(neighbours.X), neighbours.y)
-            )
-        parts.append(examples(*fresh, "ReplaceOne's ", "Xy"))
-        added = list(n + np.arange(len(left_out))[:, None])
-    first_test_row = sum(len(part[0]) for part in parts)
-    test_inputs = None
-    if isinstance(test, tuple | list):
-        parts.append(examples(test[0], test[1], "The test ", "y" if is_module else "Xy"))
-        if is_module:
-            test_inputs, parts[-1] = frozen(parts[-1][0]), (inputs[:0], parts[-1][1])
-    inputs, targets = (frozen(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
-
-    held_rows = np.concatenate([no_rows(), *left_out])
-    compared_rows = no_rows() if np.array_equal(np.sort(held_rows), np.arange(n)) else held_rows
-    test_rows = np.arange(first_test_row, len(targets))
-    splits = [Split(n, watched=np.concatenate([test_rows, compared_rows]))]
-    splits += [
-        Split(n, absent, new, rows, scored=False)
-        for absent, new, rows in zip(
-            absent_rows(neighbours, left_out), added, left_out, strict=True
-        )
-    ]
-    precision = _precision(dtype, model, *columns_of(inputs), targets, model.parameters)
-    weights = None
+            fresh = (Items(*fresh), None) if y is None else (Items(neighbours.X), neighbours.y)  # type: ignore[arg-type]
+        replacements = more(fresh, "ReplaceOne's ", "Xy")
+    tested = None if test is None else more(test, "The test ", "y" if is_module else "Xy")
+    samples = [(inputs, targets), *filter(None, [replacements, tested])]
+    arrays = [array for X_part, y_part in samples for array in (*columns_of(X_part), y_part)]
+    precision = _precision(dtype, model, *arrays, model.parameters)
     if sample_weight is not None:
-        weights = np.ones(len(targets))
-        weights[:n] = _normalised(as_weights(sample_weight, n), held_rows)
-        weights[n:first_test_row] = weights[held_rows[: first_test_row - n]]
-    rows = held_rows, test_rows, compared_rows, test_inputs
-    return Problem(model, loss, neighbours, precision, inputs, targets, weights, n, splits, *rows)
+        weights = _normalised(as_weights(sample_weight, n), folds)
+    if targets.shape[1] == model.n_outputs:
+        targets = targets.reshape(n, *model.predict(inputs[:1]).shape[1:])
+    elif targets.shape[1] == 1:
+        targets = targets[:, 0]
+    # Given again, KFold alone would forget the groups.
+    whole = isinstance(neighbours, Scheme) and (groups is None or not isinstance(neighbours, KFold))
+    split = neighbours if whole and isinstance(neighbours, Scheme) else folds, folds, target
+    return Problem(model, loss, precision, inputs, targets, weights, *split, replacements, tested)
 
 
-def _normalised(weights: Floats, held_rows: Indices) -> Floats:
-    if len(held_rows) and not weights[held_rows].any():
+def _for_a_splitter(X: Any, y: Any, inputs: Floats, target: Target) -> tuple[Any, Any]:
+    """Return X and y as given, unless they have no one entry for each row.
+
+    That is so of a dict or a tuple of inputs, of a Dataset's targets, and of classes as indicators.
+    """
+    if y is None or (target.classes is not None and target.values.shape[1] > 1):
+        y = target.values.squeeze() if target.classes is None else target.class_numbers
+    return inputs if inputs.dtype.names and not is_lazy(inputs) else X, y
+
+
+def _joined(first: Sample, second: Sample | None) -> Sample:
+    if second is None:
+        return first
+    return frozen(np.concatenate([first[0], second[0]])), frozen(np.vstack([first[1], second[1]]))
+
+
+def _normalised(weights: Floats, folds: Folds | None) -> Floats:
+    if folds is not None and not weights[folds.tested].any():
         raise InputError("Every left-out row has weight zero. Leave out rows that have weight.")
     scaled = weights / weights.max()
     return np.asarray(scaled / scaled.sum())

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from itertools import chain, pairwise
 
 from stablegd.backends.stepper import Segment, SegmentResult, Split, Stepper
+from stablegd.base.workers import Workers
 from stablegd.optim.optimizers import RunState
-from stablegd.training.workers import Workers
 
 Task = tuple[Segment, Sequence[Split], Sequence[RunState]]
 Timed = tuple[list[SegmentResult], float]

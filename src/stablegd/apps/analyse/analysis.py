@@ -15,12 +15,12 @@ from numpy.typing import ArrayLike
 from stablegd.apps.analyse import figures
 from stablegd.apps.analyse.dataset import AnalysedData
 from stablegd.apps.analyse.runs import AnalysedRun
-from stablegd.apps.report.folder import check_folder, protect_others, sheet, summary_json
-from stablegd.apps.report.page import render_page
-from stablegd.apps.report.results import Makers, write_results
-from stablegd.apps.report.words import argument, number
 from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.target import Score
+from stablegd.heldout.score import Score
+from stablegd.report.folder import check_folder, protect_others, sheet, summary_json
+from stablegd.report.page import render_page
+from stablegd.report.results import Makers, write_results
+from stablegd.report.words import argument, number
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.theory.bound import Bound

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from stablegd.apps.dependence import frame_warnings
-from stablegd.apps.report.words import argument
+from stablegd.apps.dependence import dependence_warnings, frame_warnings
 from stablegd.base.arrays import Floats, as_floats, without_tensor
 from stablegd.base.errors import InputError
-from stablegd.estimators.encoder import Encoder, NumericScale
-from stablegd.estimators.target import Target
+from stablegd.estimators.encoder import Encoder
+from stablegd.heldout.target import NumericScale, Target
 from stablegd.models.losses import Logistic, Squared
-from stablegd.tables.cells import read_numbers
+from stablegd.report.words import argument
+from stablegd.tables.cells import is_number, read_numbers
 from stablegd.tables.dtypes import kind_of, numbers_of, seconds_of
+from stablegd.tables.table import Table
 from stablegd.tables.target import Task
+from stablegd.tables.task import Prepared
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,25 @@ def as_dataset(X: Any, y: Any, task: str | None, grouped: bool = False) -> Analy
     notices[:0] = [] if grouped else map(str, frame_warnings(_frame(X, "X")))
     notices += map(str, encoder.notices)
     return AnalysedData(inputs, columns, target, target_name, list(encoder.kinds), notices)
+
+
+def papers_task(
+    read: Table, columns: Callable[..., Prepared], task: str | None
+) -> tuple[Prepared, pd.Series, str]:
+    """Return a file's columns for `stablegd analyse`, its target, and the reason for the task."""
+    table = columns(task=task)
+    reason, labels = table.task_reason, set(table.y if table.task == "classification" else ())
+    if task is None and len(labels) > 2 and all(map(is_number, labels)):
+        table = columns(task="regression")
+        reason = (
+            f"The values of {table.target_name!r} look like codes for classes, but the papers "
+            "cover only two, so they were taken as numbers. For classes, use stablegd fit."
+        )
+        table.notices.append(reason)
+    table.notices[:0] = map(str, dependence_warnings(read, table, "stablegd fit --time"))
+    y = pd.Series(table.y, name=table.target_name)
+    y.attrs["decimal"] = table.schema.decimal
+    return table, y, reason
 
 
 def _frame(values: Any, name: str) -> pd.DataFrame:

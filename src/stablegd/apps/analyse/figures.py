@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from stablegd.apps.analyse.runs import AnalysedRun
-from stablegd.apps.report.charts import Axis, Chart
-from stablegd.apps.report.words import number
 from stablegd.base.arrays import Floats, Indices
+from stablegd.report.charts import Axis, Chart
+from stablegd.report.words import number
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.theory.bound import Bound, Quantity
@@ -123,8 +123,9 @@ def error_parts(main: AnalysedRun, safe: AnalysedRun) -> list[Chart]:
         (held_out.generalisation_error, "generalisation", "black", held_out.kind),
     )
     levels = np.ma.masked_invalid([part[0] for part in parts])
+    low, high = float(levels.min()), float(levels.max())
     label = "risk, averaged over the steps so far"
-    left = _by_step(_title("Main run", main), main.run.steps, label, levels.min(), levels.max())
+    left = _by_step(_title("Main run", main), main.run.steps, label, low, high)
     for values, name, colour, kind in parts:
         _curve(left, values, f"{colour} {kind}", f"{name} ({kind})")
     # The few left-out rows can put the measured gap, and so the sum, below 0.

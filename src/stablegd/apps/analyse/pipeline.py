@@ -15,8 +15,7 @@ from numpy.typing import ArrayLike
 from stablegd.apps.analyse.analysis import Analysis
 from stablegd.apps.analyse.dataset import as_dataset
 from stablegd.apps.analyse.runs import Experiment, analyse_run
-from stablegd.apps.report.words import argument
-from stablegd.apps.scores import baseline_outputs
+from stablegd.apps.baselines import baselines
 from stablegd.base.arrays import as_count, as_positive
 from stablegd.base.errors import (
     ConvergenceWarning,
@@ -28,6 +27,7 @@ from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.base import as_progress
 from stablegd.models.losses import Logistic, as_loss
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.report.words import argument
 from stablegd.stability.along_run import measuring_curvature
 from stablegd.theory.certificate import certified_risk, why_not_certifiable
 
@@ -125,18 +125,17 @@ def analyse(
             # These take one thread, and leave the other cores to the eigenvalues.
             told = partial(progress, "Certifying")
             certified = None if no_certificate else certified_risk(run, told)
-            linear, constant, _ = baseline_outputs(data.columns, target, experiment.fold_of_row)
+            rivals = baselines(data.columns, target, experiment.folds)[0]
             progress("Evaluating the bounds", 0, None)
-            main = analyse_run(run, estimate)
-            safe = analyse_run(experiment.train_safe(run.steps), estimate)
+            main = analyse_run(run, estimate, target)
+            safe = analyse_run(experiment.train_safe(run.steps), estimate, target)
             progress("Measuring curvature", 0, None)
             curvatures = collect()
 
-    notices = data.notices + experiment.notices
+    notices = [*data.notices, *experiment.notices, *map(str, main.held_out.folds.notices)]
     if len(unconverged := run.checkpoints[[not found.converged for found in curvatures]]):
         at = ", ".join(map(str, unconverged))
         notices.append(f"The eigenvalues did not converge at step(s) {at}, and are approximate.")
-    score = partial(target.score, units=experiment.units)
-    scores = score(main.held_out.predictions[:, None]), score(linear), score(constant)
+    scores = main.held_out.score, rivals["linear"].score, rivals["constant"].score
     checks = estimate, certified, no_certificate, curvatures
     return Analysis(data, main, safe, *checks, *scores, steps, seed, notices)

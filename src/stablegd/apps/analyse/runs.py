@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,29 +11,32 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.apps.report.words import argument
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
+from stablegd.base.workers import Workers
 from stablegd.estimators.predictor import StageProgress
+from stablegd.heldout.copies import row_ids
+from stablegd.heldout.folds import Folds
+from stablegd.heldout.result import HeldOut
+from stablegd.heldout.schemes import KFold, LeaveOneOut
+from stablegd.heldout.splitting import listed_folds, make_folds
+from stablegd.heldout.target import Target
 from stablegd.models.losses import Loss
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.optim.algorithm import Algorithm
+from stablegd.report.words import argument
+from stablegd.runs.run import Run
+from stablegd.runs.train import train
 from stablegd.stability.estimate import LeaveOneOutEstimate, estimate_leave_one_out
 from stablegd.theory.bound import Bound
 from stablegd.theory.evaluate import bounds
-from stablegd.theory.weak.bounds import mean_of_steps
 from stablegd.theory.weak.decomposition import ErrorDecomposition, decompose_error
-from stablegd.training.engine import Engine, Job
+from stablegd.training.engine import Engine
 from stablegd.training.forecast import announce_work, require_room
-from stablegd.training.neighbours import KFold, LeaveGroupOut, LeaveOneOut, distinct_row_ids
 from stablegd.training.problem import build_problem
-from stablegd.training.run import Run
+from stablegd.training.recipe import Recipe
 from stablegd.training.steps import learning_step_size
-from stablegd.training.train import train
-from stablegd.training.workers import Workers
-
-Kind = Literal["measured", "estimated"]
 
 _FOLDS, _PATIENCE = 10, 300
 _SAFE_STEPS, _SAFE_NEIGHBOURS = 64, 16
@@ -46,41 +49,6 @@ _CHEAP_ROW_STEPS = 2_000_000
 _SAFE_STEP_COST, _CURVATURE_COST, _THEORY_COST = 2, 400, 3000
 # The estimate advances two batches of runs, one after the other.
 _AUDIT_BATCHES = (7, 2)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class HeldOut:
-    """How a run does on rows that were left out. All the numbers are of one kind.
-
-    Attributes:
-        kind: "measured" on real neighbours, or "estimated" from the full run alone.
-        neighbours: "leave-one-out", or the folds, such as "10 folds".
-        description: The kind and where the numbers came from, as the report words it.
-        best_step: The step with the lowest `risk`.
-        predictions: Each left-out row's prediction at that step, of the target as trained on.
-        risk: (steps + 1,), the mean loss on left-out rows.
-        gap: (steps + 1,), `risk` minus the training risk.
-        generalisation_error: (steps + 1,), the mean `gap` over steps 1 to t.
-        test_error: (steps + 1,), the mean `risk` over steps 1 to t.
-        mean_squared_distance: At each checkpoint, from the neighbours' weights to the full run's.
-        stability: At each checkpoint, as a `Run` defines it. Folds give None.
-    """
-
-    kind: Kind
-    neighbours: str
-    description: str
-    best_step: int
-    predictions: Floats
-    risk: Floats
-    gap: Floats
-    generalisation_error: Floats
-    test_error: Floats
-    mean_squared_distance: Floats
-    stability: Floats | None
-
-    def __repr__(self) -> str:
-        best = self.best_step
-        return f"HeldOut({self.description}, best_step={best}, risk there={self.risk[best]:.4g})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,25 +71,31 @@ class AnalysedRun:
         return f"AnalysedRun({self.run!r}, {self.held_out!r})"
 
 
-def analyse_run(run: Run[TwoLayerNet], estimate: LeaveOneOutEstimate) -> AnalysedRun:
+def analyse_run(
+    run: Run[TwoLayerNet], estimate: LeaveOneOutEstimate, target: Target
+) -> AnalysedRun:
     """Evaluate the bounds. The estimate is used only for a run without neighbours."""
-    source: Any = estimate if run.neighbours is None else run
-    name = f"{run.neighbours.folds} folds" if isinstance(run.neighbours, KFold) else "leave-one-out"
-    if isinstance(run.neighbours, LeaveGroupOut):
-        name = f"{run.neighbours.groups.max() + 1:,} folds of whole groups"
-    kind: Kind = "estimated" if source is estimate else "measured"
-    best = source.best_step
-    if source is estimate:
-        text = f"estimated {name}, audited on {len(estimate.audit.rows)} rows"
-        predictions, risk = estimate.predictions[best].astype(np.float64), estimate.risk
-        gap = risk - run.train_risk
+    if (held := run.held_out) is not None:
+        held = replace(held, target=target[held.rows])
     else:
-        text, predictions = f"measured by {name}", source.held_out_predictions
-        risk, gap = source.held_out_risk, source.gap
-    errors = mean_of_steps(gap), mean_of_steps(run.train_risk) + mean_of_steps(gap)
-    distances = source.mean_squared_distance, source.stability
-    held_out = HeldOut(kind, name, text, best, predictions, risk, gap, *errors, *distances)
-    return AnalysedRun(run, held_out, bounds(run), decompose_error(run))
+        predictions = estimate.predictions[estimate.best_step].astype(np.float64)
+        held = HeldOut.of(
+            listed_folds(LeaveOneOut(), len(target)),
+            target,
+            predictions[:, None],
+            None,
+            kind="estimated",
+            description=f"estimated leave-one-out, audited on {len(estimate.audit.rows)} rows",
+            predictions=predictions,
+            best_step=estimate.best_step,
+            steps=run.evaluated_steps,
+            risk=estimate.risk,
+            train_risk=run.train_risk,
+            gap=estimate.risk - run.train_risk,
+            mean_squared_distance=estimate.mean_squared_distance,
+            stability=estimate.stability,
+        )
+    return AnalysedRun(run, held, bounds(run), decompose_error(run))
 
 
 @dataclass
@@ -151,44 +125,39 @@ class Experiment:
             f"Use a smaller {argument('width')} or fewer rows.",
         )
         self.notices: list[str] = []
+        self.duplicates = row_ids(self.X, self.y)
         count = _FOLDS if isinstance(self.neighbours, str) else self.neighbours
-        self.duplicates = distinct_row_ids(self.X, self.y[:, None])
-        self.folds: KFold | LeaveGroupOut = KFold(count, self.seed)
+        # As a scheme, so that a checkpoint with the folds of an earlier rule can still resume
+        self.scheme: KFold | Folds = KFold(count, self.seed)
         if self.groups is None:
-            self.units, self.fold_of_row = self.duplicates, self.folds.assign(self.duplicates)
+            self.folds = make_folds(self.scheme, self.X, self.y)
         else:
-            self.units = self._group_numbers(self.groups)
-            folds = KFold(min(count, int(self.units.max()) + 1), self.seed).assign(self.units)
-            self.folds = LeaveGroupOut(self.units if self.neighbours == "loo" else folds)
-            self.fold_of_row = self.folds.groups
+            self.scheme = self.folds = self._whole_groups(count)
         self._usual_step = learning_step_size(self.start, self.loss, self.X)
 
-    def _group_numbers(self, groups: ArrayLike) -> Indices:
-        numbers = LeaveGroupOut(groups).groups
-        if len(numbers) != len(self.X):
-            raise InputError(
-                f"groups has {len(numbers)} labels for {len(self.X)} rows. Give one for each row."
-            )
-        if (count := numbers.max() + 1) < 2:
-            raise InputError(f"The rows form one group. Give {argument('groups')} at least 2.")
+    def _whole_groups(self, count: int) -> Folds:
+        # Groups say which rows are independent, so the rows' numbers can stand for their values.
+        rows, scheme = (
+            np.arange(len(self.X)),
+            count if self.neighbours == "auto" else self.neighbours,
+        )
+        folds = make_folds(scheme, rows, rows, groups=self.groups, seed=self.seed)
         self.notices.append(
             "The held-out error is for new groups. The leave-one-out estimate, the certificate and "
             "the bounds take the rows as independent, so they say nothing about new groups."
         )
-        if count < _FOLDS:
+        if (count := folds.units.max() + 1) < _FOLDS:
             self.notices.append(f"With only {count} groups, the held-out error is very uncertain.")
-        return numbers
+        return folds
 
     def announce(self, steps: int) -> None:
         """Log what the whole analysis will cost if it is long. Its first run is a small part."""
         n = len(self.X)
-        problem = build_problem(
-            self.start, self.X, self.y, self.loss, self.folds, None, "float32", None
-        )
-        job = Job(problem, Algorithm(step_size=self._usual_step), steps)
+        problem = build_problem(self.start, self.X, self.y, self.loss, self.folds, dtype="float32")
+        recipe = Recipe(problem, Algorithm(step_size=self._usual_step), steps)
         runs = n + 1 if self.neighbours == "loo" and self._independent else len(problem.splits)
         with Workers(self.n_jobs, at_most=runs) as workers:
-            n_bytes = self._bytes + require_room(job, workers.local)
+            n_bytes = self._bytes + require_room(recipe, workers.local)
             looks = [min(_FIRST_STEPS, steps)]
             if self.neighbours == "auto" and self._independent:
                 looks = [steps] if n * steps <= _CHEAP_ROW_STEPS else sorted({*looks, steps})
@@ -204,7 +173,7 @@ class Experiment:
                 + _THEORY_COST
             )
             what = f"The whole analysis: {n:,} rows for up to {steps:,} steps"
-            announce_work(what, serial, Engine(job), workers, n_bytes)
+            announce_work(what, serial, Engine(recipe), workers, n_bytes)
 
     @property
     def _independent(self) -> bool:
@@ -236,14 +205,14 @@ class Experiment:
                 run, seed=self.seed, n_jobs=self.n_jobs, progress=told
             )
 
-        repeats = len(self.X) - len(np.unique(self.duplicates))
+        repeats = len(self.X) - len(np.unique(self.folds.units))
         if repeats and self.groups is None:
             notice = (
-                f"{repeats:,} row(s) repeat an earlier one, and each shares a fold with its twins."
+                f"{repeats:,} row(s) repeat an earlier one, and each shares a fold with its copies."
             )
             if isinstance(self.neighbours, str):
                 notice += (
-                    f" A twin left in flatters leave-one-out, so {_FOLDS} folds were used instead."
+                    f" A copy left in flatters leave-one-out, so {_FOLDS} folds were used instead."
                 )
             self.notices.append(notice)
         wanted = self.neighbours == "auto" and self._independent
@@ -264,8 +233,10 @@ class Experiment:
                 f"The leave-one-out estimate failed its audit after step {trusted:,}, so the "
                 f"held-out risk was measured with {_FOLDS} folds."
             )
-        scheme = LeaveOneOut() if self.neighbours == "loo" and self._independent else self.folds
+        scheme = LeaveOneOut() if self.neighbours == "loo" and self._independent else self.scheme
         run = descend("measured", steps=steps, neighbours=scheme, patience=_PATIENCE)
+        if scheme is self.scheme and run.held_out is not None:
+            self.folds = run.held_out.folds
         self._refuse_divergence(run)
         self._note_learning_rate(run)
         return run, estimate

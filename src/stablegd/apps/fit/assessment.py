@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import call
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +16,30 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from stablegd.apps.baselines import baselines
 from stablegd.apps.dependence import frame_warnings
 from stablegd.apps.fit import findings
 from stablegd.apps.fit.classes import by_class, rarest_class, threshold_table
 from stablegd.apps.fit.comparison import compare
-from stablegd.apps.fit.diagnostics import LEVEL, coverage, margin, reliability
 from stablegd.apps.fit.effects import main_effects
 from stablegd.apps.fit.files import report_files
 from stablegd.apps.fit.importance import Importance, measure_importance
-from stablegd.apps.fit.measurements import Measurements, scored_rows
-from stablegd.apps.report.folder import check_folder, protect_others
-from stablegd.apps.report.results import write_results
-from stablegd.apps.scores import LEAST_LOG_PROBABILITY, baseline_outputs, boosting_outputs
+from stablegd.apps.fit.measurements import Measurements
 from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
+from stablegd.base.workers import Workers
 from stablegd.estimators.base import as_progress, fitted_state
 from stablegd.estimators.encoder import Encoded
 from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.frames import as_target
-from stablegd.estimators.intervals import held_out_intervals
 from stablegd.estimators.model_file import Estimator, load_model, model_bytes
 from stablegd.estimators.predictor import Stage, StageProgress
+from stablegd.heldout.calibration import margin
+from stablegd.heldout.result import HeldOut
+from stablegd.report.folder import MODEL_NAME, check_folder, protect_others
+from stablegd.report.results import write_results
 from stablegd.tables.task import Prepared
-from stablegd.training.workers import Workers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +50,7 @@ class Assessment(Measurements):
         estimator: The estimator, as it was when assessed.
         target_name: The name of y, or "y" if it had none.
         score: The estimator's risk and error, with their estimated standard errors.
+        train_risk: Its mean loss on the rows that it learnt from.
         baselines: The scores of a "linear" model, a "constant" and "boosting", on the same folds.
             Boosting is left out if there are very many classes.
         metrics: A line for the "model" and for each baseline, with `r2` and `mae`, or with
@@ -113,14 +115,14 @@ class Assessment(Measurements):
         read = () if self.table is None else (self.table.schema, self.table.id_name)
         if with_model:
             # It is moved into place last, so a folder that has a new model has its report too.
-            files["model.stablegd"] = partial(model_bytes, self.estimator, *read)
+            files[MODEL_NAME] = partial(model_bytes, self.estimator, *read)
         check_folder(folder, files)
         if not overwrite:
             protect_others((folder / name for name in files), "stablegd fit")
         write_results(folder, files)
-        if not with_model and _holds_another_fit(folder / "model.stablegd", self.estimator):
+        if not with_model and _holds_another_fit(folder / MODEL_NAME, self.estimator):
             text = (
-                f"{folder / 'model.stablegd'} is not the model that this report describes. Pass "
+                f"{folder / MODEL_NAME} is not the model that this report describes. Pass "
                 "with_model=True to replace it."
             )
             warnings.warn(text, Notice, stacklevel=2)
@@ -153,39 +155,36 @@ def assess(
         InputError: The estimator is unfitted or weighted, or X and y are not its training data.
     """
     fitted, progress = fitted_state(estimator), as_progress(progress)
-    inputs, sample = estimator.encode(X).inputs, fitted.sample
+    inputs, held = estimator.encode(X).inputs, estimator.held_out_
     given = as_target(y, len(inputs))
-    given = as_floats(given, "y") if fitted.target.classes is None else given
+    given = as_floats(given, "y") if held.classes is None else given
     _require_training_data(fitted, inputs, given)
-    scored = scored_rows(fitted)
-    distinct = sample.distinct_of_row[scored]
-    target, units = (
-        fitted.target[distinct],
-        np.unique(sample.units[distinct], return_inverse=True)[1],
-    )
-    rare = None if target.classes is None else rarest_class(fitted)
+    # Logistic regression's default penalty suits columns of variance 1.
+    columns, target = inputs[:, :-1] * fitted.encoder.norm, fitted.target[fitted.distinct_of_row]
+    rare = None if held.classes is None else rarest_class(fitted)
 
     with Workers(estimator.n_jobs, at_most=2) as workers:
         progress(Stage("Fitting the baselines", 0, 0.5), 0, None)
-        parts: Iterator[Any] = workers.map_locally(
-            lambda measure: measure(fitted, inputs), [_baselines, measure_importance]
-        )
-        baselines, doubts = next(parts)
+        fitting = partial(baselines, columns, target, held.folds, fitted.seed)
+        shuffling = partial(measure_importance, fitted, held, inputs)
+        jobs: list[Callable[[], Any]] = [fitting, shuffling]
+        parts = workers.map_locally(call, jobs)
+        rivals, doubts = next(parts)
         progress(Stage("Shuffling the columns", 0.5, 1), 0, None)
         importance: Importance = next(parts)
 
     name = getattr(y, "name", None) if table is None else table.target_name
     notices = [*map(Notice, [] if table is None else table.notices), *estimator.notices_, *doubts]
     frame = _given_columns(fitted, X) if table is None else table.frame
-    if frame is not None and not (sample.grouped or sample.unused):
+    if frame is not None and not (held.folds.grouped or held.folds.unused):
         notices += frame_warnings(frame.filter(list(fitted.encoder.descriptions)))
-    outputs = {"model": fitted.outputs[distinct], **baselines}
     assessment = Assessment(
         estimator=copy.copy(estimator),
         target_name="y" if name is None else str(name),
-        score=target.score(outputs["model"], units),
-        baselines={kind: target.score(found, units) for kind, found in baselines.items()},
-        metrics=compare(outputs, target, units, rare),
+        score=held.score,
+        train_risk=float(target.loss.value(fitted.predictor.predict(inputs), target.values).mean()),
+        baselines={kind: rival.score for kind, rival in rivals.items()},
+        metrics=compare({"model": held, **rivals}, rare),
         importance=importance.alone,
         joint_importance=importance.joint,
         shuffled_rows=importance.rows,
@@ -195,12 +194,14 @@ def assess(
         # Warnings come first, or the routine notices would bury them.
         notices=sorted(notices, key=lambda notice: type(notice) is Notice),
         table=table,
-        **(_of_values(estimator, given) if rare is None else _of_classes(estimator, rare)),
+        calibration=held.calibration(),
+        half_width=margin(held.predictions, given[held.rows]) if rare is None else None,
+        **({} if rare is None else _of_classes(held, rare)),
     )
     if assessment.inputs is None or not findings.has_skill(assessment):
         return assessment
     with single_threaded_blas():
-        effects = main_effects(fitted, inputs, assessment.inputs, importance.joint, rare)
+        effects = main_effects(fitted, held, inputs, assessment.inputs, importance.joint, rare)
     return replace(assessment, effects=effects)
 
 
@@ -212,40 +213,12 @@ def _holds_another_fit(path: Path, estimator: Estimator) -> bool:
     return not np.array_equal(saved.outputs, fitted_state(estimator).outputs, equal_nan=True)
 
 
-def _baselines(fitted: Fitted, inputs: Floats) -> tuple[dict[str, Floats], list[Notice]]:
-    """Return each baseline's outputs for the rows that were held out."""
-    sample, distinct = fitted.sample, fitted.sample.distinct_of_row
-    # Logistic regression's default penalty suits columns of variance 1.
-    columns, target = inputs[:, :-1] * fitted.encoder.norm, fitted.target[distinct]
-    data = columns, target, sample.fold_of_row, lambda fold: sample.trained(fold)[distinct]
-    linear, constant, doubts = baseline_outputs(*data)
-    boosting, limits = boosting_outputs(*data, fitted.seed)
-    found = {"linear": linear, "constant": constant, "boosting": boosting}
-    most, scored = -LEAST_LOG_PROBABILITY if target.scale is None else np.inf, scored_rows(fitted)
-    outputs = {name: np.clip(v[scored], -most, most) for name, v in found.items() if v is not None}
-    return outputs, doubts + limits
-
-
-def _of_values(estimator: Estimator, given: Floats) -> dict[str, Any]:
-    fitted = fitted_state(estimator)
-    scored = scored_rows(fitted)
-    predictions = estimator.held_out_predictions_[scored]
-    with single_threaded_blas():
-        intervals = held_out_intervals(fitted, LEVEL)[fitted.sample.distinct_of_row[scored]]
-    bins, widths = coverage(predictions, given[scored], intervals)
-    calibration = pd.DataFrame(bins).assign(width=widths)
-    return {"calibration": calibration, "half_width": margin(predictions, given[scored])}
-
-
-def _of_classes(estimator: Estimator, rare: int) -> dict[str, Any]:
-    fitted = fitted_state(estimator)
-    scored = scored_rows(fitted)
-    chances = estimator.held_out_probabilities_[scored]
-    given = fitted.target.class_numbers[fitted.sample.distinct_of_row[scored]]
+def _of_classes(held: HeldOut, rare: int) -> dict[str, Any]:
+    chances, given = held.predictions, held.target.class_numbers
     return {
-        "calibration": pd.DataFrame(reliability(chances, given)),
-        "half_width": None,
-        "by_class": by_class(chances, given).set_axis(pd.Index(estimator.classes_, name="class")),
+        "by_class": by_class(chances, given).set_axis(
+            pd.Index(np.asarray(held.classes), name="class")
+        ),
         "thresholds": threshold_table(chances, given, rare),
     }
 
@@ -276,8 +249,8 @@ def _given_columns(fitted: Fitted, X: Any) -> pd.DataFrame | None:
 
 def _require_training_data(fitted: Fitted, inputs: Floats, given: Any) -> None:
     """Other rows would pass through models that may have seen them, and give wrong numbers."""
-    sample, distinct = fitted.sample, fitted.sample.distinct_of_row
-    if not np.array_equal(sample.weights, np.bincount(distinct)):
+    distinct = fitted.distinct_of_row
+    if not np.array_equal(fitted.weights, np.bincount(distinct)):
         raise InputError(
             "assess counts every row once, and this estimator was fitted with sample_weight. Fit "
             "it without weights, or read its held_out_risk_ and suspicion_, which are weighted."
@@ -295,6 +268,6 @@ def _require_training_data(fitted: Fitted, inputs: Floats, given: Any) -> None:
     if not same:
         raise InputError(f"y is not the target that the estimator learnt from. {remedy}")
     with single_threaded_blas():
-        outputs = fitted.predictor.predict_held_out(inputs, sample.fold_of_row)
+        outputs = fitted.predictor.predict_held_out(inputs, fitted.folds.of_row[distinct])
     if not np.allclose(outputs, fitted.outputs[distinct], equal_nan=True):
         raise InputError(f"X is not the table that the estimator learnt from. {remedy}")

@@ -14,8 +14,7 @@ _LOW_THRESHOLDS = {0.001: 0.005, 0.005: 0.02, 0.01: 0.05, 0.02: 0.1}
 
 def class_shares(fitted: Fitted) -> Floats:
     """Return each class's share of the training weight."""
-    used = fitted.sample.used
-    sizes = np.bincount(fitted.target.class_numbers[used], fitted.sample.weights[used])
+    sizes = np.bincount(fitted.target.class_numbers[fitted.used], fitted.weights[fitted.used])
     return np.asarray(sizes / sizes.sum())
 
 

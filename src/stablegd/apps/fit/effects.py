@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from stablegd.apps.fit.comparison import probabilities_of
 from stablegd.apps.fit.importance import input_numbers
 from stablegd.base.arrays import Floats, Indices
 from stablegd.estimators.encoder import NumberEncoder, TextEncoder
 from stablegd.estimators.fitted import Fitted
+from stablegd.heldout.result import HeldOut
 from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
 
 _MOST_EFFECTS, _MOST_CATEGORIES, _ROWS = 6, 8, 50
@@ -51,23 +51,28 @@ class Effect:
 
 
 def main_effects(
-    fitted: Fitted, inputs: Floats, frame: pd.DataFrame, joint: pd.DataFrame, rare: int | None
+    fitted: Fitted,
+    held: HeldOut,
+    inputs: Floats,
+    frame: pd.DataFrame,
+    joint: pd.DataFrame,
+    rare: int | None,
 ) -> list[Effect]:
     """Return the effects of the first few sets in `joint`, from the encoded and given rows."""
     generator, places = np.random.default_rng(fitted.seed), input_numbers(fitted)
-    rows, effects = _typical_rows(fitted), []
+    rows, effects = _typical_rows(held), []
     for columns in main_sets(joint)[:_MOST_EFFECTS]:
         coder = fitted.encoder.columns[columns[0]]
         kind, cells = coder.kind, _cells(frame[columns[0]], coder)
-        values, donors = _grid(cells, kind, len(columns) > 1, len(rows), generator)
+        values, source_rows = _grid(cells, kind, len(columns) > 1, len(rows), generator)
         if len(values) < 2:
             continue
         block = np.concatenate([places[name] for name in columns])
-        outputs, label = _held_out_swapped(fitted, inputs, rows, donors, block), None
+        outputs, label = _held_out_swapped(fitted, inputs, rows, source_rows, block), None
         if fitted.target.classes is None:
             curve = fitted.target.in_units(outputs[..., 0].mean(axis=1))
         else:
-            curves = np.array([probabilities_of(one).mean(axis=0) for one in outputs])
+            curves = np.array([held.target.probabilities(one).mean(axis=0) for one in outputs])
             shown = rare if curves.shape[1] == 2 else np.ptp(curves, axis=0).argmax()
             curve, label = curves[:, shown], str(fitted.target.classes[shown])
         order = np.argsort(-curve, kind="stable") if kind == "text" else np.arange(len(curve))
@@ -83,17 +88,19 @@ def main_sets(joint: pd.DataFrame) -> list[list[str]]:
 
 
 def _held_out_swapped(
-    fitted: Fitted, inputs: Floats, rows: Indices, donors: Indices, block: Indices
+    fitted: Fitted, inputs: Floats, rows: Indices, source_rows: Indices, block: Indices
 ) -> Floats:
-    """Predict rows (r,) with a block from donors (s, r), by the models that never saw the rows.
+    """Predict rows (r,) with a block from source_rows (s, r), by models that never saw the rows.
 
     A model that has learnt a row by heart would hardly react to one changed column.
     """
-    folds = fitted.sample.fold_of_row[rows]
-    outputs = np.empty((*donors.shape, fitted.outputs.shape[1]))
+    folds = fitted.folds.of_row[fitted.distinct_of_row[rows]]
+    outputs = np.empty((*source_rows.shape, fitted.outputs.shape[1]))
     for fold in np.unique(folds):
         own = folds == fold
-        swaps = fitted.predictor.predict_swapped(inputs, fold, rows[own], donors[:, own], [block])
+        swaps = fitted.predictor.predict_swapped(
+            inputs, fold, rows[own], source_rows[:, own], [block]
+        )
         outputs[:, own] = next(swaps)
     return outputs
 
@@ -106,11 +113,9 @@ def _cells(column: pd.Series, coder: NumberEncoder | TextEncoder) -> NDArray[Any
     return np.where(coder.wild(values), np.nan, values)
 
 
-def _typical_rows(fitted: Fitted) -> Indices:
+def _typical_rows(held: HeldOut) -> Indices:
     """Choose rows evenly by their prediction. A random few would shift every curve up or down."""
-    outputs = fitted.outputs[fitted.sample.distinct_of_row]
-    scored = np.flatnonzero(~np.isnan(outputs[:, 0]))
-    order = scored[np.lexsort([outputs[scored, 0], outputs[scored].argmax(axis=1)])]
+    order = held.rows[np.lexsort([held.outputs[:, 0], held.outputs.argmax(axis=1)])]
     count = min(_ROWS, len(order))
     return np.asarray(order[((np.arange(count) + 0.5) * len(order) / count).astype(np.intp)])
 
@@ -133,14 +138,14 @@ def _grid(
     values = np.unique(cells[present])
     if len(values) > len(_QUANTILES):
         values = np.unique(np.quantile(cells[present], _QUANTILES, method="nearest"))
-    reach, donors = len(present) // (2 * len(_QUANTILES)) if joint else 0, []
+    reach, source_rows = len(present) // (2 * len(_QUANTILES)) if joint else 0, []
     for value in values:
         distances = np.abs(cells[present] / 2 - value / 2)
         near = present[distances <= np.partition(distances, reach)[reach]]
-        donors.append(generator.choice(near, count))
+        source_rows.append(generator.choice(near, count))
     if joint:
-        values = (cells[donors] / count).sum(axis=1)
-    return np.sort(values), np.array(donors)[np.argsort(values, kind="stable")]
+        values = (cells[source_rows] / count).sum(axis=1)
+    return np.sort(values), np.array(source_rows)[np.argsort(values, kind="stable")]
 
 
 def _moves(curve: Floats) -> list[str]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from stablegd import __version__
 from stablegd.apps.fit import figures, findings
-from stablegd.apps.fit.diagnostics import LEVEL
 from stablegd.apps.fit.importance import STRONG_CORRELATION
 from stablegd.apps.fit.measurements import (
     Measurements,
@@ -17,13 +16,13 @@ from stablegd.apps.fit.measurements import (
     listed_suspects,
     rarest_label,
     row_names,
-    scored_rows,
 )
-from stablegd.apps.report.folder import Column, sheet, summary_json
-from stablegd.apps.report.page import render_page
-from stablegd.apps.report.results import Makers
 from stablegd.estimators.base import fitted_state
-from stablegd.estimators.target import Score
+from stablegd.heldout.calibration import LEVEL
+from stablegd.heldout.score import Score
+from stablegd.report.folder import Column, sheet, summary_json
+from stablegd.report.page import render_page
+from stablegd.report.results import Makers
 
 # These change no result, so summary.json is the same with and without them.
 _WHERE_AND_HOW = ("--out", "--jobs", "--checkpoint", "--scheduler")
@@ -50,7 +49,7 @@ def _curves_csv(assessment: Measurements) -> str:
 def _rows_csv(assessment: Measurements) -> str:
     """A row that was never held out has empty cells, but for its name and its given target."""
     (places, ids), rows = row_names(assessment), assessment.rows
-    scored, columns = scored_rows(fitted_state(assessment.estimator)), list[Column]()
+    scored, columns = assessment.estimator.held_out_.folds.tested, list[Column]()
     for place, (name, cells) in enumerate(rows.items()):
         labels = assessment.by_class is not None and place < 2
         values = np.array([*map(str, cells)] if labels else cells, dtype=object)
@@ -128,7 +127,7 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
         "best_step": estimator.best_step_,
         "steps": estimator.n_iter_,
         "still_falling": assessment.still_falling,
-        "train_risk": search.train_risk[estimator.best_step_],
+        "train_risk": assessment.train_risk,
         "held_out_kind": "measured",
         **held_out(assessment.score),
         "baselines": {
@@ -157,7 +156,7 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
             "weight_decay": search.best.weight_decay,
             "loss": fitted.target.loss.name,
             "steps": estimator.max_steps,
-            "neighbours": findings.folds_phrase(assessment),
+            "neighbours": estimator.held_out_.neighbours,
             "seed": fitted.seed,
         },
         "trials": [
@@ -171,7 +170,7 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
             for result in search.candidates
         ],
         **usual("model"),
-        "held_out_rows": scored_rows(fitted).sum(),
+        "held_out_rows": len(estimator.held_out_.rows),
         "cautions": findings.cautions(assessment),
         **_class_summary(assessment),
         "effects": [
@@ -191,15 +190,13 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
             for rows in listed_suspects(assessment)
             for row in rows
         ],
-        "members": [
-            {
-                "kind": "measured",
-                "name": m.name,
-                "weight": m.weight,
-                "held_out_risk": m.held_out_risk,
-            }
-            for m in search.members
-        ],
+        "members": [{"kind": "measured", **vars(member)} for member in search.members],
+        "leading_network": {
+            "kind": "measured",
+            **vars(search.leading),
+            "best_step": estimator.best_step_,
+            "train_risk": search.train_risk[estimator.best_step_],
+        },
         "log_scale": search.log_scale,
         "model_holds_inputs": fitted.predictor.holds_inputs,
         "version": __version__,

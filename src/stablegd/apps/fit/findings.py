@@ -1,24 +1,21 @@
 """What a fit's measurements mean, in sentences: what could mislead, and what error to expect."""
 
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 
-from stablegd.apps.fit.diagnostics import LEVEL
 from stablegd.apps.fit.effects import main_sets
-from stablegd.apps.fit.figures import beside, plus_minus
 from stablegd.apps.fit.measurements import (
     Measurements,
     has_uneven_classes,
     listed_suspects,
     rarest_label,
     row_names,
-    scored_rows,
 )
-from stablegd.apps.report.words import argument, number
 from stablegd.base.errors import Notice
 from stablegd.estimators.base import fitted_state
-from stablegd.estimators.target import Score
+from stablegd.heldout.calibration import LEVEL
+from stablegd.heldout.score import Score
+from stablegd.report.words import argument, beside, number, plus_minus
 
 _RIVALS = {"constant": "a constant", "linear": "the linear model", "boosting": "boosting"}
 # A lead of less than this share of the risk is no lead, however steady it is.
@@ -74,18 +71,6 @@ def companions(columns: Sequence[str]) -> str:
     if len(others := columns[1:]) > 3:
         return f"with {others[0]}, {others[1]} and {len(others) - 2:,} more"
     return f"with {', '.join(others)}" if others else ""
-
-
-def folds_phrase(found: Measurements) -> str:
-    fitted, scheme = fitted_state(found.estimator), found.estimator.neighbours
-    count, grouped = fitted.predictor.n_folds, fitted.sample.grouped
-    if found.table is not None and found.table.time_name is not None:
-        return f"forward validation over {count:,} windows of {found.table.time_name}"
-    if isinstance(scheme, str) and scheme == "loo":
-        return "leave-one-group-out" if grouped else "leave-one-out"
-    if not isinstance(scheme, numbers.Integral):
-        return f"{count:,} given splits"
-    return f"{count:,} folds of whole groups" if grouped else f"{count:,} folds"
 
 
 def has_skill(found: Measurements) -> bool:
@@ -173,7 +158,7 @@ def _error_to_expect(found: Measurements) -> str:
             return f"{score.error:.1%} ± {score.error_se:.1%}"
         return plus_minus(score.error, score.error_se)
 
-    name, how = found.target_name, f"measured by {folds_phrase(found)}"
+    name, how = found.target_name, found.estimator.held_out_.description
     rows = "new rows"
     if found.table is not None and found.table.time_name is not None:
         rows = "the next rows in time"
@@ -228,14 +213,10 @@ def _verdict(found: Measurements) -> str:
 
 
 def _what_was_trained(found: Measurements) -> str:
-    fitted = fitted_state(found.estimator)
-    search, best, steps = (
-        fitted.predictor.search,
-        found.estimator.best_step_,
-        found.estimator.n_iter_,
-    )
+    search = fitted_state(found.estimator).predictor.search
+    best, steps = found.estimator.best_step_, found.estimator.n_iter_
     members, sentences = [member for member in search.members if member.weight > 0], []
-    if unscored := int((~scored_rows(fitted)).sum()):
+    if unscored := int((~found.estimator.held_out_.folds.tested).sum()):
         sentences.append(f"{unscored:,} row(s) were never held out, and so have no score.")
     limit = argument("max_steps")
     if not members:

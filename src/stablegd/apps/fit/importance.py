@@ -8,11 +8,12 @@ import pandas as pd
 from scipy import stats
 from scipy.cluster import hierarchy
 
-from stablegd.apps.scores import correlations
+from stablegd.apps.baselines import correlations
 from stablegd.base.arrays import Floats, Indices, chunks
 from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.predictor import Predictor
-from stablegd.estimators.target import Target
+from stablegd.heldout.result import HeldOut
+from stablegd.heldout.target import Target
 
 STRONG_CORRELATION = 0.8
 # Work is counted in neurons evaluated, not in seconds, so that results are reproducible.
@@ -36,13 +37,10 @@ class Importance(NamedTuple):
     repeats: int
 
 
-def measure_importance(fitted: Fitted, inputs: Floats) -> Importance:
+def measure_importance(fitted: Fitted, held: HeldOut, inputs: Floats) -> Importance:
     """Shuffle each column of the training rows (n, d), and each set of correlated columns."""
-    sample, names = fitted.sample, list(fitted.encoder.blocks)
-    scored = sample.scored[sample.distinct_of_row]
-    distinct, inputs = sample.distinct_of_row[scored], inputs[scored]
-    target, outputs = fitted.target[distinct], fitted.outputs[distinct]
-    places = input_numbers(fitted)
+    names, places = list(fitted.encoder.blocks), input_numbers(fitted)
+    inputs, target, outputs = inputs[held.rows], held.target, held.outputs
     chosen = names if len(names) <= _WIDE else _screen(inputs, outputs, places)
     sets = correlated_sets(inputs, {name: places[name] for name in chosen})
     if rest := tuple(name for name in names if name not in chosen):
@@ -51,7 +49,7 @@ def measure_importance(fitted: Fitted, inputs: Floats) -> Importance:
     slices = fitted.encoder.blocks
     blocks = [np.concatenate([places[n] for n in s]) if s[1:] else slices[s[0]] for s in shuffles]
     count, intact, shuffled = shuffle_columns(
-        fitted.predictor, sample.folds[distinct], inputs, outputs, target, blocks, fitted.seed
+        fitted.predictor, held.folds.of_row[held.rows], inputs, outputs, target, blocks, fitted.seed
     )
     unit, rises = 1.0, shuffled - intact
     if target.scale is not None:
@@ -127,13 +125,13 @@ def shuffle_columns(
     count, repeats = _plan(len(inputs), len(blocks), predictor.cost, predictor.n_folds)
     generator = np.random.default_rng(seed)
     rows = generator.permutation(len(inputs))[:count]
-    donors = np.array([generator.permutation(len(inputs))[:count] for _ in range(repeats)])
+    source_rows = np.array([generator.permutation(len(inputs))[:count] for _ in range(repeats)])
 
     intact, totals = 0.0, np.zeros((len(blocks), repeats))
     for fold in np.unique(folds[rows]):
         members = np.flatnonzero(folds[rows] == fold)
         for chunk in chunks(len(members), repeats * predictor.cost):
-            own, others = rows[members[chunk]], donors[:, members[chunk]]
+            own, others = rows[members[chunk]], source_rows[:, members[chunk]]
             intact += target.loss.value(outputs[own], target.values[own]).sum()
             swaps = predictor.predict_swapped(inputs, fold, own, others, blocks)
             for total, swapped in zip(totals, swaps, strict=True):

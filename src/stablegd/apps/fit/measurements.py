@@ -13,10 +13,8 @@ from stablegd.apps.fit.effects import Effect
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import Notice
 from stablegd.estimators.base import fitted_state
-from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.model_file import Estimator
-from stablegd.estimators.target import Score
-from stablegd.tables.spelling import Mask
+from stablegd.heldout.score import Score
 from stablegd.tables.task import Prepared
 
 # With momentum the risk ripples, so a run that is still improving need not end on its lowest point.
@@ -33,6 +31,7 @@ class Measurements:
     estimator: Estimator
     target_name: str
     score: Score
+    train_risk: float
     baselines: dict[str, Score]
     importance: pd.DataFrame
     shuffled_rows: int
@@ -42,8 +41,8 @@ class Measurements:
     half_width: float | None
     notices: list[Notice]
     table: Prepared | None
-    metrics: pd.DataFrame = field(default_factory=pd.DataFrame)
-    joint_importance: pd.DataFrame = field(default_factory=pd.DataFrame)
+    metrics: pd.DataFrame
+    joint_importance: pd.DataFrame
     effects: list[Effect] = field(default_factory=list)
     by_class: pd.DataFrame | None = None
     thresholds: pd.DataFrame | None = None
@@ -58,12 +57,10 @@ class Measurements:
     @property
     def confusion(self) -> Indices | None:
         """Rows of each given class (down) by held-out prediction (across). None for numbers."""
-        fitted = fitted_state(self.estimator)
-        if fitted.target.classes is None:
+        if (held := self.estimator.held_out_).classes is None:
             return None
-        counts, scored = np.zeros((len(fitted.target.classes),) * 2, np.intp), scored_rows(fitted)
-        predicted = self.estimator.held_out_probabilities_[scored].argmax(axis=1)
-        np.add.at(counts, (_given_classes(fitted)[scored], predicted), 1)
+        counts = np.zeros((len(held.classes),) * 2, np.intp)
+        np.add.at(counts, (held.target.class_numbers, held.predicted_classes), 1)
         return counts
 
     @property
@@ -71,11 +68,6 @@ class Measurements:
         """Whether the leading network reached the limit on steps with its best near the end."""
         model = self.estimator
         return bool(model.n_iter_ >= model.max_steps and model.best_step_ >= _LATE * model.n_iter_)
-
-
-def scored_rows(fitted: Fitted) -> Mask:
-    """(n,). The rows, as given, that were held out."""
-    return fitted.sample.scored[fitted.sample.distinct_of_row]
 
 
 def has_uneven_classes(found: Measurements) -> bool:
@@ -99,7 +91,8 @@ def listed_suspects(found: Measurements) -> list[Indices]:
     order = order[scores[order] > 0]
     if found.by_class is None:
         return [order[:_SUSPECTS_SHOWN]]
-    given = _given_classes(fitted_state(found.estimator))[order]
+    fitted = fitted_state(found.estimator)
+    given = fitted.target.class_numbers[fitted.distinct_of_row[order]]
     classes = pd.unique(given)[:_SUSPECTS_SHOWN]
     each = max(2, _SUSPECTS_SHOWN // max(1, len(classes)))
     return [order[given == place][:each] for place in np.sort(classes)]
@@ -113,7 +106,3 @@ def row_names(found: Measurements) -> tuple[tuple[str, Any], tuple[str, Any] | N
     positions = pd.RangeIndex(len(index))
     labels = str(index.name or "index"), [str(label) for label in index]
     return ("row", positions), None if index.equals(positions) else labels
-
-
-def _given_classes(fitted: Fitted) -> Indices:
-    return fitted.target.class_numbers[fitted.sample.distinct_of_row]

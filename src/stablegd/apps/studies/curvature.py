@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from stablegd.apps.studies import plots, summary
 from stablegd.apps.studies.summary import Row, Study, bound_columns, by_name, fit_slope
 from stablegd.apps.studies.teacher import Teacher
-from stablegd.base.plotting import BLUE, BOUND_COLOURS, SKY
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.report.drawing import BLUE, BOUND_COLOURS, SKY
+from stablegd.runs.train import train
 from stablegd.spectrum.hessian import curvature
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.theory.declared import Declared
@@ -20,7 +21,6 @@ from stablegd.theory.setting import Setting
 from stablegd.theory.shallow.bounds import shallow_bounds
 from stablegd.theory.weak.complexity import complexity
 from stablegd.theory.weak.network_bounds import three_layer_hessian, two_layer_hessian
-from stablegd.training.train import train
 
 _INPUTS, _WIDTH_STEP = 4, 1.0
 _EIGENVALUE, _DRIFT = "smallest_eigenvalue", "kernel_drift"

@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from stablegd.apps.report import drawing
 from stablegd.apps.studies.summary import by_seed, standard_error
-from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY
+from stablegd.report import drawing
+from stablegd.report.drawing import BLUE, BOUND_COLOURS, GREY
 
 
 def figure_of(table: pd.DataFrame, *titles: str, rows: int = 1) -> tuple[Figure, list[Axes]]:

@@ -10,15 +10,15 @@ from matplotlib.figure import Figure
 from stablegd.apps.studies import plots, summary
 from stablegd.apps.studies.summary import Row, Study, bound_columns, by_name, fit_slope
 from stablegd.apps.studies.teacher import Teacher
-from stablegd.base.plotting import BLUE, BOUND_COLOURS, GREY, SKY
+from stablegd.heldout.schemes import ReplaceOne
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.report.drawing import BLUE, BOUND_COLOURS, GREY, SKY
+from stablegd.runs.train import train
 from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow.bounds import shallow_bounds, shallow_risk_bounds
 from stablegd.theory.shallow.kernel_bounds import kernel_bounds
 from stablegd.theory.shallow.oracle import oracle
-from stablegd.training.neighbours import ReplaceOne
-from stablegd.training.train import train
 
 _STABILITY_INPUTS, _SAFE_STEP = 4, 0.25
 # Each bound's column, with what it bounds, its name in `bounds` and its place in the paper.

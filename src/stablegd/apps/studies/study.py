@@ -14,15 +14,15 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from stablegd.apps.report.drawing import as_svg
-from stablegd.apps.report.results import Makers, write_results
 from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
 from stablegd.apps.studies.curvature import SCALING, WIDTH
 from stablegd.apps.studies.risk import CONSISTENCY, ORACLE, STABILITY
 from stablegd.apps.studies.summary import Row, Study
 from stablegd.base.arrays import as_count
 from stablegd.base.errors import InputError
-from stablegd.training.workers import Workers
+from stablegd.base.workers import Workers
+from stablegd.report.drawing import as_svg
+from stablegd.report.results import Makers, write_results
 
 _STUDIES: dict[str, Study[Any]] = dict(
     zip(NAMES, (WIDTH, SCALING, STABILITY, CONSISTENCY, ORACLE), strict=True)

@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import special
 
-from stablegd.apps.report.words import number
 from stablegd.base.arrays import Floats
+from stablegd.report.words import number
 from stablegd.theory.bound import Bound
 
 Case = TypeVar("Case")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from stablegd.base.arrays import as_count, require_torch
+from stablegd.models.losses import Loss, LossLike, as_loss, is_function
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,3 +39,13 @@ def from_torch(module: nn.Module, *, chunk_rows: int | None = None) -> TorchMode
     require_suitable(module)
     network = Network(module, None if chunk_rows is None else as_count(chunk_rows, "chunk_rows"))
     return TorchModel(network, network.start())
+
+
+def any_loss(loss: LossLike) -> Loss:
+    """Return the loss of that name or of that PyTorch function, or the loss itself."""
+    if not is_function(loss):
+        return as_loss(loss)
+    require_torch()
+    from stablegd.backends.pytorch.loss import TorchLoss
+
+    return TorchLoss.of(loss)

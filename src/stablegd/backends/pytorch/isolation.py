@@ -19,7 +19,9 @@ _SWAPPED_BYTES = 16 << 20
 
 def require_self_contained(network: Network, module: nn.Module, batch: Batch) -> None:
     """Run a copy once, and refuse it if it trains or changes a tensor that it does not own."""
-    watcher = _Strangers([*module.parameters(), *module.buffers(), *tree_leaves(batch)], network)
+    watcher = _ForeignTensors(
+        [*module.parameters(), *module.buffers(), *tree_leaves(batch)], network
+    )
     try:
         with seeded(0, network.device), watcher:
             network.call(module, batch)
@@ -42,10 +44,10 @@ def takes_other_weights(network: Network, batch: Batch) -> bool:
     """
     if network.parameter_bytes > _SWAPPED_BYTES:
         return False
-    real, hollow = network.copy(), network.copy()
+    real, blank = network.copy(), network.copy()
     weights = network.weights_of(real)
     given = [weight.detach().clone().requires_grad_() for weight in weights]
-    for weight in network.weights_of(hollow):
+    for weight in network.weights_of(blank):
         weight.detach().fill_(torch.nan)
 
     def gradient(outputs: Callable[[], Tensor], leaves: list[Tensor]) -> list[Tensor]:
@@ -56,7 +58,7 @@ def takes_other_weights(network: Network, batch: Batch) -> bool:
 
     def same() -> bool:
         ones = gradient(lambda: network.call(real, batch), weights)
-        others = gradient(lambda: network.call(hollow, batch, network.by_name(given)), given)
+        others = gradient(lambda: network.call(blank, batch, network.by_name(given)), given)
         return len(ones) == len(others) and all(
             (a - b).norm() <= 1e-4 * a.norm() for a, b in zip(ones, others, strict=True)
         )
@@ -64,13 +66,13 @@ def takes_other_weights(network: Network, batch: Batch) -> bool:
     try:
         if any(layer.training for layer in real.modules()) and not same():
             return False
-        with evaluating(real), evaluating(hollow), network.plain_recurrence():
+        with evaluating(real), evaluating(blank), network.plain_recurrence():
             return same() and not any(weight._backward_hooks for weight in weights)
     except (InputError, RuntimeError):
         return False
 
 
-class _Strangers(TorchFunctionMode):
+class _ForeignTensors(TorchFunctionMode):
     """Notes the tensors that a pass uses, and neither owns nor makes."""
 
     def __init__(self, own: list[Tensor], network: Network) -> None:

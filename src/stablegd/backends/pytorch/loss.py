@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
-from stablegd.backends.pytorch.model import TorchModel
 from stablegd.backends.pytorch.network import Network, as_array, pull_back
 from stablegd.backends.pytorch.probe import agree, kinks_behind
 from stablegd.backends.pytorch.settings import recording
@@ -98,7 +97,7 @@ class TorchLoss(Loss):
         given = _one_per_row(y, len(inputs), name)
         output_shape: tuple[int, ...] = () if model.n_outputs == 1 else (model.n_outputs,)
         dtype, device = torch.float64, "cpu"
-        if isinstance(model, TorchModel):
+        if hasattr(model, "network"):
             output_shape = model.layout.output_shape
             dtype, device = model.network.dtype, str(model.network.device)
         if (

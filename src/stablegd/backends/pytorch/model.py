@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from stablegd.backends.pytorch import datasets, passes
+from stablegd.backends.pytorch.loss import TorchLoss
 from stablegd.backends.pytorch.network import Network
 from stablegd.backends.pytorch.passes import Passes
 from stablegd.backends.pytorch.probe import Layout, laid_out
@@ -20,7 +21,7 @@ from stablegd.base.arrays import Floats, as_columns, as_vector, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows, columns_of
 from stablegd.models.examples import read_examples
-from stablegd.models.losses import Loss, LossLike
+from stablegd.models.losses import Loss, LossLike, is_function
 from stablegd.models.protocol import Model, Operator
 
 
@@ -176,6 +177,7 @@ class TorchModel(Model):
     def _risk(
         self, X: object, y: ArrayLike, loss: LossLike, weights: ArrayLike | None, order: int
     ) -> tuple[Passes, Loss, Floats, Floats]:
+        loss = TorchLoss.of(loss) if is_function(loss) else loss
         model, loss, inputs, targets = read_examples(self, X, y, loss)
         n = len(inputs)
         shares = np.full(n, 1 / n) if weights is None else as_vector(weights, n, "weights")

@@ -21,7 +21,7 @@ from stablegd.theory.shallow.conditions import (
     width_condition,
 )
 from stablegd.theory.shallow.oracle import latest_weights, search
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 _GAP = Result("shallow_gap", f"{PAPER}, Theorem 1", "gap", "(4e^1.5·s + 4e³·s²)·Σ_T/T, s = G²ηT/n")
 _GAP_FROM_STABILITY = Result(
@@ -269,5 +269,5 @@ def _differences(other: Model, net: TwoLayerNet) -> list[str]:
     return [name for name, equal in same.items() if not equal]
 
 
-def _distance(run: Run[Any], other: Model) -> float:
+def _distance(run: Trajectory[Any], other: Model) -> float:
     return float(np.linalg.norm(other.parameters - run.start.parameters))

@@ -16,7 +16,7 @@ from stablegd.models.protocol import Model, require_model
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.theory.shallow.formulas import remainder_bound
-from stablegd.training.run import ModelT
+from stablegd.training.trajectory import ModelT
 
 # Rounding moves an eigenvalue by about 10⁻¹⁶ of the largest, so above this Q̂ keeps five digits.
 _SMALLEST_SHARE = 1e-10

@@ -16,7 +16,7 @@ from stablegd.theory.penalised import minimise, ridge, risk_at
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.conditions import paper_form
-from stablegd.training.run import Run, require_plain_descent, require_run
+from stablegd.training.trajectory import Trajectory, require_plain_descent
 
 _TOLERANCE = 1e-4
 _MOST_EVALUATIONS = 500
@@ -50,7 +50,7 @@ class Oracle:
         return f"<Oracle: Δ ≤ {self.value:.3g} ({verdict})>"
 
 
-def oracle(run: Run[Any], step: int | None = None) -> Oracle:
+def oracle(run: Trajectory[Any], step: int | None = None) -> Oracle:
     """Minimise L_S(W) + ½λ‖W − W₀‖², with λ = 1/(ηT) + H·√(2·L_S(W₀)), by L-BFGS.
 
     The minimum Δ bounds the training risk at step T (Richards & Kuzborskij 2021, Lemma 2) and, with
@@ -66,7 +66,6 @@ def oracle(run: Run[Any], step: int | None = None) -> Oracle:
     Raises:
         InputError: The run is outside the paper's setting, or did not take that many steps.
     """
-    require_run(run)
     require_plain_descent(run)
     step = run.steps if step is None else as_count(step, "step", 0)
     if step > run.steps:
@@ -83,7 +82,7 @@ def oracle(run: Run[Any], step: int | None = None) -> Oracle:
     return min(found, again, key=lambda candidate: candidate.value)
 
 
-def latest_weights(run: Run[Any], step: int) -> Floats:
+def latest_weights(run: Trajectory[Any], step: int) -> Floats:
     """Return the parameters at the last checkpoint that is not after `step`."""
     latest = int(np.searchsorted(run.checkpoints, step, side="right")) - 1
     return np.asarray(run.checkpoint_models[latest].parameters)

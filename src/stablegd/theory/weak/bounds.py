@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from stablegd.base.arrays import Floats, Indices, as_count, as_floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
+from stablegd.base.weighted import mean_of_steps
 from stablegd.optim.algorithm import StepSize, schedule
 from stablegd.theory.bound import Bound, Hypothesis, checked
 from stablegd.theory.declared import Constants
@@ -40,7 +41,7 @@ from stablegd.theory.weak.premises import (
     unfounded,
     unless_refuted,
 )
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 _RECURSION = Result(
     "pointwise_gap_recursion",
@@ -260,7 +261,7 @@ def true_risk(
     return Finding(TRUE_RISK, training.curve + gap.curve, list(hypotheses.values()), constants)
 
 
-def solved_point(run: Run[Any], sample: Premises) -> Point | None:
+def solved_point(run: Trajectory[Any], sample: Premises) -> Point | None:
     """Return the penalised minimiser for the last step that Theorem 2 covers, if there is one."""
     step = covered_through(sample)
     horizon, weak_convexity = run.step_sizes[:step].sum(), sample.constants.weak_convexity[step]
@@ -304,11 +305,6 @@ def error_against(setting: Setting, sample: Premises, point: Point) -> tuple[Flo
     return error, constants.weak_convexity
 
 
-def mean_of_steps(values: Floats) -> Floats:
-    """Return the mean over steps 1 to t, for each t. With no step taken, it is the start's."""
-    return np.concatenate([values[:1], np.cumsum(values[1:]) / np.arange(1, len(values))])
-
-
 def _generalised(
     setting: Setting, sample: Premises, nonconvexity: Nonconvexity, points: Sequence[Point]
 ) -> Finding:
@@ -325,7 +321,7 @@ def _lowest(points: Sequence[Point], errors: Floats) -> tuple[Floats, int]:
     return curves.min(axis=0), int(curves[:, -1].argmin())
 
 
-def _descent(run: Run[Any]) -> Floats:
+def _descent(run: Trajectory[Any]) -> Floats:
     return np.asarray(np.maximum(run.train_risk[0] - run.train_risk, 0.0))
 
 

@@ -28,7 +28,7 @@ from stablegd.theory.bound import Hypothesis
 from stablegd.theory.penalised import Minimiser, minimise, ridge, risk_at
 from stablegd.theory.weak.premises import risk_rounding, unless_refuted
 from stablegd.training.replay import Replay
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 Nonconvexity = Callable[[Floats], float]
 
@@ -36,7 +36,7 @@ Nonconvexity = Callable[[Floats], float]
 _MOST_EVALUATIONS = 20
 
 # Each live run's latest solve and its penalty, so that `bounds` and `decompose_error` share it.
-_solved: WeakKeyDictionary[Run[Any], tuple[float, Minimiser]] = WeakKeyDictionary()
+_solved: WeakKeyDictionary[Trajectory[Any], tuple[float, Minimiser]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Point:
     converged: bool | None = None
 
 
-def checkpoint_points(run: Run[Any]) -> list[Point]:
+def checkpoint_points(run: Trajectory[Any]) -> list[Point]:
     """Return the start, and then each later checkpoint."""
     later = zip(run.checkpoints[1:], run.checkpoint_models[1:], strict=True)
     return [
@@ -63,12 +63,12 @@ def checkpoint_points(run: Run[Any]) -> list[Point]:
     ]
 
 
-def declared_point(run: Run[Any], comparator: Model) -> Point:
+def declared_point(run: Trajectory[Any], comparator: Model) -> Point:
     """Return the point of `Setting.comparator`."""
     return _point(run, comparator, risk_at(run, comparator.parameters), "the declared comparator")
 
 
-def penalised_point(run: Run[Any], step: int, weak_convexity: float) -> Point:
+def penalised_point(run: Trajectory[Any], step: int, weak_convexity: float) -> Point:
     """Minimise R(u) + (1/(2ηt) + ε)‖u − w₀‖², the part of Theorem 2 that depends on u."""
     strength = 1 / float(run.step_sizes[:step].sum()) + 2 * weak_convexity
     solved = _solved.get(run)
@@ -88,14 +88,14 @@ def penalised_point(run: Run[Any], step: int, weak_convexity: float) -> Point:
 
 
 def mean_nonconvexity(
-    run: Run[Any], nonconvexity: Nonconvexity, points: Sequence[Point]
+    run: Trajectory[Any], nonconvexity: Nonconvexity, points: Sequence[Point]
 ) -> tuple[Floats, Hypothesis]:
     """Return the mean over s < t of G(u − w_s), shaped (points, steps + 1), and Assumption 5.
 
     The proof uses the assumption only as R(u) ≥ R_s + ⟨∇R_s, u − w_s⟩ − G(u − w_s)/2, which is
     tested on the way. The replay is in float64, and holds one iterate at a time.
     """
-    replay = Replay(run, dtype=np.float64)
+    replay = Replay(run, dtype=np.dtype(np.float64))
     targets = np.array([point.model.parameters for point in points])
     risks = np.array([point.risk for point in points])
     totals, survives = np.full((len(points), run.steps + 1), np.inf), np.full(run.steps + 1, True)
@@ -178,7 +178,7 @@ class _Hull:
 
 
 def _point(
-    run: Run[Any], model: Model, risk: float, origin: str, converged: bool | None = None
+    run: Trajectory[Any], model: Model, risk: float, origin: str, converged: bool | None = None
 ) -> Point:
     move = model.parameters - run.start.parameters
     return Point(model, float(risk), float(move @ move), origin, converged)

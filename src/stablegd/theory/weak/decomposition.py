@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stablegd.base.arrays import Floats
+from stablegd.base.weighted import mean_of_steps
 from stablegd.models.protocol import Model
 from stablegd.theory.bound import Bound
 from stablegd.theory.declared import Constants, Declared
@@ -18,7 +19,6 @@ from stablegd.theory.weak.bounds import (
     UNIFORM_GAP,
     covered_through,
     error_against,
-    mean_of_steps,
     solved_point,
     training_risk_against,
     true_risk,
@@ -26,7 +26,7 @@ from stablegd.theory.weak.bounds import (
 )
 from stablegd.theory.weak.comparison import Point, checkpoint_points, declared_point
 from stablegd.theory.weak.premises import Premises, derivable, premises_of
-from stablegd.training.run import Run, require_plain_descent, require_run
+from stablegd.training.trajectory import Trajectory, require_plain_descent
 
 GapSource = Literal["test data", "neighbours"]
 
@@ -81,7 +81,7 @@ class ErrorDecomposition:
 
 
 def decompose_error(
-    run: Run[Any],
+    run: Trajectory[Any],
     comparator: Model | None = None,
     *,
     max_input_norm: float | None = None,
@@ -101,7 +101,6 @@ def decompose_error(
         max_target: Cy, a bound on |y| for every possible row.
         constants: Your own L, β, ρ and ε, with which the bounds cover any model and loss.
     """
-    require_run(run)
     require_plain_descent(run)
     with np.errstate(over="ignore", invalid="ignore"):
         setting = Setting(

@@ -25,7 +25,7 @@ from stablegd.theory.weak.comparison import declared_point
 from stablegd.theory.weak.complexity import good_signs, interaction
 from stablegd.theory.weak.formulas import Charges, Sizes, region, risk_support
 from stablegd.theory.weak.premises import Premises, known_loss, step_within
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 _TWO_LAYERS = Result(
     "two_layer_smallest_eigenvalue",
@@ -112,7 +112,7 @@ def _hessian_form(setting: Setting, kind: str, matches: bool) -> list[Hypothesis
     return [network, setting.one_output(), known_loss(setting)]
 
 
-def _output_size(run: Run[Any]) -> Floats:
+def _output_size(run: Trajectory[Any]) -> Floats:
     """Bound ‖v‖∞ at each step. After a checkpoint it moves no further than the run does."""
     at_checkpoints = np.array([np.abs(model.output).max() for model in run.checkpoint_models])
     latest = np.searchsorted(run.checkpoints, np.arange(run.steps + 1), side="right") - 1
@@ -121,7 +121,7 @@ def _output_size(run: Run[Any]) -> Floats:
     return np.asarray(at_checkpoints[latest] + since)
 
 
-def _named(run: Run[Any], output_size: Floats, second_moment: float) -> dict[str, float]:
+def _named(run: Trajectory[Any], output_size: Floats, second_moment: float) -> dict[str, float]:
     slope, largest = float(run.largest_slope[-1]), float(output_size[-1])
     return {"G1": slope, "max_output": largest, "S": second_moment}
 
@@ -304,7 +304,7 @@ def penalty(layers: Layers, charges: Charges[float], softening: float) -> Penalt
 
 
 def regularised_minimiser(
-    run: Run[TwoLayerNet],
+    run: Trajectory[TwoLayerNet],
     charges: Charges[float],
     max_output: float,
     first_guess: Floats,

@@ -30,7 +30,7 @@ from stablegd.theory.bound import (
 from stablegd.theory.declared import Constants
 from stablegd.theory.setting import Result, Setting, largest_steps
 from stablegd.theory.weak.formulas import risk_support
-from stablegd.training.run import Run
+from stablegd.training.trajectory import Trajectory
 
 # Each constant's symbol in `Bound.constants`, its attribute, and what it claims.
 _CLAIMS = {
@@ -116,7 +116,7 @@ class Premises:
 class _Measured:
     """The Hessian's ends at each of a run's checkpoints, with the error of each."""
 
-    def __init__(self, run: Run[Any], curvatures: Sequence[Curvature]) -> None:
+    def __init__(self, run: Trajectory[Any], curvatures: Sequence[Curvature]) -> None:
         if not (
             isinstance(curvatures, Sequence)
             and len(curvatures) == len(run.checkpoints)
@@ -271,7 +271,7 @@ def risk_rounding(risks: Floats | float, dtype: str) -> Floats:
     return np.asarray(math.sqrt(precision) * np.abs(risks) + precision)
 
 
-def _confronted(premises: Premises, run: Run[Any]) -> Premises:
+def _confronted(premises: Premises, run: Trajectory[Any]) -> Premises:
     """Fail each declared constant that a step of the run contradicts.
 
     A step of length δ is η times a gradient, so δ ≤ ηL. By Taylor's theorem the risk then changes

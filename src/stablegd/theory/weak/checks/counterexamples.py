@@ -7,8 +7,9 @@ from scipy import optimize
 
 from stablegd.base.arrays import Floats
 from stablegd.models.linear import LinearModel
-from stablegd.models.losses import PseudoHuber
+from stablegd.models.losses import PseudoHuber, Squared
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.optim.algorithm import Algorithm
 from stablegd.theory.checking import Counterexample
 from stablegd.theory.exact import Population
 from stablegd.theory.weak import PAPER, formulas
@@ -16,7 +17,9 @@ from stablegd.theory.weak.checks.networks import Form, charged, measured_ratio
 from stablegd.theory.weak.checks.problems import Task, waves
 from stablegd.theory.weak.complexity import SparseExample
 from stablegd.theory.weak.formulas import both_layers_charges, regularised_charges
-from stablegd.training.train import train
+from stablegd.training.problem import build_problem
+from stablegd.training.recipe import Recipe
+from stablegd.training.train import execute
 
 _STEP, _STEPS, _START = 0.5, 6, 0.05
 # Every row has the loss 1 + cos w, so L = β = ρ = ε = 1, and expectations change nothing.
@@ -26,7 +29,8 @@ _SETTING = "ℓ = 1 + cos w, w₀ = 0.05, η = ½, T = 6"
 
 def _path(s: int) -> Counterexample:
     """The printed ‖w_{s+1} − w₀‖ ≤ √(2ηsΔ) counts one step too few."""
-    run = train(LinearModel([1.0]), [[1.0]], [0.0], "squared", _STEP, s + 1, n_jobs=1)
+    problem = build_problem(LinearModel([1.0]), [[1.0]], [0.0], Squared())
+    run = execute(Recipe(problem, Algorithm(step_size=_STEP), s + 1), n_jobs=1)
     risk, distance = run.train_risk, float(run.distance_from_start[-1])
     corrected = formulas.squared_distance_from_start(
         np.array(_STEP * (s + 1)), risk[0] - risk[-1], np.array(_STEP)

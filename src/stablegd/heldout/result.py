@@ -1,0 +1,263 @@
+"""`HeldOut`: what predictions of left-out rows show, whoever trained."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from stablegd.base.arrays import Floats, Indices, Mask
+from stablegd.base.errors import InputError
+from stablegd.base.weighted import mean_of_steps, weighted_median
+from stablegd.heldout.calibration import LEVEL, coverage, reliability
+from stablegd.heldout.conformal import as_level, conformal_quantile
+from stablegd.heldout.folds import Folds
+from stablegd.heldout.score import Score, clustered_mean
+from stablegd.heldout.target import Target
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Of the target's deviation. Smaller residuals are rounding error.
+LEAST_SPREAD = 1e-6
+# As in typeshed: None is possible, but a caller who knows what was trained need not check.
+MaybeNone: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class HeldOut:
+    """How a model does on rows that it never saw. All the numbers are of one kind.
+
+    It is `run.held_out`, an estimator's `held_out_`, and what `cross_fit` returns. A model that
+    is not trained in steps, such as a blend, has one entry in `risk`, and None for other curves.
+
+    Attributes:
+        kind: "measured" on real neighbours, or "estimated" from the full run alone.
+        description: The kind and where the numbers came from, as the report words it.
+        folds: The splits. Give them as `neighbours` to use them again.
+        model: The model of all rows at `best_step`, from `train` or `cross_fit`.
+        predictions: For each of `rows`, at `best_step`. From `train` and `analyse` they are the
+            outputs, of the target as trained on. Else they are numbers or class probabilities.
+        losses: The loss of each of those.
+        best_step: The step with the lowest `risk`. The risk there is slightly optimistic.
+        steps: The evaluated steps, each with one entry in the next three.
+        risk: The mean loss on left-out rows.
+        train_risk: The full run's mean loss on its training rows.
+        gap: `risk` less the full run's mean loss on the same rows.
+        mean_squared_distance: At each checkpoint, from the neighbours' weights to the full run's.
+        stability: At each checkpoint, as a `Run` defines it. Folds give None.
+        target: That of `rows`, as trained on. The next six have one entry for each row too.
+        outputs: The predictions as the loss takes them.
+        weights: The rows' weights.
+        chosen: The predicted class's number, if that need not be the likeliest.
+        spreads: The expected size of the residual, if the model has one.
+        intervals: The model's own 90% interval, if it has one.
+        unlearnt: Whether the row's class is too small to have been learnt, and so scores 0.
+        fold_mistakes: (steps, folds), the number of wrong classes, if they were counted.
+    """
+
+    kind: Literal["measured", "estimated"] = "measured"
+    description: str
+    folds: Folds
+    model: Any = None
+    predictions: Floats
+    losses: Floats
+    best_step: int | MaybeNone = None
+    steps: Indices | None = None
+    risk: Floats
+    train_risk: Floats | None = None
+    gap: Floats | MaybeNone = None
+    mean_squared_distance: Floats | MaybeNone = None
+    stability: Floats | None = None
+    target: Target
+    outputs: Floats
+    weights: Floats
+    chosen: Indices | None = None
+    spreads: Floats | None = None
+    intervals: Floats | None = None
+    unlearnt: Mask | None = None
+    fold_mistakes: Floats | None = None
+
+    @classmethod
+    def of(
+        cls, folds: Folds, target: Target, outputs: Floats, weights: Floats | None, **known: Any
+    ) -> Self:
+        """Build one from all n rows' targets and weights, and the outputs of the left-out rows."""
+        rows = np.sort(np.concatenate(folds.tests))
+        target, weights = target[rows], np.ones(len(rows)) if weights is None else weights[rows]
+        if "losses" not in known:
+            known["losses"] = target.loss.value(outputs, target.values)
+        if "predictions" not in known:
+            numbers = target.classes is None
+            found = target.in_units(outputs) if numbers else target.probabilities(outputs)
+            known["predictions"] = _flat(found)
+        known.setdefault("risk", np.array([np.average(known["losses"], weights=weights)]))
+        known.setdefault("description", f"measured by {folds.name}")
+        return cls(folds=folds, target=target, outputs=outputs, weights=weights, **known)
+
+    @property
+    def neighbours(self) -> str:
+        """The folds in words, such as "10 folds" or "leave-one-out"."""
+        return self.folds.name
+
+    @cached_property
+    def rows(self) -> Indices:
+        """The numbers of the rows that were left out, sorted."""
+        return np.sort(np.concatenate(self.folds.tests))
+
+    @property
+    def classes(self) -> NDArray[Any] | None:
+        """The labels, in the order of the probabilities, or None if there are no classes."""
+        return self.target.classes
+
+    @property
+    def generalisation_error(self) -> Floats | MaybeNone:
+        """For each of `steps`, the mean `gap` over the evaluated steps from the first to it."""
+        return None if self.gap is None else mean_of_steps(self.gap)
+
+    @property
+    def test_error(self) -> Floats | MaybeNone:
+        """The same mean of `train_risk` plus `gap`."""
+        if self.gap is None or self.train_risk is None:
+            return None
+        return mean_of_steps(self.train_risk) + mean_of_steps(self.gap)
+
+    @cached_property
+    def score(self) -> Score:
+        """The risk and the error at `best_step`, with their standard errors."""
+        target, risk = self.target, self.mean(self.losses)
+        if target.classes is not None:
+            return Score(*risk, *self.mean(1.0 * (self.predicted_classes != target.class_numbers)))
+        if target.scale is None:
+            return Score(*risk, math.nan, math.nan)
+        square, square_se = self.mean(np.square(self.outputs - target.values).mean(axis=1))
+        # The delta method: √R has the slope 1/(2√R).
+        unit, root = target.scale.spread, math.sqrt(square)
+        return Score(*risk, unit * root, unit * (square_se / (2 * root)) if root else 0.0)
+
+    def table(self) -> pd.DataFrame:
+        """Return a line for each evaluated `step`, with the risks that are known."""
+        import pandas as pd
+
+        curves = {"step": self.steps, "train_risk": self.train_risk}
+        curves |= {"held_out_risk": self.risk, "gap": self.gap}
+        table = pd.DataFrame({name: curve for name, curve in curves.items() if curve is not None})
+        table.attrs["kind"] = self.kind
+        return table
+
+    def suspects(self) -> pd.DataFrame:
+        """Return the left-out rows, worst first: those whose targets to check again.
+
+        The columns are `row`, its `target`, its held-out `prediction`, and a `score`, which
+        `attrs["score"]` explains. For classes it is 1 − the probability of the given class, and for
+        numbers the residual's size in robust standard deviations. For other targets it is the loss.
+        """
+        import pandas as pd
+
+        target, (scores, meaning) = self.target, self.suspicion
+        if target.classes is None:
+            given, predicted = target.in_units(target.values), target.in_units(self.outputs)
+        else:
+            given, predicted = target.classes[[target.class_numbers, self.predicted_classes]]
+        given = given if target.given is None else target.given
+        columns = {"row": self.rows, "target": _cells(given), "prediction": _cells(predicted)}
+        table = pd.DataFrame(columns | {"score": scores}, index=self.rows)
+        # The loss still tells rows apart whose probability has rounded to 0.
+        table = table.iloc[np.lexsort((-self.losses, -scores))]
+        table.attrs.update(kind=self.kind, score=meaning, step=self.best_step)
+        return table
+
+    def calibration(self) -> pd.DataFrame:
+        """Return whether probabilities come true, or 90% intervals cover, by bins of predictions.
+
+        Each bin runs from `low` to `high`. It has its `rows`, the share of hits that was `claimed`,
+        the measured `share`, and that share's estimated 95% `share_range`. For numbers, the
+        intervals have the median `width`. Every row that has weight counts once.
+
+        Raises:
+            InputError: The predictions are neither one number nor probabilities.
+        """
+        import pandas as pd
+
+        target, used = self.target, self.weights > 0
+        if target.classes is not None and target.link != "margins":
+            chances = target.probabilities(self.outputs[used]).clip(0, 1)
+            return pd.DataFrame(reliability(chances, target.class_numbers[used]))
+        if target.scale is None or self.outputs.shape[1] > 1:
+            raise InputError(
+                "Calibration is of one number, or of class probabilities, and this model gives "
+                "neither. Read its score, or use a classifier that has predict_proba."
+            )
+        if (ends := self.intervals) is None:
+            sizes = np.abs(self.outputs - target.values)[used, 0]
+            margin = conformal_quantile(sizes, self.weights[used], as_level(LEVEL))
+            ends = target.in_units(self.outputs + margin * np.array([-1, 1]))
+        given = target.in_units(target.values) if target.given is None else target.given
+        predicted = target.in_units(self.outputs[used, 0])
+        bins, widths = coverage(predicted, given.ravel()[used], ends[used])
+        return pd.DataFrame(bins).assign(width=widths)
+
+    def report(self, path: str | os.PathLike[str] = "held-out.html") -> Path:
+        """Write one page with the error, the curve, the calibration and the suspects.
+
+        Args:
+            path: The HTML file, which needs no other. An earlier such page is replaced.
+
+        Returns:
+            The path.
+        """
+        from stablegd.report.page import write_page
+
+        return write_page(path, "HeldOut.report", "held_out.html", lambda: {"held": self})
+
+    def __repr__(self) -> str:
+        step = "" if self.best_step is None else f", best_step={self.best_step}"
+        error = "" if math.isnan(self.score.error) else f", error={self.score.error:.4g}"
+        return f"HeldOut({self.description}{step}, risk={self.score.risk:.4g}{error})"
+
+    def mean(self, values: Floats) -> tuple[float, float]:
+        """Return the weighted mean of one value for each of `rows`, and its standard error."""
+        return clustered_mean(values, self.folds.units[self.rows], self.weights)
+
+    @property
+    def predicted_classes(self) -> Indices:
+        """For each of `rows`, the place in `classes` of its predicted class."""
+        return self.target.chosen(self.outputs) if self.chosen is None else self.chosen
+
+    @cached_property
+    def suspicion(self) -> tuple[Floats, str]:
+        """For each of `rows` its score as a suspect, and what those scores are in words."""
+        target, outputs = self.target, self.outputs
+        if target.classes is not None:
+            chances = target.probabilities(outputs)[np.arange(len(outputs)), target.class_numbers]
+            scores = 1 - chances.clip(0, 1)
+            what = "softmax of the margin" if target.link == "margins" else "probability"
+            scores = scores if self.unlearnt is None else np.where(self.unlearnt, 0.0, scores)
+            return scores, f"1 − the held-out {what} of the given class"
+        if target.scale is None:
+            return self.losses, "the held-out loss"
+        # |residual|/spread, where the spread is constant unless the model has one for each row
+        spreads = np.ones((len(outputs), 1)) if self.spreads is None else self.spreads[:, None]
+        sizes, used = np.abs(outputs - target.values) / spreads, self.weights > 0
+        # median|r|/0.6745 estimates the deviation of normal residuals.
+        medians = [weighted_median(column[used], self.weights[used]) for column in sizes.T]
+        deviations = target.values[used].std(axis=0)
+        least = LEAST_SPREAD * np.where(deviations > 0, deviations, 1.0) / spreads
+        scaled = sizes / np.maximum(np.divide(medians, special.ndtri(0.75)), least)
+        meaning = "the held-out residual's size, in robust standard deviations"
+        return np.sqrt(np.square(scaled).mean(axis=1)), meaning
+
+
+def _flat(values: NDArray[Any]) -> NDArray[Any]:
+    return values.ravel() if values.size == len(values) else values
+
+
+def _cells(values: NDArray[Any]) -> Any:
+    return values.ravel() if values.size == len(values) else list(values)

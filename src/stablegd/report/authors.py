@@ -1,0 +1,38 @@
+"""Which command wrote a file. Several use the same names, and must not replace each other's."""
+
+import re
+from pathlib import Path
+
+# Every release has written these. The user's own text cannot imitate one, as it is escaped.
+_MARKS = {
+    "stablegd fit": (
+        rb": stablegd model</title>",
+        rb'\n  "held_out_risk_se": ',
+        rb"\Astep,train_risk,held_out_risk,gap\r?\n",
+        rb"\A(line|row),.*given,held_out_prediction,suspicion",
+        rb"(?s)\APK.{28}model\.json",
+    ),
+    "stablegd analyse": (
+        rb": stablegd report</title>",
+        rb'\n  "stop_reason": ',
+        rb"\Astep,train_risk,.*,safe_train_risk,",
+    ),
+    "stablegd predict": (rb"\A(.*,)?prediction,(lower,upper|\"?probability_)",),
+    "stablegd study": (rb"\Aseed,.*_measured",),
+    "Run.report": (rb"<title>A training run: stablegd</title>",),
+    "HeldOut.report": (rb"<title>Held-out results: stablegd</title>",),
+}
+_BYTES_READ = 1 << 20
+
+
+def author_of(path: Path) -> str | None:
+    """Return the command that wrote a file, or None if it is absent, unreadable or not ours."""
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as stream:
+            head = stream.read(_BYTES_READ)
+    except OSError:
+        return None
+    found = (name for name, marks in _MARKS.items() if any(re.search(m, head) for m in marks))
+    return next(found, None)

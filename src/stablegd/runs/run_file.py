@@ -1,0 +1,263 @@
+"""Save a run as one file, and load it without running any code from it.
+
+Every key is spelt out here, so that renaming a field cannot change the format. Format 2 adds the
+folds and the rules for stopping.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+
+from stablegd.backends.pytorch.entry import any_loss
+from stablegd.base.archive import Archive, Arrays, Document, ReadArray, require_fit, write_file
+from stablegd.base.arrays import Floats
+from stablegd.base.errors import InputError
+from stablegd.base.rows import is_lazy
+from stablegd.heldout.schemes import ReplaceOne
+from stablegd.heldout.target import Target
+from stablegd.models.examples import read_examples, read_inputs
+from stablegd.models.losses import LossLike
+from stablegd.runs import stored_models, stored_settings
+from stablegd.runs.stored_models import AbsentModel, buffers_of
+from stablegd.stability.controls import Controls
+from stablegd.training.facts import Facts
+from stablegd.training.problem import Problem
+from stablegd.training.recipe import Missing, Recipe
+from stablegd.training.trajectory import History, StopReason, Trajectory, held_out_of
+
+RUN_FILE = Archive(
+    "run", 2, "Run.save", "train again", "Give train a Dataset, whose rows are not saved."
+)
+_PROBED_ROWS = 8
+
+# Keys of the file, each with the attribute that holds its value. Only the right side may change.
+_HISTORY = {
+    "step": {"step_sizes": "step_sizes", "step_lengths": "step_lengths"},
+    "evaluation": {
+        "train_risk": "train_risk",
+        "test_risk": "test_risk",
+        "largest_slope": "largest_slope",
+    },
+    "checkpoint": {
+        "checkpoints": "checkpoints",
+        "squared_distance": "mean_squared_distance",
+        "squared_spectral_distance": "mean_squared_spectral_distance",
+        "squared_output_distance": "mean_squared_output_distance",
+        "pairwise_squared_distance": "pairwise_squared_distance",
+        "pairwise_squared_spectral_distance": "pairwise_squared_spectral_distance",
+    },
+}
+_HELD_OUT = {
+    "held-out row": {"held_out_predictions": "predictions", "held_out_losses": "losses"},
+    "evaluation": {"held_out_risk": "risk", "gap": "gap", "fold_mistakes": "fold_mistakes"},
+}
+_CONTROLS = {"controls/rounding": "rounding", "controls/seed": "seed"}
+_CONTROLS |= {"controls/neighbour_outputs": "neighbour_outputs"}
+
+
+def save_run(run: Trajectory[Any], path: str | os.PathLike[str], overwrite: bool) -> None:
+    """Do `Run.save`."""
+    recipe, problem = run.recipe, run.recipe.problem
+    model, arrays = stored_models.store_start(run.start)
+    found: dict[str, Any] = {"targets": run.y, "row_weights": run.sample_weight}
+    found["inputs"] = None if isinstance(run.X, Missing) or is_lazy(run.X) else run.X
+    for part, tables in ((run.history, _HISTORY), (run.held_out, _HELD_OUT)):
+        found |= {k: getattr(part, n, None) for keys in tables.values() for k, n in keys.items()}
+    found |= {k: getattr(run.later.get("controls"), n, None) for k, n in _CONTROLS.items()}
+    arrays = arrays | {key: array for key, array in found.items() if array is not None}
+    arrays |= run.later.get("probe") or _probe(run)
+    neighbours = None
+    if problem.folds is not None:
+        neighbours, more = stored_settings.store_neighbours(run.neighbours, problem.folds)
+        arrays |= more
+    kept = {f"checkpoint-{at}": m for at, m in enumerate(run.checkpoint_models)}
+    kept |= {f"neighbour-{at}": m for at, m in enumerate(run.best_neighbours or ())}
+    kept |= {"start": run.start} | ({} if run.best_model is None else {"best": run.best_model})
+    for name, each in kept.items():
+        # A module's weights are exact in its own precision, at half the size.
+        precision = run.dtype if model["kind"] == "module" else np.float64
+        arrays[f"{name}/weights"] = each.parameters.astype(precision)
+        arrays |= {f"{name}/buffer-{at}": b for at, b in enumerate(buffers_of(each).values())}
+    target = problem.target
+    direct = target is not None and (target.link == "direct" or target.scale is not None)
+    document = {
+        "described": run.facts.described,
+        "settings": {
+            "automatic_steps": run.automatic_steps,
+            "dtype": run.dtype,
+            "stop_reason": run.stop_reason,
+            "best_step": run.best_step,
+            "evaluate_every": run.evaluate_every,
+            "patience": recipe.patience,
+            "stop_exponent": recipe.stop_exponent,
+            "checkpoints": None if recipe.checkpoints is None else sorted(recipe.checkpoints),
+        },
+        "planned_steps": recipe.steps,
+        "algorithm": stored_settings.store_algorithm(run.algorithm),
+        "beyond_plain_descent": run.facts.beyond_plain_descent,
+        "loss": stored_settings.store_loss(run.loss) | {"in_target_units": direct},
+        "neighbours": neighbours,
+        "model": model,
+        "buffers": {name: list(buffers_of(each)) for name, each in kept.items()},
+        "arrays": list(arrays),
+    }
+    write_file(path, RUN_FILE.pack(document, arrays), overwrite=overwrite)
+
+
+def read_run(path: str | os.PathLike[str], model: object, loss: LossLike | None) -> Trajectory[Any]:
+    """Do `load_run`. The file is checked by itself first, and then the user's code against it."""
+    run, document, arrays = RUN_FILE.read(path, _checked)
+    start, function, inputs = run.start, run.loss, arrays["probe/inputs"]
+    if model is not None:
+        start = stored_models.adopt(document["model"], arrays, model, start.parameters)
+        start = read_inputs(start, inputs)[0]
+        last = _models(start, document, arrays, "checkpoint-")[-1]
+        if not _agree(last.predict(inputs), arrays["probe/outputs"], run.dtype):
+            raise stored_models.mismatch("it predicts otherwise from the same weights")
+        if getattr(start, "training_effects", ()) and not run.facts.beyond_plain_descent:
+            raise stored_models.mismatch(f"it trains with {start.training_effects[0]}")
+    if loss is not None:
+        _, function, _, targets = read_examples(
+            start, inputs, arrays["probe/targets"], any_loss(loss)
+        )
+        losses = function.value(arrays["probe/outputs"].reshape(len(targets), -1), targets)
+        if not _agree(losses, arrays["probe/losses"], run.dtype):
+            raise InputError(
+                f"loss gives other values than the run's, which was {run.facts.described['loss']}. "
+                "Pass the loss that it was trained with."
+            )
+    return run if model is None and loss is None else _assemble(document, arrays, start, function)
+
+
+def _checked(document: Document, read: ReadArray) -> tuple[Trajectory[Any], Document, Arrays]:
+    """Parts that do not fit together raise an error of any usual kind."""
+    arrays = {name: read(name) for name in document["arrays"]}
+    for array in arrays.values():
+        array.flags.writeable = False
+    settings, weights = document["settings"], arrays["start/weights"].astype(np.float64)
+    require_fit(settings["stop_reason"] in get_args(StopReason), "stop_reason")
+    require_fit(settings["dtype"] in ("float32", "float64"), "dtype")
+    require_fit(type(every := settings["evaluate_every"]) is int and every > 0, "evaluate_every")
+    needed = {"train_risk", "largest_slope", "step_lengths", "checkpoints"}
+    needed |= {f"probe/{key}" for key in ("inputs", "targets", "outputs", "losses")}
+    needed |= {"held_out_risk", "gap", "best/weights"} if document["neighbours"] else set()
+    require_fit(needed <= arrays.keys(), "the list of arrays")
+    start = stored_models.restore_start(document["model"], arrays, weights)
+    run = _assemble(document, arrays, start, stored_settings.restore_loss(document["loss"]))
+
+    require_fit(run.checkpoints[-1] == run.steps, "checkpoints.npy")
+    lengths = {"step": run.steps, "evaluation": len(run.evaluated_steps)}
+    lengths["checkpoint"] = len(run.checkpoint_models)
+    sizes = {key: lengths[each] for each, keys in _HISTORY.items() for key in keys}
+    if (held := run.held_out) is not None:
+        require_fit(held.best_step in run.evaluated_steps, "best_step")
+        require_fit(held.outputs.shape[1] == start.n_outputs, "held_out_predictions.npy")
+        lengths["held-out row"] = len(held.rows)
+        sizes |= {key: lengths[each] for each, keys in _HELD_OUT.items() for key in keys}
+    for key, size in (sizes | {"inputs": len(run.y), "row_weights": len(run.y)}).items():
+        require_fit(key not in arrays or len(arrays[key]) == size, f"{key}.npy")
+    for key in _CONTROLS.keys() & arrays.keys():
+        require_fit(arrays[key].shape[-1] == lengths["checkpoint"], f"{key}.npy")
+    return run, document, arrays
+
+
+def _assemble(document: Document, arrays: Arrays, start: Any, loss: Any) -> Trajectory[Any]:
+    """Undo `save_run`, with a start and a loss that may lack their code."""
+
+    def fields(tables: dict[str, dict[str, str]]) -> dict[str, Any]:
+        return {name: arrays.get(key) for keys in tables.values() for key, name in keys.items()}
+
+    settings = document["settings"]
+    history = History(
+        stop_reason=settings["stop_reason"],
+        checkpoint_models=_models(start, document, arrays, "checkpoint-"),
+        best_neighbours=_models(start, document, arrays, "neighbour-") or None,
+        **fields(_HISTORY),
+    )
+    problem = _problem(document, arrays, _models(start, document, arrays, "start")[0], loss)
+    recipe, held_out = _recipe(document, problem, history), None
+    if problem.folds is not None:
+        (best,), step = _models(start, document, arrays, "best"), settings["best_step"]
+        held_out = held_out_of(recipe, history, model=best, best_step=step, **fields(_HELD_OUT))
+    later: dict[str, Any] = {"probe": {k: arrays[k] for k in arrays if k.startswith("probe/")}}
+    if "controls/rounding" in arrays:
+        later["controls"] = Controls(**fields({"checkpoint": _CONTROLS}))
+    described = {
+        k: str(document["described"][k]) for k in ("model", "loss", "algorithm", "neighbours")
+    }
+    facts = Facts(described, document["beyond_plain_descent"])
+    return Trajectory(recipe, history, held_out, facts, later)
+
+
+def _problem(document: Document, arrays: Arrays, start: Any, loss: Any) -> Problem:
+    X: Any = arrays.get("inputs", Missing("its Dataset (train again)"))
+    dtype = np.dtype(document["settings"]["dtype"])
+    problem = Problem(start, loss, dtype, X, arrays["targets"], arrays.get("row_weights"))
+    if document["neighbours"] is None:
+        return problem
+    scheme, folds = stored_settings.restore_neighbours(
+        document["neighbours"], arrays, document.get("fold_sizes")
+    )
+    direct, fresh = bool(document["loss"]["in_target_units"]), None
+    target = Target.inferred(problem.targets, loss, start.n_outputs, direct)
+    lacking = any(isinstance(part, AbsentModel | Missing) for part in (start, loss))
+    if isinstance(scheme, ReplaceOne) and not lacking:
+        fresh = read_examples(start, scheme.X, scheme.y, loss)[2:]
+    return replace(problem, neighbours=scheme, folds=folds, target=target, replacements=fresh)
+
+
+def _recipe(document: Document, problem: Problem, history: History) -> Recipe:
+    settings, sizes = document["settings"], history.step_sizes
+    algorithm = stored_settings.restore_algorithm(
+        document["algorithm"], sizes, settings["automatic_steps"]
+    )
+    recipe = Recipe(
+        problem,
+        algorithm,
+        document.get("planned_steps") or len(sizes),
+        patience=settings.get("patience"),
+        stop_exponent=settings.get("stop_exponent") if np.isscalar(algorithm.step_size) else None,
+        keep_neighbours=history.best_neighbours is not None,
+        evaluate_every=settings["evaluate_every"],
+    )
+    # Format 1 does not say which were asked for.
+    kept = history.checkpoints[:-1].tolist()
+    asked = settings.get(
+        "checkpoints", None if kept == recipe.snapshot_steps[: len(kept)] else kept
+    )
+    return recipe if asked is None else replace(recipe, checkpoints=frozenset(asked))
+
+
+def _models(start: Any, document: Document, arrays: Arrays, prefix: str) -> tuple[Any, ...]:
+    """Return the stored models whose names begin so, in order."""
+    models = []
+    for name, keys in document["buffers"].items():
+        if name.startswith(prefix):
+            model = start.with_parameters(arrays[f"{name}/weights"])
+            buffers = {key: arrays[f"{name}/buffer-{at}"] for at, key in enumerate(keys)}
+            models.append(model.with_buffers(buffers) if buffers else model)
+    return tuple(models)
+
+
+def _probe(run: Trajectory[Any]) -> Arrays:
+    """Return a few rows with their outputs and losses, to check a user's code against."""
+    rows = slice(None, None, -(-len(run.X) // _PROBED_ROWS))
+    inputs, targets = run.X[rows], run.y[rows]
+    if is_lazy(inputs):
+        from stablegd.backends.pytorch.datasets import load
+
+        inputs = load(inputs)[0]
+    outputs = run.model.predict(inputs)
+    losses = run.loss.value(outputs.reshape(len(inputs), -1), targets.reshape(len(inputs), -1))
+    found = {"inputs": inputs, "targets": targets, "outputs": outputs, "losses": losses}
+    return {f"probe/{key}": array for key, array in found.items()}
+
+
+def _agree(found: Floats, stored: Floats, dtype: str) -> bool:
+    """Allow for another machine's rounding."""
+    slack = (1e-3 if dtype == "float32" else 1e-8) * np.abs(stored).max()
+    return found.shape == stored.shape and bool(np.allclose(found, stored, 0, slack))
