@@ -56,6 +56,7 @@ nav:
       - A model from your table: guide-table.md
       - What the theorems say about a run: tutorial.md
       - Your PyTorch model: guide-pytorch.md
+  - Held-out results: held-out.md
   - Models of tables:
       - Estimators: estimators.md
       - The fit report and predictions: fit.md
