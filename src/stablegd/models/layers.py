@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablegd.base.arrays import Floats, chunks
-from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import Activation, Elementwise
 from stablegd.models.protocol import Operator, Residuals
@@ -60,10 +59,8 @@ class Layers:
 
     def jvp(self, inputs: Floats, direction: Floats) -> Floats:
         """Return J·direction, shaped (n, k), a few rows at a time."""
-        parts = [
-            Jacobian(self, inputs[rows]).jvp(direction) for rows in self.row_chunks(len(inputs))
-        ]
-        return np.concatenate(parts)
+        parts = self.row_chunks(len(inputs))
+        return np.concatenate([Jacobian(self, inputs[rows]).jvp(direction) for rows in parts])
 
     def vjp(self, inputs: Floats, coefficients: Floats) -> Floats:
         """Return Jᵀ·coefficients (p,), for coefficients (n, k), a few rows at a time."""
@@ -104,15 +101,6 @@ class Jacobian:
         return layers.scale * layers.join(hidden, self._values.T @ coefficients)
 
 
-def require_even_width(width: int) -> None:
-    """Refuse a width that a random start cannot fill with pairs."""
-    if width % 2:
-        raise InputError(
-            f"The width is {width}, but neurons start in cancelling pairs. "
-            f"Use an even width, such as {width + 1}."
-        )
-
-
 def tangent_block(layers: Layers, inputs: Floats, others: Floats) -> Floats:
     """Return J(inputs)·J(others)ᵀ, shaped (n, k, n′, k), a few neurons at a time.
 
@@ -142,8 +130,8 @@ def tangent_block(layers: Layers, inputs: Floats, others: Floats) -> Floats:
 
 def hessian_operator(layers: Layers, residuals: Residuals) -> Operator:
     """Return v ↦ (Jᵀg″J + Σ_i g′_i·∇²f_i)·v."""
-    n, width = len(residuals.inputs), len(layers.hidden)
-    d = residuals.inputs.shape[1]
+    inputs, width = residuals.inputs, len(layers.hidden)
+    n, d = inputs.shape
     by_rows = (d + layers.output.shape[1]) ** 2 > n
     require_memory(
         (5 if by_rows else 3) * 8 * n * width,
@@ -153,10 +141,8 @@ def hessian_operator(layers: Layers, residuals: Residuals) -> Operator:
     if by_rows:
         return _hessian_by_rows(layers, residuals)
     # The residual part's blocks are smaller than a table of φ″.
-    jacobian = Jacobian(layers, residuals.inputs)
-    blocks = _residual_blocks(
-        layers, residuals.inputs, residuals.slopes, residuals.inputs, slice(None)
-    )
+    jacobian = Jacobian(layers, inputs)
+    blocks = _residual_blocks(layers, inputs, residuals.slopes, inputs, slice(None))
 
     def product(direction: Floats) -> Floats:
         gauss_newton = jacobian.vjp(residuals.second_product(jacobian.jvp(direction)))

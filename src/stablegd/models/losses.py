@@ -53,10 +53,7 @@ class Squared(Loss):
     """½(f − y)²."""
 
     name = "squared"
-
-    @property
-    def suprema(self) -> tuple[float, float, float]:
-        return math.inf, 1.0, 0.0
+    suprema = math.inf, 1.0, 0.0
 
     def value(self, f: Floats, y: Floats) -> Floats:
         return _per_row((f - y) ** 2 / 2)
@@ -73,10 +70,7 @@ class Logistic(Loss):
     """ln(1 + exp(−y·f)) for y = ±1. Labels 0 and 1 are read as −1 and 1."""
 
     name = "logistic"
-
-    @property
-    def suprema(self) -> tuple[float, float, float]:
-        return 1.0, 1 / 4, 1 / (6 * math.sqrt(3))
+    suprema = 1.0, 1 / 4, 1 / (6 * math.sqrt(3))
 
     def value(self, f: Floats, y: Floats) -> Floats:
         return _per_row(np.logaddexp(0.0, -y * f))
@@ -168,11 +162,8 @@ class Softmax(Loss):
     """ln Σ_c exp(f_c) − f_y, for k ≥ 2 outputs. Labels 0 to k − 1 become rows of indicators."""
 
     name = "softmax"
-
-    @property
-    def suprema(self) -> tuple[float, float, float]:
-        # Along a unit vector, g″ and g‴ are cumulants of a variable whose range is at most √2.
-        return 1.0, 1 / 2, math.sqrt(8) / (6 * math.sqrt(3))
+    # Along a unit vector, g″ and g‴ are cumulants of a variable whose range is at most √2.
+    suprema = 1.0, 1 / 2, math.sqrt(8) / (6 * math.sqrt(3))
 
     def value(self, f: Floats, y: Floats) -> Floats:
         shifted = f - f.max(axis=-1, keepdims=True)
@@ -226,8 +217,6 @@ def is_function(loss: LossLike) -> TypeGuard[Callable[..., Any]]:
 
 def as_loss(loss: LossLike) -> Loss:
     """Return the loss of that name, or the loss itself. `any_loss` takes PyTorch functions too."""
-    return (
-        loss
-        if isinstance(loss, Loss)
-        else choose(loss, {**LOSSES, Softmax.name: Softmax()}, "loss")
-    )
+    if isinstance(loss, Loss):
+        return loss
+    return choose(loss, {**LOSSES, Softmax.name: Softmax()}, "loss")

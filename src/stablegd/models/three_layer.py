@@ -1,7 +1,6 @@
 """The three-layer network of Richards & Rabbat (2021), Equation 11.
 
-It is a two-layer network whose hidden weights are a fixed linear map T of the first layer. So its
-Jacobian is J·T and its Hessian Tᵀ·H·T, where J and H are those of the two-layer network.
+It is a two-layer network whose hidden weights are a fixed linear map T of the first layer.
 """
 
 from __future__ import annotations
@@ -18,10 +17,8 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import (
     Floats,
-    as_columns,
     as_count,
     as_floats,
-    as_inputs,
     as_vector,
     choose,
     frozen,
@@ -30,9 +27,10 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import Layers, hessian_operator, require_even_width, residual_range
+from stablegd.models.layered import LayeredNet, cancelling_pairs, require_even_width
+from stablegd.models.layers import Layers, residual_range
 from stablegd.models.losses import Loss
-from stablegd.models.protocol import Model, Operator, Residuals
+from stablegd.models.protocol import Residuals
 from stablegd.models.smoothness import top_second_moment
 
 if TYPE_CHECKING:
@@ -58,7 +56,7 @@ class _Middle:
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
-class ThreeLayerNet(Model):
+class ThreeLayerNet(LayeredNet):
     """f(x) = width^−c · Σ_j output[j]·activation(first_width^−c · middle[j] @ first @ x).
 
     Immutable. The first activation is linear and the middle layer is frozen. The parameter vector
@@ -139,10 +137,8 @@ class ThreeLayerNet(Model):
         )
         generator = np.random.default_rng(as_count(seed, "The seed", 0))
         first = generator.standard_normal((first_width, n_features))
-        middle = generator.standard_normal((width // 2, first_width))
-        signs = generator.choice([-1.0, 1.0], width // 2)
-        pairs = np.concatenate([middle, middle]), np.concatenate([signs, -signs])
-        return cls(first, *pairs, activation, scaling)
+        middle, output = cancelling_pairs(generator, width, first_width)
+        return cls(first, middle, output, activation, scaling)
 
     def __repr__(self) -> str:
         return (
@@ -167,16 +163,7 @@ class ThreeLayerNet(Model):
         return len(self.first)
 
     @property
-    def n_features(self) -> int:
-        return int(self.first.shape[1])
-
-    @property
-    def n_outputs(self) -> int:
-        return self.output.size // self.width
-
-    @property
     def layers(self) -> Layers:
-        """The two-layer network that computes the same function. Not public."""
         output, scale = self.output.reshape(self.width, -1), self.width**-self.scaling
         return Layers(self._hidden, output, scale, ACTIVATIONS[self.activation], both=True)
 
@@ -203,28 +190,6 @@ class ThreeLayerNet(Model):
 
         return ThreeLayerModule(self.first, self.middle, self.output, self.activation, self.scaling)
 
-    def predict(self, X: ArrayLike) -> Floats:
-        return self._shaped(self.layers.predict(as_inputs(X, self.n_features)))
-
-    def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
-        inputs, lifted = as_inputs(X, self.n_features), self._lift(direction)
-        return self._shaped(self.layers.jvp(inputs, lifted))
-
-    def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
-        inputs = as_inputs(X, self.n_features)
-        columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
-        return self._lower(self.layers.vjp(inputs, columns))
-
-    def hessian_operator(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        loss: str | Loss = "squared",
-        weights: ArrayLike | None = None,
-    ) -> Operator:
-        product = hessian_operator(self.layers, Residuals(self, X, y, loss, weights))
-        return lambda direction: self._lower(product(self._lift(direction)))
-
     def curvature_floor(self, X: ArrayLike, y: ArrayLike, loss: str | Loss = "squared") -> float:
         """Bound the residual part as if T stretched every direction as much as it does any."""
         residuals = Residuals(self, X, y, loss, None)
@@ -243,15 +208,10 @@ class ThreeLayerNet(Model):
         first, output = np.split(vector, [self.first.size])
         return first.reshape(self.first.shape), output.reshape(self.output.shape)
 
-    def _lift(self, direction: ArrayLike) -> Floats:
-        """Return T·direction, which is a direction of the two-layer network."""
+    def _lift(self, direction: Floats) -> Floats:
         first, output = self._split(direction, "direction")
         return self.layers.join(self._middle.forward(first), output)
 
     def _lower(self, vector: Floats) -> Floats:
-        """Return Tᵀ·vector."""
         hidden, output = self.layers.split(vector)
         return np.concatenate([self._middle.backward(hidden).ravel(), output.ravel()])
-
-    def _shaped(self, columns: Floats) -> Floats:
-        return columns[:, 0] if self.output.ndim == 1 else columns

@@ -12,10 +12,8 @@ from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import (
     Floats,
-    as_columns,
     as_count,
     as_floats,
-    as_inputs,
     as_vector,
     choose,
     frozen,
@@ -24,15 +22,10 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layers import (
-    Layers,
-    hessian_operator,
-    require_even_width,
-    residual_range,
-    tangent_block,
-)
+from stablegd.models.layered import LayeredNet, cancelling_pairs, require_even_width
+from stablegd.models.layers import Layers, residual_range, tangent_block
 from stablegd.models.losses import Loss
-from stablegd.models.protocol import Model, Operator, Residuals
+from stablegd.models.protocol import Residuals
 from stablegd.models.smoothness import DerivativeBounds, coupled_norm
 
 if TYPE_CHECKING:
@@ -40,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
-class TwoLayerNet(Model):
+class TwoLayerNet(LayeredNet):
     """f(x) = width^−scaling · Σ_j output[j]·activation(hidden[j] @ x). Immutable.
 
     There are no biases; append a constant column to the inputs for them.
@@ -77,15 +70,13 @@ class TwoLayerNet(Model):
             )
         if not isinstance(scaling, numbers.Real) or not 0 <= scaling <= 2:
             raise InputError(f"scaling is {scaling!r}. Use 0 to 2; the papers use 0.5 to 1.")
-        fields = {
-            "hidden": frozen(first),
-            "output": frozen(second),
-            "activation": choose(activation, {name: name for name in ACTIVATIONS}, "activation"),
-            "scaling": float(scaling),
-            "trained": choose(trained, {"first": "first", "both": "both"}, "trained layers"),
-        }
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
+        vars(self).update(
+            hidden=frozen(first),
+            output=frozen(second),
+            activation=choose(activation, {name: name for name in ACTIVATIONS}, "activation"),
+            scaling=float(scaling),
+            trained=choose(trained, {"first": "first", "both": "both"}, "trained layers"),
+        )
 
     @classmethod
     def random(
@@ -121,11 +112,8 @@ class TwoLayerNet(Model):
             "Use a smaller width.",
         )
         generator = np.random.default_rng(as_count(seed, "The seed", 0))
-        hidden = generator.standard_normal((width // 2, n_features))
-        shape = (width // 2,) if n_outputs == 1 else (width // 2, n_outputs)
-        signs = generator.choice([-1.0, 1.0], shape)
-        pairs = np.concatenate([hidden, hidden]), np.concatenate([signs, -signs])
-        return cls(*pairs, activation, scaling, trained)
+        hidden, output = cancelling_pairs(generator, width, n_features, n_outputs)
+        return cls(hidden, output, activation, scaling, trained)
 
     def __repr__(self) -> str:
         return (
@@ -140,23 +128,10 @@ class TwoLayerNet(Model):
         return len(self.hidden)
 
     @property
-    def n_features(self) -> int:
-        return int(self.hidden.shape[1])
-
-    @property
-    def n_outputs(self) -> int:
-        return self.output.size // self.width
-
-    @property
     def layers(self) -> Layers:
-        """The network in the form that the package's own routines take. Not public."""
-        return Layers(
-            self.hidden,
-            self.output.reshape(self.width, -1),
-            self.width**-self.scaling,
-            ACTIVATIONS[self.activation],
-            self.trained == "both",
-        )
+        output, scale = self.output.reshape(self.width, -1), self.width**-self.scaling
+        both = self.trained == "both"
+        return Layers(self.hidden, output, scale, ACTIVATIONS[self.activation], both)
 
     @property
     def parameters(self) -> Floats:
@@ -173,31 +148,8 @@ class TwoLayerNet(Model):
         require_torch()
         from stablegd.backends.pytorch.built_in import TwoLayerModule
 
-        return TwoLayerModule(
-            self.hidden, self.output, self.activation, self.scaling, self.trained == "both"
-        )
-
-    def predict(self, X: ArrayLike) -> Floats:
-        return self._shaped(self.layers.predict(as_inputs(X, self.n_features)))
-
-    def jacobian_product(self, X: ArrayLike, direction: ArrayLike) -> Floats:
-        inputs = as_inputs(X, self.n_features)
-        vector = as_vector(direction, self.parameters.size, "direction")
-        return self._shaped(self.layers.jvp(inputs, vector))
-
-    def jacobian_transpose_product(self, X: ArrayLike, coefficients: ArrayLike) -> Floats:
-        inputs = as_inputs(X, self.n_features)
-        columns = as_columns(coefficients, len(inputs), self.n_outputs, "coefficients")
-        return self.layers.vjp(inputs, columns)
-
-    def hessian_operator(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        loss: str | Loss = "squared",
-        weights: ArrayLike | None = None,
-    ) -> Operator:
-        return hessian_operator(self.layers, Residuals(self, X, y, loss, weights))
+        both = self.trained == "both"
+        return TwoLayerModule(self.hidden, self.output, self.activation, self.scaling, both)
 
     def curvature_floor(self, X: ArrayLike, y: ArrayLike, loss: str | Loss = "squared") -> float:
         residuals = Residuals(self, X, y, loss, None)
@@ -256,6 +208,3 @@ class TwoLayerNet(Model):
         at_origin = np.linalg.norm(output.sum(axis=0) * phi.value(np.zeros(1)))
         rise = phi.max_first * input_norm * np.linalg.norm(sizes) * np.linalg.norm(hidden, 2)
         return layers.scale * min(float(sizes.sum()) * phi.max_value, float(at_origin + rise))
-
-    def _shaped(self, columns: Floats) -> Floats:
-        return columns[:, 0] if self.output.ndim == 1 else columns

@@ -49,6 +49,7 @@ class TorchLoss(Loss):
 
     name = "custom"
     convex = False
+    suprema = math.inf, math.inf, math.inf
 
     function: Callable[..., Any]
     averaged: bool = False
@@ -84,10 +85,6 @@ class TorchLoss(Loss):
             ignored = _IGNORED_CLASS if "ignore_index" in arguments else None
             return cls(functools.partial(function, reduction="none"), True, ignored)
         return cls(function)
-
-    @property
-    def suprema(self) -> tuple[float, float, float]:
-        return math.inf, math.inf, math.inf
 
     def fitted_to(self, model: Any, inputs: Packed, y: object, name: str) -> "TorchLoss":
         """Find the form of targets for which each row's loss is the same alone as in a batch.

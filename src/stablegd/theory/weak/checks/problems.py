@@ -30,10 +30,7 @@ class Wave(Loss):
     """1 + cos(f − y). Unlike the product's losses it is not convex."""
 
     name = "wave"
-
-    @property
-    def suprema(self) -> tuple[float, float, float]:
-        return 1.0, 1.0, 1.0
+    suprema = 1.0, 1.0, 1.0
 
     def value(self, f: Floats, y: Floats) -> Floats:
         return np.asarray((1 + np.cos(f - y)).sum(axis=-1))
