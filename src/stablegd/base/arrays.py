@@ -127,6 +127,13 @@ def as_positive(value: object, name: str) -> float:
     return float(value)
 
 
+def as_nonnegative(value: object, name: str) -> float:
+    """Return a finite number of zero or more."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} is {value!r}. Use a finite number of 0 or more.")
+    return float(value)
+
+
 def choose(key: object, options: Mapping[str, _Choice], name: str) -> _Choice:
     """Look an option up by name, whatever its letter case, hyphens and underscores."""
 

@@ -1,4 +1,4 @@
-"""Sums and medians of weighted rows, which do not depend on their order, and running means."""
+"""Sums and medians of weighted rows, which do not depend on their order, and running sums."""
 
 import numpy as np
 
@@ -18,6 +18,11 @@ def weighted_median(values: Floats, weights: Floats) -> float:
     # The slack finds an even split, however the weights round.
     first, last = np.searchsorted(below / below[-1], [0.5 - 1e-12, 0.5 + 1e-12])
     return float(distinct[first] / 2 + distinct[last] / 2)
+
+
+def sums_before(values: Floats) -> Floats:
+    """Return the sum of the values before each step, and then of all: one entry more than given."""
+    return np.concatenate([[0.0], np.cumsum(values)])
 
 
 def mean_of_steps(values: Floats) -> Floats:

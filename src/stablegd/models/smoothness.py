@@ -92,21 +92,34 @@ class Smoothness:
     model_curvature: Floats
 
 
+def mean_slope(loss: Loss, support: Support, n_outputs: int = 1) -> float:
+    """Bound the mean of ‖g′‖ along a run: by G1, or for the squared loss by the starting error."""
+    max_slope = loss.suprema[0] * math.sqrt(n_outputs)
+    return max_slope if math.isfinite(max_slope) else support.start_error
+
+
 def smoothness(
     model: HasDerivativeBounds, loss: Loss, support: Support, horizons: Floats
 ) -> Smoothness:
-    """Return the constants for runs whose step sizes sum to at most `horizons`.
+    """Return the constants for runs whose step sizes sum to at most `horizons`."""
+    push = mean_slope(loss, support, model.n_outputs) * horizons
+    bounds = model.derivative_bounds(support.input_norm, push)
+    return chain_rule(bounds, loss, support, horizons, model.n_outputs)
 
-    By the chain rule L = G1·F1, β = G2·F1² + G1·F2, ρ = G3·F1³ + 3·G2·F1·F2 + G1·F3 and ε = G1·F2.
+
+def chain_rule(
+    bounds: DerivativeBounds, loss: Loss, support: Support, horizons: Floats, n_outputs: int
+) -> Smoothness:
+    """Return the constants of the loss composed with a model that has these derivative bounds.
+
+    They are L = G1·F1, β = G2·F1² + G1·F2, ρ = G3·F1³ + 3·G2·F1·F2 + G1·F3 and ε = G1·F2.
     The squared loss has no global G1. If ηβ ≤ 1, though, a run stays within B·√horizon of its
     start, where B bounds the starting error, and there G1 = B + F1·B·√horizon.
     """
-    max_slope, g2, g3 = loss.suprema
-    max_slope *= math.sqrt(model.n_outputs)
-    lipschitz_loss = math.isfinite(max_slope)
-    mean_slope = max_slope if lipschitz_loss else support.start_error
-    f1, f2, f3 = model.derivative_bounds(support.input_norm, mean_slope * horizons)
-    g1 = max_slope if lipschitz_loss else support.start_error * (1 + f1 * np.sqrt(horizons))
+    (f1, f2, f3), (max_slope, g2, g3) = bounds, loss.suprema
+    g1: Floats | float = max_slope * math.sqrt(n_outputs)
+    if math.isinf(max_slope):
+        g1 = support.start_error * (1 + f1 * np.sqrt(horizons))
     constants = {
         "lipschitz": g1 * f1,
         "smoothness": g2 * f1**2 + g1 * f2,

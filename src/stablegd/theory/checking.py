@@ -63,11 +63,8 @@ class Case:
     def ratio(self) -> float:
         """The least factor on the right side at which the case still holds. NaN never holds."""
         excess, right = np.broadcast_arrays(np.asarray(self.left, float) - self.slack, self.right)
-        if (
-            np.isnan(excess).any()
-            or np.isnan(right).any()
-            or (excess[right <= 0] > right[right <= 0]).any()
-        ):
+        undefined = np.isnan(excess).any() or np.isnan(right).any()
+        if undefined or (excess > right)[right <= 0].any():
             return np.inf
         return float(np.max(excess[right > 0] / right[right > 0], initial=0.0))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, as_positive
+from stablegd.base.arrays import Floats, as_nonnegative, as_positive
 from stablegd.base.errors import InputError
 from stablegd.models.examples import ReadsOwnRows
 from stablegd.models.protocol import Model
@@ -37,11 +37,9 @@ class Constants:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            optional = field.default == math.inf
-            usable = isinstance(value, numbers.Real) and float(value) >= 0
-            if not usable or (math.isinf(value) and not optional):
-                raise InputError(f"{field.name} is {value!r}. Use a finite number of 0 or more.")
-            object.__setattr__(self, field.name, float(value))
+            unclaimed = isinstance(value, numbers.Real) and value == field.default == math.inf
+            number = math.inf if unclaimed else as_nonnegative(value, field.name)
+            object.__setattr__(self, field.name, number)
         object.__setattr__(self, "weak_convexity", min(self.weak_convexity, self.smoothness))
 
 

@@ -167,19 +167,12 @@ def _about_unlabelled(run: Trajectory[Any], inputs: Floats) -> list[Hypothesis]:
     if form_of(inputs) == form_of(run.X):
         ids = row_ids(np.concatenate([run.X, inputs]))
         repeated = len(inputs) - len(np.setdiff1d(ids[len(run.X) :], ids[: len(run.X)]))
+    fresh = "No unlabelled row repeats a training row or another unlabelled one"
+    independent = "The unlabelled rows are independent draws from the same source"
+    remedy = f"{repeated:,} do. Give only fresh rows."
     return [
-        checked(
-            "No unlabelled row repeats a training row or another unlabelled one",
-            np.full(run.steps + 1, not repeated),
-            "",
-            f"{repeated:,} do. Give only fresh rows.",
-        ),
-        Hypothesis(
-            "The unlabelled rows are independent draws from the same source",
-            "assumed",
-            "",
-            run.steps,
-        ),
+        checked(fresh, np.full(run.steps + 1, not repeated), "", remedy),
+        Hypothesis(independent, "assumed", "", run.steps),
     ]
 
 

@@ -78,9 +78,8 @@ class OffsetBounds:
         if step == 0 or step >= _ANCHOR_SPACING * self._anchor.step:
             self._anchor: _Anchor = _Anchor.at(step, layers, self._inputs, slopes)
         moves = np.linalg.norm(layers.hidden - self._anchor.hidden, axis=1)
-        drifted = self._anchor.gradient_norms + self._second * self._norms**2 * np.linalg.norm(
-            moves
-        )
+        drift = self._second * self._norms**2 * np.linalg.norm(moves)
+        drifted = self._anchor.gradient_norms + drift
         self._gradient_norms = np.minimum(drifted, self._model_slope * self._norms)
         self._slopes, self._neuron_drift = slopes, moves.max()
 
@@ -99,9 +98,8 @@ class OffsetBounds:
             overshoot = max(1.0, step_size * self._root_smoothness**2 - 1)
             damped = overshoot * distance + step_size * self._root_smoothness * remainder
         pushes = step_size / len(distance) * np.abs(self._slopes[:, 0])
-        self.distance = np.fmin(
-            damped + expansion * distance + pushes * self._gradient_norms, np.inf
-        )
+        grown = damped + expansion * distance + pushes * self._gradient_norms
+        self.distance = np.fmin(grown, np.inf)
         self._neuron_pushes += expansion * self._neuron_pushes + pushes * self._first * self._norms
         self._horizon += step_size
 
@@ -122,9 +120,8 @@ class OffsetBounds:
         own_row = self._second * sizes * self._norms**2 / len(sizes)
         travel = self._neuron_drift + self.neuron_distance() / 2
         new_weights = self._third * self._top(sizes * self._norms) * travel
-        return np.asarray(
-            np.fmin(unsigned, anchor.residual_norm + new_slopes + own_row + new_weights)
-        )
+        from_anchor = anchor.residual_norm + new_slopes + own_row + new_weights
+        return np.asarray(np.fmin(unsigned, from_anchor))
 
     def _top(self, weights: Floats | None) -> float:
         return top_second_moment(self._inputs, weights)

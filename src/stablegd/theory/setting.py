@@ -1,14 +1,15 @@
 """A run as the theorems see it: its population's constants, and the hypotheses they all share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, as_positive
 from stablegd.base.rows import is_lazy
+from stablegd.base.weighted import sums_before
 from stablegd.models.losses import Logistic
 from stablegd.models.protocol import Model
 from stablegd.models.smoothness import HasDerivativeBounds, HasKinks, Support
@@ -35,6 +36,33 @@ class Result:
     formula: str
 
 
+class Finding(NamedTuple):
+    """A result's curve (steps + 1,), with its hypotheses and its constants at the last step."""
+
+    result: Result
+    curve: Floats
+    hypotheses: Sequence[Hypothesis]
+    constants: Mapping[str, float]
+
+    def as_bound(self, start_risk: float, path_lengths: Floats) -> Bound:
+        """Add the level at which it tells nothing new, which follows from these two."""
+        name, source, quantity, formula = astuple(self.result)
+        lower = quantity == "smallest eigenvalue"
+        trivial = nothing = np.full(len(self.curve), -np.inf if lower else np.inf)
+        if quantity in ("gap", "oracle", "optimisation error") or "risk" in quantity:
+            # A bound that large cannot show the trained model to be better than the start.
+            trivial = np.full_like(nothing, start_risk)
+        elif quantity == "stability":
+            # Two runs that leave one point in opposite directions are twice a path apart.
+            trivial = (2 * path_lengths) ** 2
+        # An overflow times zero is NaN, and infinity is the safe reading of it.
+        curve = np.where(np.isnan(self.curve), nothing, self.curve)
+        named = {symbol: float(np.fmin(value, np.inf)) for symbol, value in self.constants.items()}
+        side: Literal["upper", "lower"] = "lower" if lower else "upper"
+        hypotheses = tuple(self.hypotheses)
+        return Bound(name, source, quantity, side, formula, curve, trivial, hypotheses, named)
+
+
 def largest_steps(step_sizes: Floats) -> Floats:
     """Return the largest step size used before each step, (steps + 1,)."""
     return np.maximum.accumulate(np.concatenate([[0.0], step_sizes]))
@@ -52,30 +80,24 @@ class Setting:
     def __init__(self, run: Trajectory[Any], declared: Declared) -> None:
         self.run, self.declared, self.n = run, declared, len(run.X)
         max_input_norm, max_target = declared.max_input_norm, declared.max_target
-        self.horizons: Floats = np.concatenate([[0.0], np.cumsum(run.step_sizes)])
+        self.horizons = sums_before(run.step_sizes)
         self.first_step = float(run.step_sizes[0]) if run.steps else 0.0
         self.refusals: list[Hypothesis] = []
         beyond = run.facts.beyond_plain_descent
         self.plain_descent = beyond is None
         if extra := beyond or (run.automatic_steps and "automatic step sizes"):
-            self.refusals.append(
-                self.fact(
-                    "The run is plain descent on the mean loss, with step sizes given in advance",
-                    False,
-                    f"This run uses {extra}, which neither paper covers.",
-                    "Train without that for a bound. The measurements hold either way.",
-                )
+            self._refuse(
+                "The run is plain descent on the mean loss, with step sizes given in advance",
+                f"This run uses {extra}, which neither paper covers. Train without that for a "
+                "bound. The measurements hold either way.",
             )
         kinked = (part for part in (run.start, run.loss) if isinstance(part, HasKinks))
         if kinks := sorted({kink for part in kinked for kink in part.kinks}):
-            self.refusals.append(
-                self.fact(
-                    "The loss is smooth in the parameters",
-                    False,
-                    f"It uses {' and '.join(kinks)}, so its derivatives jump. The measurements "
-                    "hold, and the theorems do not.",
-                    "For a bound, use smooth parts such as GELU, tanh and average pooling.",
-                )
+            self._refuse(
+                "The loss is smooth in the parameters",
+                f"It uses {' and '.join(kinks)}, so its derivatives jump. The measurements hold, "
+                "and the theorems do not. For a bound, use smooth parts such as GELU, tanh and "
+                "average pooling.",
             )
         self.sample = _support(run.start, run.X, run.recipe.problem.targets)
         seen = _support(run.start, *run.recipe.problem.trained)
@@ -106,6 +128,9 @@ class Setting:
         """The declared comparator, once it is known to be the run's model at other parameters."""
         declared = self.declared.comparator
         return None if declared is None else checked_comparator(self.run, declared)
+
+    def _refuse(self, statement: str, detail: str) -> None:
+        self.refusals.append(self.fact(statement, False, detail))
 
     def _limit(
         self, statement: str, argument: str, declared: float | None, seen: float
@@ -161,36 +186,14 @@ class Setting:
         constants: Mapping[str, float] | None = None,
     ) -> Bound:
         """Attach a result's curve, or None if its formula has no meaning for this run."""
-        if self.refusals:
-            curve, hypotheses = None, [*self.refusals, *hypotheses]
-        lower = result.quantity == "smallest eigenvalue"
-        nothing = np.full(self.run.steps + 1, -np.inf if lower else np.inf)
-        trivial = nothing
-        path = np.concatenate([[0.0], np.cumsum(self.run.step_lengths)])
-        if result.quantity in ("gap", "oracle", "optimisation error") or "risk" in result.quantity:
-            # A bound that large cannot show the trained model to be better than the start.
-            trivial = np.full_like(nothing, self.run.train_risk[0])
-        elif result.quantity == "stability":
-            # Two runs that leave one point in opposite directions are twice a path apart.
-            trivial = (2 * path) ** 2
-        return Bound(
-            result.name,
-            result.source,
-            result.quantity,
-            "lower" if lower else "upper",
-            result.formula,
-            nothing if curve is None else np.where(np.isnan(curve), nothing, curve),
-            trivial,
-            tuple(hypotheses),
-            # An overflow times zero is NaN, and infinity is the safe reading of it.
-            {name: float(np.fmin(value, np.inf)) for name, value in (constants or {}).items()},
-        )
+        if self.refusals or curve is None:
+            curve = np.full(self.run.steps + 1, np.nan)
+        finding = Finding(result, curve, [*self.refusals, *hypotheses], constants or {})
+        return finding.as_bound(self.run.train_risk[0], sums_before(self.run.step_lengths))
 
 
 def _support(model: Model, inputs: Floats, targets: Floats) -> Support:
     """A Dataset may augment its rows, so what was read of it bounds nothing."""
-    return (
-        Support(np.inf, np.inf, np.inf)
-        if is_lazy(inputs)
-        else Support.of_sample(model, inputs, targets)
-    )
+    if is_lazy(inputs):
+        return Support(np.inf, np.inf, np.inf)
+    return Support.of_sample(model, inputs, targets)

@@ -15,11 +15,8 @@ from stablegd.theory.checking import Case, CheckResult, Counterexample, Family, 
 from stablegd.theory.shallow.checks import counterexamples as shallow, descent, kernels, landscape
 from stablegd.theory.weak.checks import counterexamples as weak, general, networks
 
-FAMILIES = tuple(
-    family
-    for checks in (landscape, descent, kernels, general, networks)
-    for family in checks.FAMILIES
-)
+_CHECKS = landscape, descent, kernels, general, networks
+FAMILIES = tuple(family for checks in _CHECKS for family in checks.FAMILIES)
 COUNTEREXAMPLES = (*shallow.COUNTEREXAMPLES, *weak.COUNTEREXAMPLES)
 
 

@@ -20,7 +20,7 @@ from stablegd.theory.declared import Declared
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow.bounds import shallow_bounds
 from stablegd.theory.weak.complexity import complexity
-from stablegd.theory.weak.network_bounds import three_layer_hessian, two_layer_hessian
+from stablegd.theory.weak.network_bounds import hessian_bound
 
 _INPUTS, _WIDTH_STEP = 4, 1.0
 _EIGENVALUE, _DRIFT = "smallest_eigenvalue", "kernel_drift"
@@ -149,7 +149,7 @@ def _measure_scaling(case: ScalingCase, seed: int) -> list[Row]:
     step_size = _scaled_step(case)
     run = train(start, X, y, step_size=step_size, steps=case.steps, checkpoints=[], n_jobs=1)
     found = curvature(run.model, X, y, tolerance=1e-6)
-    theorem = two_layer_hessian if case.layers == 2 else three_layer_hessian
+    theorem = hessian_bound(Setting(run, Declared()), case.layers)
     errors = run.model.predict(inputs[case.rows :]) - targets[case.rows :]
     return [
         {
@@ -162,7 +162,7 @@ def _measure_scaling(case: ScalingCase, seed: int) -> list[Row]:
             "noise_floor": teacher.noise_variance / 2,
             f"{_EIGENVALUE}_measured": found.smallest,
             f"{_EIGENVALUE}_converged": found.smallest_converged,
-            **bound_columns(f"{_EIGENVALUE}_bound", theorem(Setting(run, Declared())), run.steps),
+            **bound_columns(f"{_EIGENVALUE}_bound", theorem, run.steps),
             "max_output_measured": float(np.abs(run.model.output).max()),
             "total_weight_measured": complexity(run.model, start).total_weight,
             "train_risk_measured": run.train_risk[-1],

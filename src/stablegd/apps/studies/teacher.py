@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, as_count, as_positive
+from stablegd.base.arrays import Floats, as_count, as_nonnegative, as_positive
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.two_layer import TwoLayerNet
@@ -41,13 +39,10 @@ class Teacher:
         self, net: TwoLayerNet, *, noise: float = 0.5, max_input_norm: float = 1.0
     ) -> None:
         _require_one_output(net, "The teacher")
-        if not isinstance(noise, numbers.Real) or not 0 <= noise < math.inf:
-            raise InputError(f"noise is {noise!r}. Use a finite number of 0 or more.")
+        noise = as_nonnegative(noise, "noise")
         radius = as_positive(max_input_norm, "max_input_norm")
-        object.__setattr__(self, "net", net)
-        object.__setattr__(self, "noise", float(noise))
-        object.__setattr__(self, "max_input_norm", radius)
-        object.__setattr__(self, "max_target", net.prediction_bound(radius) + float(noise))
+        max_target = net.prediction_bound(radius) + noise
+        vars(self).update(net=net, noise=noise, max_input_norm=radius, max_target=max_target)
 
     @classmethod
     def random(

@@ -86,20 +86,14 @@ def shallow_bounds(setting: Setting) -> list[Bound]:
     averaged = [setting.in_expectation(), setting.one_run_estimates("training risk")]
     descent = [*bounded, *averaged, *step_conditions(setting, constants)]
     named, own = named_constants(constants), named_constants(observed)
+    gap = formulas.gap(constants, setting.first_step, setting.n, risks)
+    stability = formulas.stability(constants, setting.first_step, setting.n, risks)
+    wide = width_condition(run.start.width, widths)
+    contracts = contraction_condition(setting, constants)
     return [
-        setting.bound(
-            _GAP,
-            formulas.gap(constants, setting.first_step, setting.n, risks),
-            [*descent, width_condition(run.start.width, widths)],
-            named,
-        ),
+        setting.bound(_GAP, gap, [*descent, wide], named),
         _gap_from_stability(setting, constants, form),
-        setting.bound(
-            _STABILITY,
-            formulas.stability(constants, setting.first_step, setting.n, risks),
-            [*descent, contraction_condition(setting, constants)],
-            named,
-        ),
+        setting.bound(_STABILITY, stability, [*descent, contracts], named),
         setting.bound(_WIDTH, widths, bounded, named),
         setting.bound(_SMALLEST, formulas.smallest_eigenvalue(observed, risks), form, own),
         setting.bound(_LARGEST, formulas.largest_eigenvalue(observed, risks), form, own),
@@ -163,21 +157,14 @@ def shallow_risk_bounds(setting: Setting) -> list[Bound]:
     ]
     factor = formulas.gap_factor(constants, setting.n, setting.horizons[-1])
     named = {**named_constants(constants), "A": float(factor)}
+    gap = formulas.gap_from_start(constants, setting.n, setting.horizons, constants.start_loss)
+    true_risk = formulas.true_risk(constants, setting.n, setting.horizons, oracles)
+    with_oracle = [*theorem, setting.one_run_estimates("oracle Δ")]
     found = [
         setting.bound(_PATH, path, descent, named_constants(observed)),
         setting.bound(_OPTIMISATION, oracles, descent, named_constants(observed) | point),
-        setting.bound(
-            _GAP_BEFORE_TRAINING,
-            formulas.gap_from_start(constants, setting.n, setting.horizons, constants.start_loss),
-            theorem,
-            named,
-        ),
-        setting.bound(
-            _TRUE_RISK,
-            formulas.true_risk(constants, setting.n, setting.horizons, oracles),
-            [*theorem, setting.one_run_estimates("oracle Δ")],
-            {**named, "oracle": float(oracles[-1])},
-        ),
+        setting.bound(_GAP_BEFORE_TRAINING, gap, theorem, named),
+        setting.bound(_TRUE_RISK, true_risk, with_oracle, named | {"oracle": oracles[-1]}),
     ]
     if teacher is not None and variance is not None:
         found.append(_excess_risk(setting, teacher, variance, theorem, named))
@@ -231,12 +218,9 @@ def _excess_risk(
 
     clean = teacher.predict(run.X).ravel()
     distance, noise = _distance(run, teacher), _noise_condition(setting, clean, variance)
-    bound = setting.bound(
-        _EXCESS_RISK,
-        formulas.excess_risk(constants, setting.n, setting.horizons, distance, variance),
-        [*theorem, same_form, noise],
-        {**named, "R": distance, "noise_variance": variance},
-    )
+    curve = formulas.excess_risk(constants, setting.n, setting.horizons, distance, variance)
+    named = named | {"R": distance, "noise_variance": variance}
+    bound = setting.bound(_EXCESS_RISK, curve, [*theorem, same_form, noise], named)
     # The level to beat is the untrained network's excess risk, which leaves the noise out.
     untrained = np.mean(np.square(run.start.predict(run.X).ravel() - clean)) / 2
     return replace(bound, trivial=np.full(run.steps + 1, untrained))

@@ -23,12 +23,9 @@ _MOST_PAIRS = 1 << 61
 def paper_form(setting: Setting) -> list[Hypothesis]:
     net, loss = setting.run.start, setting.run.loss
     network = isinstance(net, TwoLayerNet)
+    other_loss = f"This run uses the {loss.name} loss."
     return [
-        setting.fact(
-            "The loss is squared",
-            type(loss) is Squared,
-            remedy=f"This run uses the {loss.name} loss.",
-        ),
+        setting.fact("The loss is squared", type(loss) is Squared, remedy=other_loss),
         setting.fact(
             "Only the first layer of a two-layer network is trained",
             network and net.trained == "first",
@@ -78,12 +75,15 @@ def contraction_condition(setting: Setting, constants: ShallowConstants) -> Hypo
     )
 
 
+def shown_width(needed: float) -> str:
+    return f"{math.ceil(needed):,}" if needed < 1e15 else f"{needed:.3g}"
+
+
 def width_condition(width: int, needed: Floats) -> Hypothesis:
-    enough = f"{math.ceil(needed[-1]):,}" if needed[-1] < 1e15 else f"{needed[-1]:.3g}"
     return checked(
         "The network is wide: width ≥ 18·(ηT)²·Cx⁴·B2²·C0",
         needed <= width * ROUNDING,
-        f"The width is {width:,}, and {len(needed) - 1:,} steps need {enough}.",
+        f"The width is {width:,}, and {len(needed) - 1:,} steps need {shown_width(needed[-1])}.",
         "Use that width, or fewer or smaller steps.",
     )
 

@@ -13,6 +13,7 @@ import math
 import numpy as np
 
 from stablegd.base.arrays import Floats
+from stablegd.base.weighted import sums_before
 from stablegd.models.layers import Layers
 from stablegd.models.shallow import ShallowConstants
 
@@ -82,7 +83,7 @@ def expansion(constants: ShallowConstants, step_size: float) -> float:
 
 def summed_gradients(constants: ShallowConstants, risks: Floats) -> Floats:
     """Lemma 4: M_T = Σ_{j<T} mean_i ‖∇ℓ(W_j, z_i)‖² ≤ 2G²·Σ_{j<T} risk_j."""
-    return 2 * constants.squared_slope * _sums_before(risks)
+    return 2 * constants.squared_slope * sums_before(risks[:-1])
 
 
 def stability_from_gradients(
@@ -123,7 +124,7 @@ def gap(constants: ShallowConstants, step_size: float, n: int, risks: Floats) ->
     """Theorem 1: gap_T ≤ A·(1/T)·Σ_{j<T} risk_j."""
     steps = np.arange(len(risks))
     factor = gap_factor(constants, n, step_size * steps)
-    return np.asarray(factor * _sums_before(risks) / np.maximum(steps, 1))
+    return np.asarray(factor * sums_before(risks[:-1]) / np.maximum(steps, 1))
 
 
 def gap_from_start(
@@ -194,10 +195,6 @@ def excess_risk(
     with np.errstate(divide="ignore"):
         bias = 2 * np.square(distance) / (3 * np.asarray(horizons)) if distance else 0.0
     return np.asarray(factor * noise_variance + (1 + 2 * factor) * bias)
-
-
-def _sums_before(values: Floats) -> Floats:
-    return np.concatenate([[0.0], np.cumsum(values[:-1])])
 
 
 def prediction_change(constants: ShallowConstants, distance: float) -> float:

@@ -3,8 +3,6 @@
 Δ belongs to this sample, so its constants are the sample's and nothing is assumed of a population.
 """
 
-import math
-
 import numpy as np
 from scipy import stats
 
@@ -16,7 +14,7 @@ from stablegd.theory.bound import Bound, Hypothesis
 from stablegd.theory.penalised import risk_at
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.shallow import PAPER, formulas
-from stablegd.theory.shallow.conditions import paper_form
+from stablegd.theory.shallow.conditions import paper_form, shown_width
 from stablegd.theory.shallow.formulas import FAILURE_PROBABILITY
 from stablegd.theory.shallow.linearisation import Decomposition, plain_singularity
 
@@ -118,12 +116,10 @@ def _by_empirical_kernel(
         singular = setting.fact(statement, False, reason, f"{_BY_LINEARISATION.name} still holds.")
         return setting.bound(_BY_EMPIRICAL_KERNEL, None, [*form, singular])
     smallest, squared_distance = float(parts.values[0]) / n, parts.squared_distance
-    return setting.bound(
-        _BY_EMPIRICAL_KERNEL,
-        formulas.oracle_by_empirical_kernel(constants, strengths, squared_distance),
-        [*form, setting.fact(statement, True, f"λmin(K̂) = {smallest:.3g}.")],
-        {"H": constants.model_curvature, "Q": squared_distance, "lambda_min": smallest},
-    )
+    curve = formulas.oracle_by_empirical_kernel(constants, strengths, squared_distance)
+    invertible = setting.fact(statement, True, f"λmin(K̂) = {smallest:.3g}.")
+    named = {"H": constants.model_curvature, "Q": squared_distance, "lambda_min": smallest}
+    return setting.bound(_BY_EMPIRICAL_KERNEL, curve, [*form, invertible], named)
 
 
 def _through_landmarks(setting: Setting, residuals: Floats) -> tuple[Floats, Decomposition]:
@@ -160,9 +156,8 @@ def _by_limit_kernel(
     if reason := plain_singularity(inputs, n, None):
         return refused(setting.fact(_INVERTIBLE, False, reason))
     # The trace of K is at most G², which caps its smallest eigenvalue before it is computed.
-    fewest = formulas.sufficient_draws(
-        constants, n, constants.squared_slope / n, FAILURE_PROBABILITY
-    )
+    cap = constants.squared_slope / n
+    fewest = formulas.sufficient_draws(constants, n, cap, FAILURE_PROBABILITY)
     if n > _FEW_ROWS and draws < fewest:
         return refused(_width_condition(setting, draws, fewest, "more than "))
     if n > _MOST_ROWS:
@@ -232,8 +227,7 @@ def _random_start(setting: Setting) -> tuple[int, Hypothesis]:
 
 def _width_condition(setting: Setting, draws: int, needed: float, hedge: str = "") -> Hypothesis:
     width = setting.run.start.width
-    enough = np.ceil(needed) * (width // draws)
-    shown = f"{math.ceil(enough):,}" if enough < 1e15 else f"{enough:.3g}"
+    shown = shown_width(np.ceil(needed) * (width // draws))
     return setting.fact(
         _WIDE,
         draws >= needed,

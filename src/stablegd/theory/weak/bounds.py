@@ -6,7 +6,6 @@ They are evaluated on a run, or by `bounds_from_constants` for a run that has no
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, Indices, as_count, as_floats
+from stablegd.base.arrays import Floats, Indices, as_count, as_floats, as_nonnegative
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
-from stablegd.base.weighted import mean_of_steps
+from stablegd.base.weighted import mean_of_steps, sums_before
+from stablegd.models.smoothness import mean_slope
 from stablegd.optim.algorithm import StepSize, schedule
 from stablegd.theory.bound import Bound, Hypothesis, checked
 from stablegd.theory.declared import Constants
-from stablegd.theory.setting import Result, Setting, constant_step, largest_steps
+from stablegd.theory.setting import Finding, Result, Setting, constant_step, largest_steps
 from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.comparison import (
     Nonconvexity,
@@ -33,7 +33,6 @@ from stablegd.theory.weak.comparison import (
     smoothness_covering,
 )
 from stablegd.theory.weak.premises import (
-    Finding,
     Premises,
     declared_premises,
     premises_of,
@@ -121,8 +120,7 @@ def weak_convexity_bounds(setting: Setting) -> list[Bound]:
         max_slope, max_second, _ = run.loss.suprema
         # For a non-negative loss g′² ≤ 2·G2·g, and −λmin ≤ F2·mean|g′|.
         observed = np.minimum(max_slope, np.sqrt(2 * max_second * run.train_risk))
-        any_mean_slope = max_slope if math.isfinite(max_slope) else setting.population.start_error
-        ceiling = constants.model_curvature * any_mean_slope
+        ceiling = constants.model_curvature * mean_slope(run.loss, setting.population)
         estimated = [setting.one_run_estimates("curvature")]
         largest, smallest = _SMOOTHNESS, _WEAK_CONVEXITY
 
@@ -229,9 +227,8 @@ def optimisation_bounds(setting: Setting) -> list[Bound]:
 def _path(premises: Premises, descent: Floats) -> Finding:
     """Evaluate the path bound, from R_0 − R_t or more at each step."""
     sizes = premises.step_sizes
-    horizons = np.concatenate([[0.0], np.cumsum(sizes)])
     eta_beta = largest_steps(sizes) * premises.constants.smoothness
-    curve = formulas.squared_distance_from_start(horizons, descent, eta_beta)
+    curve = formulas.squared_distance_from_start(sums_before(sizes), descent, eta_beta)
     hypotheses = [*premises.needing("beta"), premises.small_step(2.0)]
     return Finding(_PATH, curve, hypotheses, {"beta": premises.named["beta"]})
 
@@ -327,9 +324,9 @@ def _descent(run: Trajectory[Any]) -> Floats:
 
 def _named(point: Point) -> dict[str, float]:
     named = {"comparator_risk": point.risk, "comparator_distance": point.squared_distance**0.5}
-    return (
-        named if point.converged is None else named | {"solver_converged": float(point.converged)}
-    )
+    if point.converged is not None:
+        named["solver_converged"] = float(point.converged)
+    return named
 
 
 def bounds_from_constants(
@@ -368,12 +365,8 @@ def bounds_from_constants(
         comparator_risk=comparator_risk,
         comparator_distance=comparator_distance,
     )
-    averaged = Hypothesis(
-        "The rows are i.i.d., and the start and the step sizes are fixed in advance",
-        "assumed",
-        "The bound is on an average over samples.",
-        steps,
-    )
+    statement = "The rows are i.i.d., and the start and the step sizes are fixed in advance"
+    averaged = Hypothesis(statement, "assumed", "The bound is on an average over samples.", steps)
     pointwise, negativity = _pointwise(premises, negative_curvature)
     with np.errstate(over="ignore", invalid="ignore"):
         gap = uniform_gap(premises, n, averaged)
@@ -383,20 +376,18 @@ def bounds_from_constants(
             gap,
             *_risk_findings(premises, gap, given),
         ]
-    return [_bound(finding, given.get("starting_risk", math.inf)) for finding in findings]
+    start_risk, unknown_path = given.get("starting_risk", math.inf), np.full(steps + 1, np.inf)
+    return [finding.as_bound(start_risk, unknown_path) for finding in findings]
 
 
 def _given(**values: float | None) -> dict[str, float]:
-    given = {name: value for name, value in values.items() if value is not None}
-    for name, value in given.items():
-        if not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
-            raise InputError(f"{name} is {value!r}. Use a finite number of 0 or more.")
+    given = {name: as_nonnegative(x, name) for name, x in values.items() if x is not None}
     if given.keys() - {"starting_risk"} and (missing := [n for n in values if n not in given]):
         raise InputError(
             f"Theorem 2 also needs {' and '.join(missing)}. Give all three numbers, or leave the "
             "comparator out."
         )
-    return {name: float(value) for name, value in given.items()}
+    return given
 
 
 def _pointwise(premises: Premises, declared: ArrayLike | None) -> tuple[Premises, Floats]:
@@ -421,20 +412,14 @@ def _risk_findings(premises: Premises, gap: Finding, given: Mapping[str, float])
     if not given:
         return []
     steps, start = len(premises.step_sizes), given["starting_risk"]
-    floor = Hypothesis(
-        "The loss is never negative",
-        "assumed",
-        f"The risk can then fall by at most its starting value, declared as {start:.4g}.",
-        steps,
-    )
+    detail = f"The risk can then fall by at most its starting value, declared as {start:.4g}."
+    floor = Hypothesis("The loss is never negative", "assumed", detail, steps)
     premises, descent = replace(premises, grounds=[floor]), np.full(steps + 1, start)
     if "comparator_risk" not in given:
         return [_path(premises, descent)]
+    squared, epsilon = np.square(given["comparator_distance"]), premises.constants.weak_convexity
     error = formulas.weakly_convex_optimisation_error(
-        np.square(given["comparator_distance"]),
-        premises.constants.weak_convexity,
-        premises.step_sizes,
-        descent,
+        squared, epsilon, premises.step_sizes, descent
     )
     covered = Hypothesis(_COVERED, "assumed", "Its risk and its distance were declared.", steps)
     training = Finding(
@@ -444,19 +429,3 @@ def _risk_findings(premises: Premises, gap: Finding, given: Mapping[str, float])
         {symbol: premises.named[symbol] for symbol in ("beta", "epsilon")} | dict(given),
     )
     return [_path(premises, descent), training, true_risk(premises, training, gap)]
-
-
-def _bound(finding: Finding, starting_risk: float) -> Bound:
-    result, curve, hypotheses, constants = finding
-    on_risk = result.quantity == "gap" or "risk" in result.quantity
-    return Bound(
-        result.name,
-        result.source,
-        result.quantity,
-        "upper",
-        result.formula,
-        np.fmin(curve, np.inf),
-        np.full(len(curve), starting_risk if on_risk else np.inf),
-        tuple(hypotheses),
-        dict(constants),
-    )

@@ -22,7 +22,8 @@ from stablegd.models.smoothness import (
     HasDerivativeBounds,
     Smoothness,
     Support,
-    smoothness,
+    chain_rule,
+    mean_slope,
 )
 from stablegd.theory.bound import Hypothesis
 from stablegd.theory.penalised import Minimiser, minimise, ridge, risk_at
@@ -73,9 +74,8 @@ def penalised_point(run: Trajectory[Any], step: int, weak_convexity: float) -> P
     strength = 1 / float(run.step_sizes[:step].sum()) + 2 * weak_convexity
     solved = _solved.get(run)
     if solved is None or solved[0] != strength:
-        guess = min(
-            checkpoint_points(run), key=lambda u: u.risk + strength * u.squared_distance / 2
-        )
+        points = checkpoint_points(run)
+        guess = min(points, key=lambda u: u.risk + strength * u.squared_distance / 2)
         first = np.asarray(guess.model.parameters, dtype=np.float64)
         found = minimise(run, ridge(strength), first, max_evaluations=_MOST_EVALUATIONS)
         solved = _solved[run] = strength, found
@@ -112,9 +112,8 @@ def mean_nonconvexity(
             rise = offsets @ (weights - replay.parameters) / step_size
             rounding = risk_rounding(run.train_risk[0] + np.abs(risks) + np.abs(rise), run.dtype)
             # The gradient is recovered from two iterates, so it carries their rounding over η.
-            rounding += (
-                np.abs(offsets) @ np.spacing(np.abs(weights).astype(precision)) * 2 / step_size
-            )
+            spacing = np.spacing(np.abs(weights).astype(precision))
+            rounding += np.abs(offsets) @ spacing * 2 / step_size
             shown = 2 * (replay.risks[0] + rise - risks - rounding)
             if (shown > allowed).any():
                 worst = int(np.argmax(shown - allowed))
@@ -148,33 +147,14 @@ def smoothness_covering(
     a corner. The squared loss's ball, of radius B·√horizon, grows to reach the farthest point.
     """
     own, x = cast(HasDerivativeBounds, start), support.input_norm
-    mean_slope = loss.suprema[0] if np.isfinite(loss.suprema[0]) else support.start_error
-    bounds = np.array(own.derivative_bounds(x, mean_slope * horizons))
+    bounds = np.array(own.derivative_bounds(x, mean_slope(loss, support) * horizons))
     for other in others:
         theirs = cast(HasDerivativeBounds, other).derivative_bounds(x, np.zeros(1))
         bounds = np.maximum(bounds, theirs)
         with np.errstate(divide="ignore", invalid="ignore"):
             reach = np.linalg.norm(other.parameters - start.parameters) / support.start_error
         horizons = np.fmax(horizons, reach**2)
-    return smoothness(_Hull(own, DerivativeBounds(*bounds)), loss, support, horizons)
-
-
-@dataclass(frozen=True)
-class _Hull:
-    """A model whose derivative bounds are already known."""
-
-    start: HasDerivativeBounds
-    bounds: DerivativeBounds
-
-    @property
-    def n_outputs(self) -> int:
-        return self.start.n_outputs
-
-    def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
-        return self.bounds
-
-    def prediction_bound(self, input_norm: float) -> float:
-        return self.start.prediction_bound(input_norm)
+    return chain_rule(DerivativeBounds(*bounds), loss, support, horizons, start.n_outputs)
 
 
 def _point(

@@ -8,12 +8,11 @@ neurons and bracketed for many.
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import dataclass
 
 import numpy as np
 
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, as_nonnegative
 from stablegd.base.errors import InputError
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
@@ -82,8 +81,7 @@ def complexity(
         start: A network of the same shape and scaling, such as `run.start`.
         horizon: ηt, the sum of the step sizes, by whose root H weighs the output weights.
     """
-    if not isinstance(horizon, numbers.Real) or not 0 <= float(horizon) < math.inf:
-        raise InputError(f"horizon is {horizon!r}. Use a finite number of 0 or more.")
+    horizon = as_nonnegative(horizon, "horizon")
     hidden, output = _weights(net, "net")
     if start is not None:
         start_hidden, start_output = _weights(start, "start")

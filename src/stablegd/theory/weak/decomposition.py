@@ -72,11 +72,8 @@ class ErrorDecomposition:
 
     def __repr__(self) -> str:
         names = "generalisation", "optimisation", "approximation", "test_error"
-        last = (
-            f"{name}={'None' if values is None else format(values[-1], '.3g')}"
-            for name in names
-            for values in [getattr(self, name)]
-        )
+        curves = {name: getattr(self, name) for name in names}
+        last = (f"{name}={c if c is None else format(c[-1], '.3g')}" for name, c in curves.items())
         return f"ErrorDecomposition(at the last step: {', '.join(last)})"
 
 
@@ -102,16 +99,14 @@ def decompose_error(
         constants: Your own L, β, ρ and ε, with which the bounds cover any model and loss.
     """
     require_plain_descent(run)
+    declared = Declared(max_input_norm, max_target, comparator, constants=constants)
     with np.errstate(over="ignore", invalid="ignore"):
-        setting = Setting(
-            run, Declared(max_input_norm, max_target, comparator, constants=constants)
-        )
+        setting = Setting(run, declared)
         sample = premises_of(setting, population=False)
-        point = (
-            _default_point(setting, sample)
-            if setting.comparator is None
-            else declared_point(run, setting.comparator)
-        )
+        if setting.comparator is None:
+            point = _default_point(setting, sample)
+        else:
+            point = declared_point(run, setting.comparator)
         bounds = _bounds(setting, sample, point)
 
     source: GapSource | None = None if run.gap is None else "neighbours"
@@ -141,12 +136,9 @@ def decompose_error(
 def _default_point(setting: Setting, sample: Premises | None) -> Point:
     """Where the bound is vacuous, its minimiser stays near the start and would explain nothing."""
     run = setting.run
-    if sample is not None and covered_through(sample) == run.steps:
-        solved = solved_point(run, sample)
-        if (
-            solved
-            and training_risk_against(setting, sample, [solved]).curve[-1] < run.train_risk[0]
-        ):
+    if sample and covered_through(sample) == run.steps and (solved := solved_point(run, sample)):
+        bound = training_risk_against(setting, sample, [solved]).curve[-1]
+        if bound < run.train_risk[0]:
             return solved
     lowest = min(checkpoint_points(run), key=lambda point: point.risk)
     return replace(lowest, origin=f"{lowest.origin}, the checkpoint with the lowest training risk")

@@ -16,12 +16,14 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
+from stablegd.base.weighted import sums_before
 from stablegd.models.activations import Activation
 from stablegd.models.losses import Loss
 from stablegd.models.smoothness import (
     Smoothness,
     Support,
     coupled_norm,
+    mean_slope,
     top_second_moment,
 )
 from stablegd.models.two_layer import TwoLayerNet
@@ -169,7 +171,7 @@ def weakly_convex_optimisation_error(
     The result has an entry for each t from 0 to `len(step_sizes)`, and `descent` is
     Δ_t = R_0 − R_t or more. Add Theorem 5's gap for the true risk of a random step.
     """
-    horizon = np.concatenate([[0.0], np.cumsum(step_sizes)])
+    horizon = sums_before(step_sizes)
     earlier = np.concatenate([[0.0], horizon[:-1]])
     spread = 2 * (squared_distance + earlier * descent)  # at least the mean of ‖u − w_s‖²
     nonconvexity = np.where(spread > 0, weak_convexity * spread, 0.0)
@@ -354,8 +356,7 @@ def region(
     a bounded activation if both layers are trained.
     """
     max_slope, layers = loss.suprema[0], net.layers
-    lipschitz_loss = math.isfinite(max_slope)
-    push = (max_slope if lipschitz_loss else support.start_error) * horizons
+    push = mean_slope(loss, support) * horizons
     start = float(np.abs(net.output).max())
     max_output = np.full_like(push, start)
     if layers.both:
@@ -363,7 +364,7 @@ def region(
         if holding is not None:
             push = np.maximum(push, (np.abs(holding.output).max() - start) / speed)
         max_output = start + speed * push
-    if lipschitz_loss:
+    if math.isfinite(max_slope):
         return Region(max_output, np.full_like(push, np.inf), np.full_like(push, max_slope))
     radius = support.start_error * np.sqrt(horizons)
     if holding is not None:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import optimize
 
 from stablegd.base.arrays import Floats
+from stablegd.base.weighted import sums_before
 from stablegd.models.layers import Layers
 from stablegd.models.smoothness import smoothness, top_second_moment
 from stablegd.models.three_layer import ThreeLayerNet
@@ -39,6 +40,7 @@ _THREE_LAYERS = Result(
     "smallest eigenvalue",
     "−(a + √(a² + 4b²))/2, with ‖S‖·‖A2‖²/m1^2c for ‖S‖",
 )
+_BY_DEPTH = {2: (_TWO_LAYERS, TwoLayerNet, "two"), 3: (_THREE_LAYERS, ThreeLayerNet, "three")}
 _TRAINING = Result(
     "both_layers_training_risk",
     f"{PAPER}, Theorem 4",
@@ -62,19 +64,44 @@ _SOFTENING = 1e-3
 
 def network_bounds(setting: Setting) -> list[Bound]:
     """Evaluate Theorems 3, 6 and 4."""
-    return [two_layer_hessian(setting), three_layer_hessian(setting), *_both_layers_bounds(setting)]
+    return [hessian_bound(setting, 2), hessian_bound(setting, 3), *_both_layers_bounds(setting)]
 
 
-def two_layer_hessian(setting: Setting) -> Bound:
-    """Evaluate Theorem 3."""
+def hessian_bound(setting: Setting, layers: int) -> Bound:
+    """Evaluate Theorem 3, for two layers, or Theorem 6, for three."""
     run, net = setting.run, setting.run.start
-    form = _hessian_form(setting, "two-layer", isinstance(net, TwoLayerNet))
+    result, kind, word = _BY_DEPTH[layers]
+    network = setting.fact(f"The model is a {word}-layer network", isinstance(net, kind))
+    form = [network, setting.one_output(), known_loss(setting)]
     if setting.rules_out(form):
-        return setting.bound(_TWO_LAYERS, None, form)
+        return setting.bound(result, None, form)
 
-    layers, second_moment, output_size = net.layers, top_second_moment(run.X), _output_size(run)
-    curve = formulas.two_layer_smallest_eigenvalue(
-        run.largest_slope,
+    second_moment, output_size = top_second_moment(run.X), _output_size(run)
+    named = {"G1": run.largest_slope[-1], "max_output": output_size[-1], "S": second_moment}
+    if isinstance(net, ThreeLayerNet):
+        named["P"] = second_moment * net.middle_moment
+    curve = smallest_eigenvalue(net, run.largest_slope, output_size, second_moment)
+    return setting.bound(result, curve, form, named)
+
+
+def smallest_eigenvalue(
+    net: TwoLayerNet | ThreeLayerNet, slope: Floats, output_size: Floats, second_moment: float
+) -> Floats:
+    """Return the floor on λmin that suits the network's depth, given G1, ‖v‖∞ and ‖S‖."""
+    layers = net.layers
+    if isinstance(net, ThreeLayerNet):
+        return formulas.three_layer_smallest_eigenvalue(
+            slope,
+            output_size,
+            first_width=net.first_width,
+            width=net.width,
+            scaling=net.scaling,
+            activation=layers.activation,
+            second_moment=second_moment,
+            middle_moment=net.middle_moment,
+        )
+    return formulas.two_layer_smallest_eigenvalue(
+        slope,
         output_size,
         scale=layers.scale,
         max_first=layers.activation.max_first,
@@ -82,48 +109,15 @@ def two_layer_hessian(setting: Setting) -> Bound:
         second_moment=second_moment,
         both=layers.both,
     )
-    return setting.bound(_TWO_LAYERS, curve, form, _named(run, output_size, second_moment))
-
-
-def three_layer_hessian(setting: Setting) -> Bound:
-    """Evaluate Theorem 6."""
-    run, net = setting.run, setting.run.start
-    form = _hessian_form(setting, "three-layer", isinstance(net, ThreeLayerNet))
-    if setting.rules_out(form):
-        return setting.bound(_THREE_LAYERS, None, form)
-
-    second_moment, output_size = top_second_moment(run.X), _output_size(run)
-    curve = formulas.three_layer_smallest_eigenvalue(
-        run.largest_slope,
-        output_size,
-        first_width=net.first_width,
-        width=net.width,
-        scaling=net.scaling,
-        activation=net.layers.activation,
-        second_moment=second_moment,
-        middle_moment=net.middle_moment,
-    )
-    named = {**_named(run, output_size, second_moment), "P": second_moment * net.middle_moment}
-    return setting.bound(_THREE_LAYERS, curve, form, named)
-
-
-def _hessian_form(setting: Setting, kind: str, matches: bool) -> list[Hypothesis]:
-    network = setting.fact(f"The model is a {kind} network", matches)
-    return [network, setting.one_output(), known_loss(setting)]
 
 
 def _output_size(run: Trajectory[Any]) -> Floats:
     """Bound ‖v‖∞ at each step. After a checkpoint it moves no further than the run does."""
     at_checkpoints = np.array([np.abs(model.output).max() for model in run.checkpoint_models])
     latest = np.searchsorted(run.checkpoints, np.arange(run.steps + 1), side="right") - 1
-    travelled = np.concatenate([[0.0], np.cumsum(run.step_lengths)])
+    travelled = sums_before(run.step_lengths)
     since = travelled - run.path_length[latest] if run.start.layers.both else 0.0
     return np.asarray(at_checkpoints[latest] + since)
-
-
-def _named(run: Trajectory[Any], output_size: Floats, second_moment: float) -> dict[str, float]:
-    slope, largest = float(run.largest_slope[-1]), float(output_size[-1])
-    return {"G1": slope, "max_output": largest, "S": second_moment}
 
 
 @dataclass(frozen=True)
@@ -173,17 +167,13 @@ def _both_layers_bounds(setting: Setting) -> list[Bound]:
     if not math.isfinite(run.loss.suprema[0]):
         bounded.append(setting.bounded_targets)
     averaged = [expectation, setting.one_run_estimates("bound on the training risk")]
-    shared = [*form, steady, in_region]
+    on_sample = [*form, steady, in_region, own_step]
+    on_population = [*form, steady, in_region, *bounded, *averaged]
+    on_population.append(step_within(run.step_sizes, population.smoothness, 1.0))
+    with_gap = named | {"beta": population.smoothness[-1], "gap": gap[-1]}
     return [
-        setting.bound(
-            _TRAINING, curve, [*shared, own_step], {**named, "beta": float(own_smoothness[-1])}
-        ),
-        setting.bound(
-            _TRUE,
-            curve + gap,
-            [*shared, *bounded, *averaged, step_within(run.step_sizes, population.smoothness, 1.0)],
-            {**named, "beta": float(population.smoothness[-1]), "gap": float(gap[-1])},
-        ),
+        setting.bound(_TRAINING, curve, on_sample, named | {"beta": own_smoothness[-1]}),
+        setting.bound(_TRUE, curve + gap, on_population, with_gap),
     ]
 
 
@@ -198,17 +188,12 @@ class _Comparison:
 
     def best(self, solve_at: int) -> tuple[Floats, Hypothesis, dict[str, float]]:
         """Return the least bound at each step, how it was found, and its last constants."""
-        run, notes, named = self._run, [], {}
+        run, note, named, candidates = self._run, "", {}, []
         picks = np.linspace(0, len(run.checkpoints) - 1, _MOST_CHECKPOINTS).round().astype(int)
-        candidates = [
-            self._weigh(
-                f"the model at step {run.checkpoints[pick]:,}",
-                run.checkpoint_models[pick].parameters,
-                float(run.train_risk[run.checkpoints[pick]]),
-                quick=True,
-            )
-            for pick in np.unique(picks)
-        ]
+        for pick in np.unique(picks):
+            step, weights = run.checkpoints[pick], run.checkpoint_models[pick].parameters
+            label, risk = f"the model at step {step:,}", float(run.train_risk[step])
+            candidates.append(self._weigh(label, weights, risk, quick=True))
         if (comparator := self._setting.comparator) is not None:
             point = declared_point(run, comparator)
             candidates.append(self._weigh(point.origin, point.model.parameters, point.risk))
@@ -218,7 +203,7 @@ class _Comparison:
             candidates.append(solved)
             named["converged"] = float(converged)
             if not converged:
-                notes.append("The solver stopped before converging, which only loosens the bound.")
+                note = " The solver stopped before converging, which only loosens the bound."
 
         last = min(candidates, key=lambda candidate: candidate.curve[-1])
         named |= {
@@ -228,9 +213,7 @@ class _Comparison:
             "K": last.sizes.interaction,
         }
         detail = f"The best point found is {last.label}. W grows to hold it, and C with W."
-        in_region = self._setting.fact(
-            "The comparison point lies in W", True, " ".join([detail, *notes])
-        )
+        in_region = self._setting.fact("The comparison point lies in W", True, detail + note)
         curve = np.min([candidate.curve for candidate in candidates], axis=0)
         # The formula has no value before the run moves, but then its risk is the start's.
         return np.where(self._setting.horizons > 0, curve, run.train_risk[0]), in_region, named

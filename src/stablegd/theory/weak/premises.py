@@ -9,13 +9,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
+from stablegd.base.weighted import sums_before
 from stablegd.models.losses import LOSSES
 from stablegd.models.smoothness import HasDerivativeBounds, Smoothness, Support, smoothness
 from stablegd.spectrum.hessian import Curvature
@@ -28,7 +29,7 @@ from stablegd.theory.bound import (
     shown_below,
 )
 from stablegd.theory.declared import Constants
-from stablegd.theory.setting import Result, Setting, largest_steps
+from stablegd.theory.setting import Setting, largest_steps
 from stablegd.theory.weak.formulas import risk_support
 from stablegd.training.trajectory import Trajectory
 
@@ -51,26 +52,14 @@ def step_within(step_sizes: Floats, smoothness_by_step: Floats, limit: float) ->
     """Judge ηβ ≤ limit, with or without a run."""
     largest, beta = largest_steps(step_sizes), smoothness_by_step[-1]
     # β does not grow as the step shrinks, so limit/β at this step size is small enough.
-    remedy = (
-        f"A step of {shown_below(limit / beta)} would do."
-        if 0 < beta < np.inf
-        else "Use a smaller step."
-    )
+    finite = 0 < beta < np.inf
+    remedy = f"A step of {shown_below(limit / beta)} would do." if finite else "Use a smaller step."
     return checked(
         f"The step is small: ηβ ≤ {limit:g}",
         largest * smoothness_by_step <= limit * ROUNDING,
         f"η = {largest[-1]:.3g} and β = {beta:.3g}.",
         remedy,
     )
-
-
-class Finding(NamedTuple):
-    """A result's curve and hypotheses: the arguments of `Setting.bound`."""
-
-    result: Result
-    curve: Floats
-    hypotheses: Sequence[Hypothesis]
-    constants: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -161,7 +150,7 @@ class _Measured:
         A checkpoint's value holds at that step alone. Elsewhere ρ times the path from it is added.
         """
         run, usable = self._run, self._converged[:, 0]
-        path = np.concatenate([[0.0], np.cumsum(run.step_lengths)])
+        path = sums_before(run.step_lengths)
         negativity = np.full(run.steps + 1, constants.weak_convexity)
         values = self._errors - self._ends[:, 0]
         for step, value in zip(run.checkpoints[usable], values[usable], strict=True):
@@ -189,14 +178,9 @@ class _Measured:
 
 def derivable(setting: Setting) -> list[Hypothesis]:
     """Judge whether constants can be derived for the run's model and loss."""
-    form = [
-        setting.fact(
-            "The model's first three derivatives have known bounds",
-            isinstance(setting.run.start, HasDerivativeBounds),
-        ),
-        setting.one_output(),
-        known_loss(setting),
-    ]
+    bounded = isinstance(setting.run.start, HasDerivativeBounds)
+    known_model = setting.fact("The model's first three derivatives have known bounds", bounded)
+    form = [known_model, setting.one_output(), known_loss(setting)]
     remedies = "a TwoLayerNet or a LinearModel", "a model with one output", "a built-in loss"
     return [
         replace(fact, detail=f"Use {remedy}, or {_DECLARE}") if fact.status == "failed" else fact
@@ -287,10 +271,7 @@ def _confronted(premises: Premises, run: Trajectory[Any]) -> Premises:
         "beta": 2 * (np.abs(remainder) - rounding) / lengths**2,
         "epsilon": 2 * (-remainder - rounding) / lengths**2,
     }
-    least = {
-        symbol: np.concatenate([[0.0], np.where(moved, values, 0.0)])
-        for symbol, values in shown.items()
-    }
+    least = {symbol: np.append(0.0, np.where(moved, shown[symbol], 0.0)) for symbol in shown}
     return _refuted(premises, least, "The run's own steps")
 
 

@@ -27,6 +27,7 @@ from stablegd.theory.weak.complexity import (
     weighted_bound,
 )
 from stablegd.theory.weak.formulas import Charges, Sizes, region
+from stablegd.theory.weak.network_bounds import smallest_eigenvalue
 
 FAMILIES = Families(PAPER)
 
@@ -41,16 +42,8 @@ def _at_start(task: Task) -> tuple[Floats, Floats, Floats]:
 
 
 def _two_layer_case(task: Task) -> Case:
-    layers, (hessian, slope, output_size) = task.net.layers, _at_start(task)
-    floor = formulas.two_layer_smallest_eigenvalue(
-        slope,
-        output_size,
-        scale=layers.scale,
-        max_first=layers.activation.max_first,
-        max_second=layers.activation.max_second,
-        second_moment=task.second_moment,
-        both=layers.both,
-    )
+    hessian, slope, output_size = _at_start(task)
+    floor = smallest_eigenvalue(task.net, slope, output_size, task.second_moment)
     return Case(-np.linalg.eigvalsh(hessian)[0], -floor)
 
 
@@ -83,16 +76,7 @@ def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, 
     same = TwoLayerNet(lift @ first, top.output, top.activation, top.scaling, "both")
     hessian, slope, output_size = _at_start(replace(task, net=same))
     chain = linalg.block_diag(np.kron(lift, np.eye(top.n_features)), np.eye(top.width))
-    floor = formulas.three_layer_smallest_eigenvalue(
-        slope,
-        output_size,
-        first_width=first_width,
-        width=net.width,
-        scaling=net.scaling,
-        activation=net.layers.activation,
-        second_moment=task.second_moment,
-        middle_moment=net.middle_moment,
-    )
+    floor = smallest_eigenvalue(net, slope, output_size, task.second_moment)
     smallest = np.linalg.eigvalsh(chain.T @ hessian @ chain)[0]
     return {"three_layer_negative_curvature": Case(-smallest, -floor)}
 
