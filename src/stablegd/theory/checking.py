@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from stablegd.base.arrays import Floats
+from stablegd.models.activations import ACTIVATIONS
 
 # Half of each statement's cases take at least this many steps.
 LONG_RUN = 5
 # A true probabilistic statement is reported as violated at most this often.
 _FALSE_ALARM = 1e-4
 _MOST_DRAWS_PER_CASE = 20
+BOUNDED = tuple(name for name, phi in ACTIVATIONS.items() if np.isfinite(phi.max_value))
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,10 @@ class Counterexample:
 def draw_steps(generator: np.random.Generator, long: bool, most: int = 20) -> int:
     """Draw the length of a run: from `LONG_RUN` to `most` if `long`, and otherwise below."""
     return int(generator.integers(*((LONG_RUN, most + 1) if long else (1, LONG_RUN))))
+
+
+def draw_activation(generator: np.random.Generator, names: Iterable[str] = ACTIVATIONS) -> str:
+    return str(generator.choice(list(names)))
 
 
 def squared_norms(vectors: Floats) -> Floats:

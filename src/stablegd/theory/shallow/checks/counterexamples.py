@@ -26,11 +26,9 @@ _B2 = ACTIVATIONS["tanh"].max_second
 _ONE_ROW = np.ones(1)
 
 
-def _neuron(
-    x: float, targets: list[float], weight: float = 0.0, size: float = 1.0
-) -> ShallowProblem:
-    """Return f = size·tanh(weight·x), with equally likely targets at one input."""
-    return ShallowProblem.of(TwoLayerNet([[weight]], [size]), [[x]] * len(targets), targets)
+def _neuron(x: float, targets: list[float], w: float = 0.0, size: float = 1.0) -> ShallowProblem:
+    """Return f = size·tanh(w·x), with equally likely targets at one input."""
+    return ShallowProblem.of(TwoLayerNet([[w]], [size]), [[x]] * len(targets), targets)
 
 
 def _printed_epsilon(constants: ShallowConstants, horizon: float) -> float:
@@ -73,9 +71,8 @@ def almost_convexity() -> Counterexample:
     problem = ShallowProblem.of(net, [[x]], net.predict([[x]]) - 0.5)
     base, move, constants = net.parameters, np.full(2, 0.7), problem.constants
     risk, distance = problem.risk(base, _ONE_ROW), np.array(np.linalg.norm(move))
-    defect = float(
-        risk + problem.gradient(base, _ONE_ROW) @ move - problem.risk(base + move, _ONE_ROW)
-    )
+    tangent = risk + problem.gradient(base, _ONE_ROW) @ move
+    defect = float(tangent - problem.risk(base + move, _ONE_ROW))
     printed = x**2 * _B2 * (x + constants.start_loss) * max(1, float(distance)) ** 3 / math.sqrt(2)
     return Counterexample(
         f"{PAPER}, Equation 17",
@@ -199,16 +196,14 @@ def concentration_at_a_long_input() -> Counterexample:
     kernels = np.array([tangent_kernel(net, [[x]]).item() for net in nets])
     deviations = np.abs(kernels - kernels.mean())
     constants = ShallowConstants.of(nets[0], Support(x, 0.0, 0.0))
-    slope = nets[0].layers.activation.max_first
+    printed = ACTIVATIONS["tanh"].max_first * math.sqrt(math.log(2 / FAILURE_PROBABILITY) / 2)
+    corrected = formulas.kernel_deviation(constants, 1, 1, FAILURE_PROBABILITY)
     return Counterexample(
         f"{PAPER}, Proposition 1",
         "One tanh neuron whose weight is 0 or 10 with equal chance, at x = 4, with δ = 0.05. "
         "Both weights give the same deviation.",
-        printed=(float(deviations.min()), slope * math.sqrt(math.log(2 / FAILURE_PROBABILITY) / 2)),
-        corrected=(
-            float(deviations.max()),
-            formulas.kernel_deviation(constants, 1, 1, FAILURE_PROBABILITY),
-        ),
+        printed=(float(deviations.min()), printed),
+        corrected=(float(deviations.max()), corrected),
     )
 
 
@@ -216,25 +211,17 @@ def empirical_kernel_without_the_start() -> Counterexample:
     """The printed bound has the targets where it needs the starting residuals."""
     width = 100_000
     net = TwoLayerNet(np.full((width, 1), width**-0.5), np.ones(width))
-    return _at_target_zero(
-        net,
-        10.0,
-        limit=False,
-        setting="x = 1, y = 0, ηT = 10, and 100,000 tanh neurons with every u_k = w_k = 1/√m.",
-    )
+    setting = "x = 1, y = 0, ηT = 10, and 100,000 tanh neurons with every u_k = w_k = 1/√m."
+    return _at_target_zero(net, 10.0, limit=False, setting=setting)
 
 
 def limit_kernel_without_the_start() -> Counterexample:
     """Random signs leave ŷ₀ of order 1, so the same slip breaks the second part."""
     generator, width = np.random.default_rng(0), 1000
     net = TwoLayerNet(generator.standard_normal((width, 1)), generator.choice([-1.0, 1.0], width))
-    return _at_target_zero(
-        net,
-        1.0,
-        limit=True,
-        setting="x = 1, y = 0, ηT = n = 1, and 1,000 tanh neurons with normal weights and random "
-        "signs.",
-    )
+    neurons = "1,000 tanh neurons with normal weights and random signs"
+    setting = f"x = 1, y = 0, ηT = n = 1, and {neurons}."
+    return _at_target_zero(net, 1.0, limit=True, setting=setting)
 
 
 def _at_target_zero(net: TwoLayerNet, horizon: float, limit: bool, setting: str) -> Counterexample:
@@ -248,11 +235,10 @@ def _at_target_zero(net: TwoLayerNet, horizon: float, limit: bool, setting: str)
     strength = formulas.oracle_strength(constants, start**2 / 2, np.array(horizon))
     found = interpolant(net, x, y)
     objective = found.model.predict(x).item() ** 2 / 2 + strength * found.squared_distance / 2
-    bound = (
-        formulas.oracle_by_limit_kernel(constants, strength, start**2 / kernel)
-        if limit
-        else formulas.oracle_by_empirical_kernel(constants, strength, found.squared_distance)
-    )
+    if limit:
+        bound = formulas.oracle_by_limit_kernel(constants, strength, start**2 / kernel)
+    else:
+        bound = formulas.oracle_by_empirical_kernel(constants, strength, found.squared_distance)
     return Counterexample(
         f"{PAPER}, Theorem 2, the {'limit' if limit else 'empirical'} kernel",
         setting,

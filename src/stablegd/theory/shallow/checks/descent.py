@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablegd.base.arrays import Floats
+from stablegd.base.weighted import sums_before
 from stablegd.theory.checking import Case, Families, draw_steps, squared_norms
 from stablegd.theory.exact import EveryRun, Population
 from stablegd.theory.shallow import PAPER, formulas
@@ -40,22 +41,18 @@ def _draw_one_run(generator: np.random.Generator, long: bool) -> dict[str, Case]
     shares, risks, weights = runs.counts / n, runs.train_risk, runs.parameters
     slack = 1e-11 * constants.start_loss
 
-    promised = formulas.descent_rate(constants, step_size) * squared_norms(
-        problem.gradient(weights[:-1], shares)
-    )
-    paths = [formulas.path_length(constants, step_size, sample) for sample in risks.T]
+    gradients = problem.gradient(weights[:-1], shares)
+    promised = formulas.descent_rate(constants, step_size) * squared_norms(gradients)
+    moved = squared_norms(weights - weights[0]).T
+    paths = np.array([formulas.path_length(constants, step_size, sample) for sample in risks.T])
     oracles = problem.oracle_floor(shares, step_size * steps, weights[-1])
-    mean_risk = risks[1:].mean(axis=0)
+    mean_risk, summed = risks[1:].mean(axis=0), risks[:-1].sum(axis=0)
     return {
         "shallow_descent": Case(promised, -np.diff(risks, axis=0), steps, slack),
-        "shallow_path_length": Case(
-            squared_norms(weights - weights[0]).T, np.array(paths), steps, step_size * steps * slack
-        ),
+        "shallow_path_length": Case(moved, paths, steps, step_size * steps * slack),
         "shallow_last_risk": Case(risks[-1], mean_risk, steps, slack),
         "shallow_optimisation": Case(mean_risk, oracles, steps, slack),
-        "shallow_summed_risk": Case(
-            risks[:-1].sum(axis=0), formulas.summed_risk(steps, oracles), steps, slack
-        ),
+        "shallow_summed_risk": Case(summed, formulas.summed_risk(steps, oracles), steps, slack),
     }
 
 
@@ -81,7 +78,9 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
     limit = global_limit if global_limit and generator.random() < 0.7 else constants.largest_step
     step_size = draw_step_size(generator, limit)
     runs = problem.every_run(n, step_size, steps)
-    pair = _draw_pair(generator, runs)
+    before, after, _ = runs.replace_one()
+    chosen = generator.integers(len(before))
+    pair = [before[chosen], after[chosen]]  # two samples that differ in one row
 
     # Axis 0 is the step, and axis 1 is the run. Both orders of the pair are checked.
     weights, shares = runs.parameters[:, pair], runs.counts[pair] / n
@@ -99,19 +98,12 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
         problem.eigenvalues(stepping, shares)[..., -1],
         problem.eigenvalues(weights - fractions * step_size * change, shared)[..., -1],
     ]
+    defect = formulas.cocoercivity_defect(constants, squared_norms(moved))
+    expanded = formulas.expansion(constants, step_size) * squared_norms(apart)
+    gradient_size = constants.smoothness + constants.model_slope * constants.start_loss**0.5
     cases = {
-        "shallow_cocoercivity": Case(
-            shortfall,
-            formulas.cocoercivity_defect(constants, squared_norms(moved)),
-            steps,
-            slack * (constants.smoothness + constants.model_slope * constants.start_loss**0.5),
-        ),
-        "shallow_expansiveness": Case(
-            squared_norms(moved),
-            formulas.expansion(constants, step_size) * squared_norms(apart),
-            steps,
-            slack,
-        ),
+        "shallow_cocoercivity": Case(shortfall, defect, steps, slack * gradient_size),
+        "shallow_expansiveness": Case(squared_norms(moved), expanded, steps, slack),
         "shallow_local_smoothness": Case(np.array(largest), constants.smoothness, steps),
     }
     if step_size <= global_limit:
@@ -121,13 +113,6 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
         floor = formulas.eigenvalue_between_runs(constants, horizons, (first, second))
         cases["shallow_eigenvalue_between_runs"] = Case(-smallest, -floor[:, None], steps)
     return cases
-
-
-def _draw_pair(generator: np.random.Generator, runs: EveryRun) -> list[int]:
-    """Choose two samples that differ in one row."""
-    before, after, _ = runs.replace_one()
-    chosen = generator.integers(len(before))
-    return [int(before[chosen]), int(after[chosen])]
 
 
 # The most rows for a population of so many points, which keeps the samples to a few hundred.
@@ -156,15 +141,13 @@ class Expectations:
         matrices = apart.reshape(*apart.shape[:2], *problem.net.hidden.shape)
         squares = np.linalg.eigvalsh(np.swapaxes(matrices, -1, -2) @ matrices)
         slopes = problem.errors(runs.parameters)[..., None] * problem.jacobian(runs.parameters)
-        moments = runs.expected(
-            (np.square(slopes).sum(axis=-1) * runs.counts / runs.n).sum(axis=-1)
-        )
+        moments = runs.expected((squared_norms(slopes) * runs.counts / runs.n).sum(axis=-1))
         return cls(
             train_risk=runs.expected(runs.train_risk),
             gap=runs.expected(runs.true_risk - runs.train_risk),
-            stability=np.square(apart).sum(axis=-1) @ chances,
+            stability=squared_norms(apart) @ chances,
             spectral_stability=squares[..., -1] @ chances,
-            gradient_sums=np.concatenate([[0.0], np.cumsum(moments[:-1])]),
+            gradient_sums=sums_before(moments[:-1]),
         )
 
 
@@ -182,9 +165,8 @@ def _wide_step(generator: np.random.Generator, problem: ShallowProblem, steps: i
     constants, width = problem.constants, problem.net.width
     # The width needed is quadratic in the step size.
     at_unit_step = formulas.sufficient_width(constants, width, np.array(float(steps)))
-    return draw_step_size(
-        generator, min(constants.largest_step, (width / at_unit_step.item()) ** 0.5)
-    )
+    widest_step = (width / at_unit_step.item()) ** 0.5
+    return draw_step_size(generator, min(constants.largest_step, widest_step))
 
 
 @FAMILIES.add(("shallow_gap_from_stability", "Lemma 3", "gap_T ≤ G·√(2P·E L_S(W_T)) + ½G²P"))
@@ -211,16 +193,12 @@ def _draw_stability(generator: np.random.Generator, long: bool) -> dict[str, Cas
     if np.isinf(formulas.expansion(constants, step_size)):
         return {}
     exact = Expectations.of(problem, problem.every_run(n, step_size, steps))
-    by_gradients = formulas.stability_from_gradients(constants, step_size, n, exact.gradient_sums)
+    sums, allowed = exact.gradient_sums, formulas.summed_gradients(constants, exact.train_risk)
+    by_gradients = formulas.stability_from_gradients(constants, step_size, n, sums)
     by_risks = formulas.stability(constants, step_size, n, exact.train_risk)
     return {
         "shallow_stability_from_gradients": Case(exact.stability, by_gradients, steps, 1e-24),
-        "shallow_summed_gradients": Case(
-            exact.gradient_sums,
-            formulas.summed_gradients(constants, exact.train_risk),
-            steps,
-            1e-11 * exact.gradient_sums[-1],
-        ),
+        "shallow_summed_gradients": Case(sums, allowed, steps, 1e-11 * sums[-1]),
         "shallow_stability": Case(exact.stability, by_risks, steps, 1e-24),
     }
 
@@ -241,13 +219,11 @@ def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     oracle = runs.expected(problem.oracle_floor(runs.counts / n, horizon, runs.parameters[-1]))
     printed_factor = 1 + formulas.true_risk_constant(constants) * horizon / n * (1 + horizon / n)
     gaps = true_risks - risks
+    before_training = formulas.gap_from_start(constants, n, horizons, constants.start_loss)
     sides = {
         "shallow_gap": (gaps, formulas.gap(constants, step_size, n, risks)),
         "shallow_gap_from_start": (gaps, formulas.gap_from_start(constants, n, horizons, risks[0])),
-        "shallow_gap_before_training": (
-            gaps,
-            formulas.gap_from_start(constants, n, horizons, constants.start_loss),
-        ),
+        "shallow_gap_before_training": (gaps, before_training),
         "shallow_true_risk": (true_risks[-1], formulas.true_risk(constants, n, horizon, oracle)),
         "shallow_true_risk_constant": (true_risks[-1], printed_factor * oracle),
     }

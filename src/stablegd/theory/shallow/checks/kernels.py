@@ -14,15 +14,15 @@ from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.limit import limit_kernel
-from stablegd.theory.checking import Case, Families
+from stablegd.theory.checking import BOUNDED, Case, Families, draw_activation
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.formulas import FAILURE_PROBABILITY
 from stablegd.theory.shallow.linearisation import interpolant
 
 FAMILIES = Families(PAPER)
 
-_BOUNDED = [name for name, phi in ACTIVATIONS.items() if math.isfinite(phi.max_value)]
 _MOST_DRAWS = 20_000
+_LIMIT = "Theorem 2, the limit kernel"
 
 
 def _rows(generator: np.random.Generator, n: int, d: int, norm: float) -> Floats:
@@ -70,25 +70,24 @@ def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Long rows saturate the neurons, which makes Hoeffding's inequality as tight as it gets."""
     n, draws = int(generator.integers(1, 6)), int(generator.integers(8, 400))
     inputs = _rows(generator, n, n + 1, generator.choice([0.2, 1.0, 5.0, 20.0]))
-    activation, paired = str(generator.choice(list(ACTIVATIONS))), generator.random() < 0.5
+    activation, paired = draw_activation(generator), generator.random() < 0.5
     net = _start(generator, draws, n + 1, activation, paired)
     jacobian, limit = _jacobian(net, inputs), limit_kernel(inputs, activation).matrix
     deviation = np.linalg.norm(jacobian @ jacobian.T - limit, 2) / n
     allowed = formulas.kernel_deviation(_constants(net, inputs), n, draws, FAILURE_PROBABILITY)
 
-    activation = str(generator.choice(_BOUNDED))
+    activation = draw_activation(generator, BOUNDED)
     predictions = _start(generator, draws, n + 1, activation, paired=False).predict(inputs)
     largest = formulas.start_prediction(ACTIVATIONS[activation].max_value, n, FAILURE_PROBABILITY)
     limit, y = limit_kernel(inputs, activation).matrix, generator.uniform(-2, 2, n)
     whitened = np.linalg.solve(np.linalg.cholesky(limit), np.stack([y - predictions, y], axis=1))
     distance, from_targets = np.linalg.norm(whitened, axis=0)
     smallest = float(np.linalg.eigvalsh(limit)[0]) / n
+    farthest = formulas.distance_from_targets(from_targets, largest, smallest)
     return {
         "kernel_concentration": Case(deviation, allowed),
         "start_predictions": Case(np.abs(predictions).max(), largest),
-        "distance_from_targets": Case(
-            distance, formulas.distance_from_targets(from_targets, largest, smallest)
-        ),
+        "distance_from_targets": Case(distance, farthest),
     }
 
 
@@ -99,7 +98,7 @@ def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
 def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     n, d = int(generator.integers(1, 9)), int(generator.integers(1, 5))
     inputs = _rows(generator, n, d, generator.uniform(0.2, 5))
-    activation, paired = str(generator.choice(list(ACTIVATIONS))), generator.random() < 0.5
+    activation, paired = draw_activation(generator), generator.random() < 0.5
     net = _start(generator, int(2 ** generator.uniform(0, 8)), d, activation, paired)
     jacobian = _jacobian(net, inputs)
     values = np.linalg.eigvalsh(jacobian @ jacobian.T)
@@ -111,11 +110,10 @@ def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Cas
     strengths, objective = _objective(net, inputs, residuals, move)
     bound = formulas.oracle_by_empirical_kernel(_constants(net, inputs), strengths, found)
     # Both are tight, and carry the rounding of a system whose condition number may reach 10⁷.
+    slack = 1e-7 * found
     return {
-        "interpolant_distance": Case.equal(move @ move, found, slack=1e-7 * found),
-        "oracle_by_empirical_kernel": Case(
-            objective / strengths, bound / strengths, slack=1e-7 * found
-        ),
+        "interpolant_distance": Case.equal(move @ move, found, slack),
+        "oracle_by_empirical_kernel": Case(objective / strengths, bound / strengths, slack=slack),
     }
 
 
@@ -128,7 +126,7 @@ def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Cas
 def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Take the least width that the theorem allows, and a start that meets Proposition 1."""
     n = int(generator.integers(1, 5))
-    d, activation = n + int(generator.integers(0, 4)), str(generator.choice(list(ACTIVATIONS)))
+    d, activation = n + int(generator.integers(0, 4)), draw_activation(generator)
     inputs = _rows(generator, n, d, generator.uniform(0.2, 5))
     limit = limit_kernel(inputs, activation)
     kernel = limit.matrix - limit.error * np.eye(n)
@@ -150,23 +148,18 @@ def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     distance = float(residuals @ np.linalg.solve(kernel, residuals))
     ratio = formulas.kernel_ratio(allowed, smallest)
     strengths, objective = _objective(net, inputs, residuals, move)
+    bound = formulas.oracle_by_limit_kernel(constants, strengths, distance)
     return {
         "kernel_width_suffices": Case(allowed, smallest / 2),
         "kernel_ratio": Case(linalg.eigvalsh(limit.matrix, empirical)[-1], ratio),
         "distance_by_limit_kernel": Case(move @ move, ratio * distance),
-        "oracle_by_limit_kernel": Case(
-            objective, formulas.oracle_by_limit_kernel(constants, strengths, distance)
-        ),
+        "oracle_by_limit_kernel": Case(objective, bound),
     }
 
 
 @FAMILIES.add(
-    ("limit_kernel_closed_form", "Theorem 2, the limit kernel", "nK = E[JJᵀ], for erf and GELU"),
-    (
-        "limit_kernel_quadrature",
-        "Theorem 2, the limit kernel",
-        "nK = E[JJᵀ], for tanh, the sigmoid and softplus",
-    ),
+    ("limit_kernel_closed_form", _LIMIT, "nK = E[JJᵀ], for erf and GELU"),
+    ("limit_kernel_quadrature", _LIMIT, "nK = E[JJᵀ], for tanh, the sigmoid and softplus"),
 )
 def _draw_limit(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Average the kernel over a fine grid of weights in the plane, by the trapezoid rule."""
@@ -180,7 +173,7 @@ def _draw_limit(generator: np.random.Generator, long: bool) -> dict[str, Case]:
         ("limit_kernel_closed_form", ["erf", "gelu"]),
         ("limit_kernel_quadrature", ["tanh", "sigmoid", "softplus"]),
     ):
-        activation = str(generator.choice(activations))
+        activation = draw_activation(generator, activations)
         slopes = ACTIVATIONS[activation].first(scale * inputs @ weights)
         mean = inputs @ inputs.T * ((slopes * shares) @ slopes.T) / shares.sum()
         cases[name] = Case.equal(mean, limit_kernel(inputs, activation, weight_scale=scale).matrix)

@@ -11,7 +11,7 @@ from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.checking import Case, Families, draw_steps
+from stablegd.theory.checking import Case, Families, draw_activation, draw_steps
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.checks.problems import draw_problem, log_uniform
 from stablegd.theory.shallow.linearisation import linearise
@@ -25,7 +25,7 @@ _GRID = np.linspace(-3, 3, 601)
 def _draw_pair(generator: np.random.Generator) -> tuple[TwoLayerNet, Floats, Floats]:
     """Draw a network, a move of its hidden weights, and one row (1, d)."""
     width, d = int(generator.integers(1, 7)), int(generator.integers(1, 4))
-    activation = str(generator.choice(list(ACTIVATIONS)))
+    activation = draw_activation(generator)
     direction = generator.standard_normal(d)
     direction /= np.linalg.norm(direction)
     norm, signs = generator.uniform(0.2, 5), generator.choice([-1.0, 1.0], width)
@@ -70,23 +70,16 @@ def _draw_network(generator: np.random.Generator, long: bool) -> dict[str, Case]
     output = net.output + generator.standard_normal(net.width) * generator.uniform(0, 1)
     both_moved = TwoLayerNet(moved.hidden, output, net.activation, trained="both")
     expansion = linearise(both, both_moved, x)
+    by_frobenius = formulas.prediction_change(constants, float(np.linalg.norm(move)))
+    by_spectral = formulas.prediction_change(constants, float(np.linalg.norm(move, 2)))
+    by_loss = formulas.squared_gradient(constants, (net.predict(x) - y[0]) ** 2 / 2)
+    integral = formulas.remainder(net.layers, move, x).ravel()
     return {
         "model_curvature": Case(np.linalg.norm(hessian, 2), constants.model_curvature, slack=1e-7),
-        "model_lipschitz": Case(
-            np.abs(change),
-            formulas.prediction_change(constants, float(np.linalg.norm(move))),
-        ),
-        "model_lipschitz_spectral": Case(
-            np.abs(change),
-            formulas.prediction_change(constants, float(np.linalg.norm(move, 2))),
-        ),
-        "gradient_by_loss": Case(
-            np.sum(net.gradient(x, y) ** 2),
-            formulas.squared_gradient(constants, (net.predict(x) - y[0]) ** 2 / 2),
-        ),
-        "remainder_identity": Case.equal(
-            remainder, formulas.remainder(net.layers, move, x).ravel()
-        ),
+        "model_lipschitz": Case(np.abs(change), by_frobenius),
+        "model_lipschitz_spectral": Case(np.abs(change), by_spectral),
+        "gradient_by_loss": Case(np.sum(net.gradient(x, y) ** 2), by_loss),
+        "remainder_identity": Case.equal(remainder, integral),
         "remainder_bound": Case(np.abs(remainder), linearise(net, moved, x).bound),
         "remainder_bound_both_layers": Case(np.abs(expansion.remainder), expansion.bound),
     }
@@ -100,7 +93,7 @@ def _draw_network(generator: np.random.Generator, long: bool) -> dict[str, Case]
 )
 def _draw_activation(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Differentiate a polynomial fit of φ alone, so that the coded derivatives play no part."""
-    phi = ACTIVATIONS[generator.choice(list(ACTIVATIONS))]
+    phi = ACTIVATIONS[draw_activation(generator)]
     # Half of the windows lie near 0, where the derivatives peak, and the rest reach the tails.
     centre = generator.uniform(-1, 1) * generator.choice([1.0, 8.0])
     fit = Chebyshev.interpolate(phi.value, 48, domain=[centre - 2, centre + 2])
@@ -140,21 +133,15 @@ def _draw_curvature(generator: np.random.Generator, long: bool) -> dict[str, Cas
     segment = base + np.linspace(0, 1, 9)[:, None] * move
     risks, spectra = problem.risk(segment, shares), problem.eigenvalues(segment, shares)
     defect = risks[0] + problem.gradient(base, shares) @ move - risks[-1]
+    negativity, largest = -spectra[:, 0], spectra[:, -1]
+    on_segment = formulas.segment_eigenvalue(constants, risks[0], distance)
+    allowed = formulas.convexity_defect(constants, risks[0], distance)
+    at_points = formulas.smallest_eigenvalue(constants, risks)
     return {
-        "shallow_largest_eigenvalue": Case(
-            spectra[:, -1], formulas.largest_eigenvalue(constants, risks)
-        ),
-        "shallow_smallest_eigenvalue": Case(
-            -spectra[:, 0], -formulas.smallest_eigenvalue(constants, risks)
-        ),
-        "shallow_segment_eigenvalue": Case(
-            -spectra[:, 0], -formulas.segment_eigenvalue(constants, risks[0], distance)
-        ),
-        "shallow_almost_convexity": Case(
-            defect,
-            formulas.convexity_defect(constants, risks[0], distance),
-            slack=1e-13 * (1 + risks.max()),
-        ),
+        "shallow_largest_eigenvalue": Case(largest, formulas.largest_eigenvalue(constants, risks)),
+        "shallow_smallest_eigenvalue": Case(negativity, -at_points),
+        "shallow_segment_eigenvalue": Case(negativity, -on_segment),
+        "shallow_almost_convexity": Case(defect, allowed, slack=1e-13 * (1 + risks.max())),
     }
 
 

@@ -12,6 +12,7 @@ from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.theory.checking import draw_activation
 from stablegd.theory.exact import EveryRun, Population
 from stablegd.theory.shallow import formulas
 
@@ -76,10 +77,8 @@ class ShallowProblem:
     def oracle_floor(self, shares: Floats, horizon: float, first_guess: Floats) -> Floats:
         """Bound each sample's Δ from below, so that a poor search cannot make a check pass."""
         origin, constants = self.net.parameters, self.constants
-        starts = np.atleast_1d(self.risk(origin, shares))
-        strengths = np.array(
-            [formulas.oracle_strength(constants, risk, np.array(horizon)) for risk in starts]
-        )
+        starts, reach = np.atleast_1d(self.risk(origin, shares)), np.array(horizon)
+        strengths = np.array([formulas.oracle_strength(constants, risk, reach) for risk in starts])
         point, pull = first_guess, strengths[:, None]
         for _ in range(50):
             slope = self.gradient(point, shares) + pull * (point - origin)
@@ -105,7 +104,7 @@ def draw_start(generator: np.random.Generator, points: int) -> tuple[TwoLayerNet
     or where it bends most, which is where the constants G and H are attained.
     """
     d, width = int(generator.integers(1, 4)), int(generator.integers(1, 9))
-    activation, radius = str(generator.choice(list(ACTIVATIONS))), log_uniform(generator, 0.2, 5)
+    activation, radius = draw_activation(generator), log_uniform(generator, 0.2, 5)
     inputs = generator.standard_normal((points, d))
     aim = generator.integers(3)
     if aim == 0:

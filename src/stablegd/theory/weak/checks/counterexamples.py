@@ -1,6 +1,8 @@
 """Inputs on which a printed form in Richards & Rabbat's appendix fails, and ours holds."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy import optimize
@@ -43,14 +45,6 @@ def _path(s: int) -> Counterexample:
     )
 
 
-def path_after_one_step() -> Counterexample:
-    return _path(0)
-
-
-def path_after_two_steps() -> Counterexample:
-    return _path(1)
-
-
 def halved_nonconvexity() -> Counterexample:
     """Assumption 3 gives Assumption 5 with G = ε‖u‖², and not with half of that."""
     negativity = float(_COSINE.negativity(np.zeros(1), np.ones(1)))
@@ -82,14 +76,6 @@ def _shifted_sum(result: str, u: float, n: int, note: str) -> Counterexample:
 def lemma_3() -> Counterexample:
     u = optimize.brentq(lambda w: (w - _START) - np.sin(w), 0.0, np.pi)
     return _shifted_sum("Lemma 3", u, 1, f"and u = {u:.6f} minimises R + ½ε(w − w₀)²")
-
-
-def lemma_4() -> Counterexample:
-    return _shifted_sum("Lemma 4", 0.6, 1, "G = u² and u = 0.6")
-
-
-def proposition_1() -> Counterexample:
-    return _shifted_sum("Proposition 1", 0.6, 10, "G = u², u = 0.6 and n = 10")
 
 
 def unlimited_step() -> Counterexample:
@@ -143,13 +129,13 @@ def sparse_short_run() -> Counterexample:
     )
 
 
-COUNTEREXAMPLES = (
+COUNTEREXAMPLES: tuple[Callable[[], Counterexample], ...] = (
     halved_nonconvexity,
-    path_after_one_step,
-    path_after_two_steps,
+    partial(_path, 0),
+    partial(_path, 1),
     lemma_3,
-    lemma_4,
-    proposition_1,
+    partial(_shifted_sum, "Lemma 4", u=0.6, n=1, note="G = u² and u = 0.6"),
+    partial(_shifted_sum, "Proposition 1", u=0.6, n=10, note="G = u², u = 0.6 and n = 10"),
     unlimited_step,
     sparse_hidden_norm,
     sparse_short_run,

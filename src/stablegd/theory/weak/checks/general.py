@@ -13,12 +13,18 @@ import numpy as np
 from stablegd.base.arrays import Floats
 from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.losses import LogCosh, Logistic, PseudoHuber, Squared
-from stablegd.models.smoothness import Smoothness, smoothness
-from stablegd.theory.checking import Case, Families, draw_steps, squared_norms
+from stablegd.models.smoothness import Smoothness, mean_slope, smoothness
+from stablegd.theory.checking import (
+    BOUNDED,
+    Case,
+    Families,
+    draw_activation,
+    draw_steps,
+    squared_norms,
+)
 from stablegd.theory.exact import EveryRun
 from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.checks.problems import (
-    BOUNDED,
     Problem,
     Task,
     draw_fraction,
@@ -36,7 +42,7 @@ FAMILIES = Families(PAPER)
     ("loss_suprema", "Assumption 1", "|g′|, |g″|, |g‴| ≤ G1, G2, G3"),
 )
 def _draw_suprema(generator: np.random.Generator, long: bool) -> dict[str, Case]:
-    phi = ACTIVATIONS[str(generator.choice(list(ACTIVATIONS)))]
+    phi = ACTIVATIONS[draw_activation(generator)]
     scale = generator.uniform(0.3, 2)
     loss = (Squared(), Logistic(), PseudoHuber(scale), LogCosh(scale))[generator.integers(4)]
     z = np.linspace(-8, 8, 401) + generator.uniform(-0.02, 0.02)
@@ -100,22 +106,17 @@ def _draw_constants(generator: np.random.Generator, long: bool) -> dict[str, Cas
     of_rows, of_risk = np.linalg.eigvalsh(losses.hessians), losses.mean_eigenvalues
 
     constants = smoothness(net, loss, support, horizons)
-    mean_slope = loss.suprema[0] if math.isfinite(loss.suprema[0]) else support.start_error
-    f1, f2, f3 = net.derivative_bounds(support.input_norm, mean_slope * horizons)
+    f1, f2, f3 = net.derivative_bounds(support.input_norm, mean_slope(loss, support) * horizons)
     own = smoothness(net, loss, risk_support(loss, support, task.inputs), horizons)
+    steepest = np.linalg.norm(losses.gradients, axis=2).max(axis=1)
+    changes = _norms(np.diff(losses.hessians, axis=0))
     sides = {
         "network_gradient": (np.linalg.norm(f.gradients, axis=2).max(axis=1), f1),
         "network_hessian": (_norms(f.hessians), f2),
         "network_hessian_change": (_norms(np.diff(f.hessians, axis=0)), f3[1:] * moves),
-        "row_lipschitz": (
-            np.linalg.norm(losses.gradients, axis=2).max(axis=1),
-            constants.lipschitz,
-        ),
+        "row_lipschitz": (steepest, constants.lipschitz),
         "row_smoothness": (np.abs(of_rows).max(axis=(1, 2)), constants.smoothness),
-        "row_hessian_change": (
-            _norms(np.diff(losses.hessians, axis=0)),
-            constants.hessian_lipschitz[1:] * moves,
-        ),
+        "row_hessian_change": (changes, constants.hessian_lipschitz[1:] * moves),
         "row_weak_convexity": (-of_rows.min(axis=(1, 2)), constants.weak_convexity),
         "risk_smoothness": (np.abs(of_risk).max(axis=1), own.smoothness),
         "risk_weak_convexity": (-of_risk[:, 0], own.weak_convexity),
@@ -147,12 +148,11 @@ def _draw_squared(generator: np.random.Generator, long: bool) -> dict[str, Case]
     losses, distances = task.losses(f), np.linalg.norm(points - points[0], axis=1)
     errors = np.abs(f.values - task.targets).max(axis=1)
     f2 = smoothness(task.net, task.loss, task.support, horizons).model_curvature
+    by_risk = f2 * np.sqrt(2 * losses.values.mean(axis=1))
     return {
         "squared_loss_radius": Case(distances[:-1], limits.radius[:-1], steps),
         "squared_loss_slope": Case(errors - errors[0], limits.max_slope - errors[0], steps),
-        "squared_loss_negative_curvature": Case(
-            -losses.mean_eigenvalues[:, 0], f2 * np.sqrt(2 * losses.values.mean(axis=1)), steps
-        ),
+        "squared_loss_negative_curvature": Case(-losses.mean_eigenvalues[:, 0], by_risk, steps),
     }
 
 
@@ -226,12 +226,13 @@ def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case
 _GEN = "(2ηL²/n)·Σ_k (1 + ηε)^k"
 _EXPONENTIAL = "(2ηL²/n)·Σ_k exp(ηεk/(1 − 2ηε))"
 _POINTWISE = "(4L²/n)·Σ_j η_j·exp(Σ_{s>j} a_s)"
+_RECURSION = "Theorem 1, sharpened to a recursion"
 
 
 @FAMILIES.add(
     ("gap_by_distance", "Section B.1", "|gap| ≤ L·E‖w − w′‖"),
-    ("pointwise_distance", "Theorem 1, sharpened to a recursion", "‖w − w′‖ ≤ b_T"),
-    ("pointwise_gap_recursion", "Theorem 1, sharpened to a recursion", "|gap| ≤ L·E b_T"),
+    ("pointwise_distance", _RECURSION, "‖w − w′‖ ≤ b_T"),
+    ("pointwise_gap_recursion", _RECURSION, "|gap| ≤ L·E b_T"),
     ("weakly_convex_distance", "Theorem 5", f"L‖w − w′‖ ≤ {_GEN}"),
     ("weakly_convex_gap", "Theorem 5", f"|gap| ≤ {_GEN}"),
 )
@@ -258,11 +259,7 @@ def _draw_gaps(generator: np.random.Generator, long: bool) -> dict[str, Case]:
 
 @FAMILIES.add(
     ("pointwise_gap", "Theorem 1", f"|gap| ≤ {_POINTWISE}"),
-    (
-        "pointwise_recursion_is_smaller",
-        "Theorem 1, sharpened to a recursion",
-        f"L·b_T ≤ {_POINTWISE}",
-    ),
+    ("pointwise_recursion_is_smaller", _RECURSION, f"L·b_T ≤ {_POINTWISE}"),
     ("exponential_gap", "Theorem 5, as printed", f"|gap| ≤ {_EXPONENTIAL}"),
     ("weakly_convex_gap_is_smaller", "Theorem 5", f"{_GEN} ≤ {_EXPONENTIAL}"),
 )
@@ -313,15 +310,10 @@ def _recursion(constants: Smoothness, sizes: Floats, n: int, negativity: Floats)
 
 _LEMMA_4 = "‖u − w₀‖²/(2ηT) + Σ_{s<T} G(u − w_s)/(2T)"
 _THEOREM_2 = "(1/(2ηT) + ε)‖u − w₀‖² + εη(T − 1)(R_0 − R_T)"
+_SECOND_CLAIM = "Lemmas 3 and 4, the second claim"
 
 
-@FAMILIES.add(
-    (
-        "weakly_convex_path",
-        "Lemmas 3 and 4, the second claim",
-        "‖w_T − w₀‖² ≤ ηT(R_0 − R_T)/(1 − ηβ/2)",
-    )
-)
+@FAMILIES.add(("weakly_convex_path", _SECOND_CLAIM, "‖w_T − w₀‖² ≤ ηT(R_0 − R_T)/(1 − ηβ/2)"))
 def _draw_path(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
     sizes = np.full(steps, problem.largest_step(steps, 1.99 * draw_fraction(generator)))
@@ -337,11 +329,7 @@ def _draw_path(generator: np.random.Generator, long: bool) -> dict[str, Case]:
 
 
 @FAMILIES.add(
-    (
-        "path_at_small_step",
-        "Lemmas 3 and 4, the second claim",
-        "‖w_s − w₀‖² ≤ 2ηs(R_0 − R_T), for s ≤ T",
-    ),
+    ("path_at_small_step", _SECOND_CLAIM, "‖w_s − w₀‖² ≤ 2ηs(R_0 − R_T), for s ≤ T"),
     ("weakly_convex_optimisation", "Lemma 3", f"R̄ − R(u) ≤ {_LEMMA_4}, G = ε‖·‖²"),
     ("generalised_training_risk", "Lemma 4", f"R̄ − R(u) ≤ {_LEMMA_4}"),
     ("generalised_expected_risk", "Proposition 1", f"E R̄ − r(u) ≤ E[{_LEMMA_4}]"),
@@ -376,9 +364,8 @@ def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     move = weights[-1, own] - start
     moves = [move, generator.uniform(0, 1) * move, generator.uniform(1, 3) * move]
     moves.append(move + generator.standard_normal(start.size) * generator.random())
-    left, plain, refined, decoupled = np.array(
-        [sides(start + each, slice(own, own + 1)) for each in moves]
-    ).swapaxes(0, 1)
+    by_move = np.array([sides(start + each, slice(own, own + 1)) for each in moves])
+    left, plain, refined, decoupled = by_move.swapaxes(0, 1)
 
     # This one is fixed in advance, so that its expected training risk is its true risk.
     fixed = start + generator.uniform(0.5, 2) * (runs.probabilities @ weights[-1] - start)
@@ -386,9 +373,8 @@ def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     _, _, expected_refined, expected_decoupled = map(runs.expected, sides(fixed, slice(None)))
     constants = problem.constants(horizon)
     apart = formulas.distance_by_weak_convexity(constants, sizes, n, np.array([steps]))
-    short_path = formulas.squared_distance_from_start(
-        np.cumsum(sizes)[:, None], descent[-1], np.ones(1)
-    )
+    horizons = np.cumsum(sizes)[:, None]
+    short_path = formulas.squared_distance_from_start(horizons, descent[-1], np.ones(1))
     gap = constants.lipschitz * apart
     pairs = {
         "path_at_small_step": (squared_norms(weights[1:] - start), short_path),
@@ -427,9 +413,8 @@ def _draw_printed_risk(generator: np.random.Generator, long: bool) -> dict[str, 
         z = (amplitudes * np.exp(1j * z)).imag / 2
     fall, horizon = runs.expected(amplitudes.real + np.abs(amplitudes)), step_size * steps
     spread = 2 * epsilon * (horizon * fall + to_best**2)
-    rest = formulas.optimisation_error(
-        runs.expected((z / frequency) ** 2), np.array(horizon), spread
-    )
+    squared_distance = runs.expected((z / frequency) ** 2)
+    rest = formulas.optimisation_error(squared_distance, np.array(horizon), spread)
     right = formulas.exponential_gap(constants, step_size, n, steps) + rest
     return {"weakly_convex_excess_risk": Case(_true_risk(runs) - (1 - abs(true)), right, steps)}
 
@@ -442,9 +427,8 @@ def _seen_by_rows(problem: Problem, u: Floats) -> Floats:
     shape, inputs = problem.net.hidden.shape, problem.population.inputs
     hidden, output = np.split(u, [problem.net.hidden.size], axis=-1)
     sums = inputs @ np.swapaxes(hidden.reshape(*u.shape[:-1], *shape), -1, -2)
-    return np.asarray(
-        squared_norms(sums).max(axis=-1) / squared_norms(inputs).max() + squared_norms(output)
-    )
+    through_rows = squared_norms(sums).max(axis=-1) / squared_norms(inputs).max()
+    return np.asarray(through_rows + squared_norms(output))
 
 
 def _true_risk(runs: EveryRun) -> float:

@@ -6,7 +6,7 @@ nearly 1.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 from scipy import linalg
@@ -15,10 +15,10 @@ from stablegd.base.arrays import Floats
 from stablegd.models.smoothness import smoothness
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.checking import Case, Families, draw_steps
+from stablegd.theory.checking import BOUNDED, Case, Families, draw_steps
 from stablegd.theory.exact import EveryRun, Population
 from stablegd.theory.weak import PAPER, formulas
-from stablegd.theory.weak.checks.problems import BOUNDED, Task, draw_task, interaction_by_force
+from stablegd.theory.weak.checks.problems import Task, draw_task, interaction_by_force
 from stablegd.theory.weak.complexity import (
     SparseExample,
     complexity,
@@ -32,6 +32,7 @@ from stablegd.theory.weak.network_bounds import smallest_eigenvalue
 FAMILIES = Families(PAPER)
 
 _TOP = "−λmin(∇²R) ≤ (a + √(a² + 4b²))/2"
+_ASSUMPTION_5 = "Assumption 5 for two layers"
 
 
 def _at_start(task: Task) -> tuple[Floats, Floats, Floats]:
@@ -52,11 +53,11 @@ def _two_layer_case(task: Task) -> Case:
     ("both_layers_negative_curvature", "Theorem 3", _TOP),
 )
 def _draw_two_layers(generator: np.random.Generator, long: bool) -> dict[str, Case]:
-    tasks = {
-        "first_layer_negative_curvature": draw_task(generator, trained=("first",), most_rows=8),
-        "both_layers_negative_curvature": draw_task(generator, trained=("both",), most_rows=8),
+    first, both = (draw_task(generator, trained=(t,), most_rows=8) for t in ("first", "both"))
+    return {
+        "first_layer_negative_curvature": _two_layer_case(first),
+        "both_layers_negative_curvature": _two_layer_case(both),
     }
-    return {name: _two_layer_case(task) for name, task in tasks.items()}
 
 
 @FAMILIES.add(("three_layer_negative_curvature", "Theorem 6", _TOP))
@@ -82,30 +83,25 @@ def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, 
 
 
 @FAMILIES.add(
-    ("nonconvexity_by_interaction", "Assumption 5 for two layers", "−uᵀ∇²R·u ≤ G_C(u)"),
-    (
-        "nonconvexity_by_neuron",
-        "Assumption 5 for two layers",
-        "−uᵀ∇²R·u ≤ a‖A‖² + 2b·Σ_j |v_j|·‖A_j‖",
-    ),
+    ("nonconvexity_by_interaction", _ASSUMPTION_5, "−uᵀ∇²R·u ≤ G_C(u)"),
+    ("nonconvexity_by_neuron", _ASSUMPTION_5, "−uᵀ∇²R·u ≤ a‖A‖² + 2b·Σ_j |v_j|·‖A_j‖"),
 )
 def _draw_directions(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Try the bottom eigenvector, and the same with its output part stretched or shrunk."""
     task = draw_task(generator, trained=("both",), most_rows=8)
-    net, phi = task.net, task.net.layers.activation
+    net, phi, moment = task.net, task.net.layers.activation, task.second_moment
     hessian, slope, output_size = _at_start(task)
     directions = np.tile(np.linalg.eigh(hessian).eigenvectors[:, 0], (4, 1))
     directions[:, net.hidden.size :] *= np.array([[0.0], [0.2], [1.0], [5.0]])
     sizes = [complexity(net.with_parameters(direction)) for direction in directions]
-    constant = formulas.nonconvexity_constant(
-        slope, output_size, phi, task.second_moment, task.trace
-    )
+    constant = formulas.nonconvexity_constant(slope, output_size, phi, moment, task.trace)
+    by_interaction = [constant * size.nonconvexity.upper for size in sizes]
     by_neuron = [
         formulas.nonconvexity_by_neuron(
             float(slope),
             float(output_size),
             phi,
-            task.second_moment,
+            moment,
             scale=size.scale,
             squared_hidden=size.norm_term,
             total_weight=size.total_weight,
@@ -114,9 +110,7 @@ def _draw_directions(generator: np.random.Generator, long: bool) -> dict[str, Ca
     ]
     negativity = -np.einsum("ka,ab,kb->k", directions, hessian, directions)
     return {
-        "nonconvexity_by_interaction": Case(
-            negativity, [constant * size.nonconvexity.upper for size in sizes]
-        ),
+        "nonconvexity_by_interaction": Case(negativity, by_interaction),
         "nonconvexity_by_neuron": Case(negativity, by_neuron),
     }
 
@@ -143,9 +137,7 @@ def _draw_interaction(generator: np.random.Generator, long: bool) -> dict[str, C
     weights = (lengths + 1e-3) * np.exp(generator.random() * generator.standard_normal(width))
     size = complexity(TwoLayerNet(hidden, output, scaling=generator.uniform(0.5, 1)))
     return {
-        "interaction_enumerated": Case.equal(
-            truth, [size.interaction.lower, size.interaction.upper]
-        ),
+        "interaction_enumerated": Case.equal(truth, astuple(size.interaction)),
         "interaction_lower": Case(bracket.lower, truth),
         "interaction_upper": Case(truth, bracket.upper),
         "interaction_upper_is_close": Case(bracket.upper, math.sqrt(math.pi / 2) * truth),
@@ -173,9 +165,8 @@ def _draw_sparse(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     singular_value, horizon = room[0], room[1] ** generator.uniform(-4, 4)
     output_size = room[2] * singular_value * math.sqrt(d / s)
     trace = d / 9 / max(1.0, horizon) / room[3]
-    example = SparseExample(
-        d, s, output_size, singular_value, d * s + spare, generator.uniform(0.5, 1)
-    )
+    scaling = generator.uniform(0.5, 1)
+    example = SparseExample(d, s, output_size, singular_value, d * s + spare, scaling)
     net = example.network()
     size, ratio = complexity(net), measured_ratio(example, trace, horizon)
     pairs = [
@@ -214,11 +205,8 @@ def charged(
         limits.max_slope, limits.max_output, net.layers.activation, *moments
     )
     hidden, output = task.weights(point - net.parameters)
-    sizes = Sizes(
-        float(np.square(hidden).sum()),
-        float(np.linalg.norm(output)),
-        interaction_by_force(hidden, output),
-    )
+    coupled = interaction_by_force(hidden, output)
+    sizes = Sizes(float(np.square(hidden).sum()), float(np.linalg.norm(output)), coupled)
     return form(net.layers.scale * constant, step_size, steps, fall).total(sizes)
 
 

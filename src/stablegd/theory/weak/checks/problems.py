@@ -20,6 +20,7 @@ from stablegd.models.layers import Layers
 from stablegd.models.losses import LOSSES, LogCosh, Logistic, Loss, PseudoHuber, Squared
 from stablegd.models.smoothness import Smoothness, Support, smoothness
 from stablegd.models.two_layer import TwoLayerNet
+from stablegd.theory.checking import draw_activation
 from stablegd.theory.exact import EveryRun, Population
 from stablegd.theory.weak.comparison import smoothness_covering
 
@@ -58,27 +59,20 @@ class Problem:
     loss: Loss
     population: Population
 
-    @property
-    def step_limit(self) -> float:
-        """The largest ηβ at which every run stays where the constants hold."""
-        return np.inf if np.isfinite(self.loss.suprema[0]) else 1.0
-
-    @property
-    def support(self) -> Support:
-        population = self.population
-        return Support.of_sample(self.net, population.inputs, population.targets[:, None])
-
     def constants(self, horizons: Floats, holding: Sequence[Floats] = ()) -> Smoothness:
         """Return constants on a convex set that holds every run, and the points `holding`."""
         others = [self.net.with_parameters(point) for point in holding]
-        found = smoothness_covering(self.net, others, self.loss, self.support, horizons)
+        points = self.population
+        support = Support.of_sample(self.net, points.inputs, points.targets[:, None])
+        found = smoothness_covering(self.net, others, self.loss, support, horizons)
         if not isinstance(self.loss, Wave):
             return found
         return replace(found, weak_convexity=found.smoothness)
 
     def largest_step(self, steps: int, eta_beta: float) -> float:
         """Return nearly the largest η with ηβ ≤ eta_beta, where β may grow with η·steps."""
-        ceiling = min(eta_beta, self.step_limit)
+        # With the squared loss, runs stay where the constants hold only if ηβ ≤ 1.
+        ceiling = eta_beta if np.isfinite(self.loss.suprema[0]) else min(eta_beta, 1.0)
         sizes = ceiling / self.constants(np.zeros(1)).smoothness[0] * 0.93 ** np.arange(200)
         with np.errstate(over="ignore", invalid="ignore"):
             return float(sizes[sizes * self.constants(sizes * steps).smoothness <= ceiling][0])
@@ -155,7 +149,7 @@ def draw_problem(generator: np.random.Generator) -> tuple[Problem, int]:
     net = TwoLayerNet(
         generator.standard_normal((width, d)),
         generator.standard_normal(width),
-        str(generator.choice(list(ACTIVATIONS))),
+        draw_activation(generator),
         generator.uniform(0.5, 1.0),
         str(generator.choice(["first", "both"])),
     )
@@ -171,9 +165,6 @@ def draw_problem(generator: np.random.Generator) -> tuple[Problem, int]:
 def draw_fraction(generator: np.random.Generator) -> float:
     """Draw the share of a condition's limit that a step takes, which is often all of it."""
     return 1.0 if generator.random() < 0.3 else float(10 ** generator.uniform(-1.5, 0))
-
-
-BOUNDED = tuple(name for name, phi in ACTIVATIONS.items() if np.isfinite(phi.max_value))
 
 
 @dataclass(frozen=True)
@@ -236,11 +227,8 @@ class Task:
         gradients = (scaled @ output[..., None])[..., 0] + values @ picks
         hessians = np.swapaxes(bends[..., None] * sum_gradients, -1, -2) @ sum_gradients
         hessians += scaled @ picks + np.swapaxes(scaled @ picks, -1, -2)
-        return Derivatives(
-            layers.scale * (output * values).sum(axis=-1),
-            layers.scale * gradients,
-            layers.scale * hessians,
-        )
+        f = (output * values).sum(axis=-1)
+        return Derivatives(layers.scale * f, layers.scale * gradients, layers.scale * hessians)
 
     def slopes(self, predictions: Floats) -> Floats:
         """Return g′ at predictions (..., n)."""
@@ -291,7 +279,7 @@ def draw_task(
     n, scale = int(generator.integers(1, most_rows + 1)), generator.uniform(0.3, 2)
     if loss is None:
         loss = (Squared(), Logistic(), PseudoHuber(scale), LogCosh(scale))[generator.integers(4)]
-    activation = str(generator.choice(activations))
+    activation = draw_activation(generator, activations)
     inputs = generator.standard_normal((n, d)) * 10 ** generator.uniform(-0.7, 0.3)
     hidden = generator.standard_normal((width, d))
     output = generator.standard_normal(width) * 10 ** generator.uniform(-1, 0.7)
