@@ -5,23 +5,20 @@ block. Here a function that can reach a layer is rebuilt around the copies of wh
 """
 
 import copy
-import dis
-import functools
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from stablegd.backends.pytorch.references import ATOMS, globals_of, reachable
 from stablegd.base.errors import InputError
 
 # How far a captured value is searched for layers. Running the copy shows any that lie beyond.
 _DEPTH, _BREADTH = 5, 1000
-_ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 def private_copy(module: nn.Module) -> nn.Module:
@@ -42,7 +39,7 @@ def private_copy(module: nn.Module) -> nn.Module:
         )
     parts = {id(part) for part in (*module.modules(), *theirs)}
     for kind in {type(layer) for layer in module.modules()}:
-        if _reaches(kind.forward, lambda value: id(value) in parts):
+        if any(id(value) in parts for value in reachable([kind.forward], _DEPTH, _contents)):
             raise InputError(
                 f"{kind.__name__}.forward reaches a part of the module through a global or "
                 "enclosing variable, so a copy would run the original's. Reach it through self."
@@ -68,7 +65,7 @@ def gradient_hooks(weight: Tensor) -> list[Callable[..., Any]]:
 
 
 class PickledModule:
-    """Unpickles as the module. PyTorch itself refuses to pickle one with a parametrization."""
+    """A wrapper that unpickles as its module. PyTorch refuses to pickle a parametrized one."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -96,7 +93,10 @@ def _unpickled(module: nn.Module, parametrized: list[Any], hooks: list[list[Any]
 
 
 class _WithoutHistory(TorchFunctionMode):
-    """deepcopy refuses a tensor with a history, such as a pruned weight or a kept output."""
+    """A mode in which deepcopy detaches a tensor that has a history, instead of refusing it.
+
+    A pruned weight has one, and so does a kept output.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -105,7 +105,10 @@ class _WithoutHistory(TorchFunctionMode):
 
 
 class _Copier:
-    """deepcopy's memo lists every object that it made, and so every place that holds a function."""
+    """A deep copy that also rebuilds each function that can reach a part of the module.
+
+    deepcopy's memo lists every object that it made, and so every place that holds a function.
+    """
 
     def __init__(self, stand_ins: Mapping[int, Tensor]) -> None:
         self.memo: dict[int, Any] = dict(stand_ins)
@@ -126,9 +129,9 @@ class _Copier:
     def _rebind_within(self, made: Any) -> None:
         if isinstance(made, dict | list):
             for key, value in list(made.items() if isinstance(made, dict) else enumerate(made)):
-                if type(value) not in _ATOMS and (new := self._rebound(value)) is not value:
+                if type(value) not in ATOMS and (new := self._rebound(value)) is not value:
                     made[key] = new
-        elif isinstance(made, functools.partial):
+        elif isinstance(made, partial):
             state = *self._rebound((made.func, made.args)), made.keywords, vars(made)
             made.__setstate__(state)  # type: ignore[attr-defined]
         elif isinstance(getattr(made, "__dict__", None), dict) and not isinstance(made, MethodType):
@@ -153,7 +156,8 @@ class _Copier:
         return value
 
     def _holds_part(self, value: Any) -> bool:
-        return _reaches(value, lambda x: id(x) in self.memo or isinstance(x, nn.Module))
+        held = reachable([value], _DEPTH, _contents)
+        return any(id(x) in self.memo or isinstance(x, nn.Module) for x in held)
 
     def _rebuild(self, old: FunctionType) -> None:
         def own(value: Any) -> Any:
@@ -163,7 +167,7 @@ class _Copier:
         empty = [cell for cell in cells if id(cell) not in self._cells]
         self._cells |= {id(cell): CellType() for cell in empty}
         closure = tuple(self._cells.get(id(cell), cell) for cell in old.__closure__ or ())
-        named = {name: x for name, x in _globals_of(old).items() if self._holds_part(x)}
+        named = {name: x for name, x in globals_of(old).items() if self._holds_part(x)}
         scope = dict(old.__globals__) if named else old.__globals__
         new = FunctionType(old.__code__, scope, old.__name__, None, closure)
         self._functions[id(old)] = self._functions[id(new)] = new  # first, as it may call itself
@@ -178,60 +182,16 @@ class _Copier:
 def _uncompiled(value: Any) -> Any:
     if isinstance(value, nn.Module) and "_orig_mod" in value._modules:
         return _uncompiled(value._modules["_orig_mod"])
-    if isinstance(value, FunctionType) and _home(value).startswith("torch._dynamo"):
+    home = value.__globals__.get("__name__") if isinstance(value, FunctionType) else None
+    if str(home).startswith("torch._dynamo"):
         return getattr(value, "_torchdynamo_orig_callable", value)
     return value
 
 
-def _reaches(start: Any, wanted: Callable[[Any], bool]) -> bool:
-    level, seen = {id(start): start}, dict[int, Any]()
-    for _ in range(_DEPTH + 1):
-        if any(map(wanted, level.values())):
-            return True
-        seen |= level
-        held = (x for value in level.values() for x in _held_by(value) if type(x) not in _ATOMS)
-        level = {id(x): x for x in held if id(x) not in seen}
-    return False
-
-
-def _held_by(value: Any) -> Iterable[Any]:
-    if isinstance(value, FunctionType):
-        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        return *(value.__closure__ or ()), *defaults, *_globals_of(value).values()
-    if isinstance(value, CellType):
-        with suppress(ValueError):  # it is empty
-            return (value.cell_contents,)
-    elif isinstance(value, MethodType | BuiltinMethodType):
-        return (value.__self__,)
-    elif isinstance(value, functools.partial):
-        return value.func, *value.args, *value.keywords.values()
-    elif isinstance(value, dict | list | tuple) and len(value) <= _BREADTH:
-        return list(value.values() if isinstance(value, dict) else value)
-    elif not isinstance(value, type | ModuleType | Tensor):
-        attributes = getattr(value, "__dict__", {}).values()
-        return [x for x in attributes if isinstance(x, nn.Module | Tensor)]
-    return ()
-
-
-def _home(function: FunctionType) -> str:
-    return str(function.__globals__.get("__name__"))
-
-
-def _globals_of(function: FunctionType) -> dict[str, Any]:
-    """Return the global variables that a function reads, unless it is PyTorch's or Python's."""
-    package, scope = _home(function).partition(".")[0], function.__globals__
-    if package == "torch" or package in sys.stdlib_module_names:
-        return {}
-    return {name: scope[name] for name in _global_names(function.__code__) if name in scope}
-
-
-@functools.lru_cache(1024)
-def _global_names(code: CodeType) -> frozenset[str]:
-    def names(code: CodeType) -> Iterator[str]:
-        for instruction in dis.get_instructions(code):
-            if instruction.opname == "LOAD_GLOBAL":
-                yield instruction.argval
-            elif isinstance(instruction.argval, CodeType):
-                yield from names(instruction.argval)
-
-    return frozenset(names(code))
+def _contents(value: Any) -> Iterable[Any]:
+    """Return a container's entries, or the layers and tensors among an object's attributes."""
+    if isinstance(value, dict | list | tuple) and len(value) <= _BREADTH:
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, type | ModuleType | Tensor | FunctionType | MethodType | partial):
+        return ()
+    return [x for x in getattr(value, "__dict__", {}).values() if isinstance(x, nn.Module | Tensor)]
