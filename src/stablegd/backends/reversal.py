@@ -10,12 +10,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from stablegd.backends.stepper import Rows, Segment, Split, Stepper, no_rows
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Floats, Indices, slices
 from stablegd.models.protocol import Model
 from stablegd.optim.optimizers import GradientDescent, RunState
 
@@ -80,13 +81,13 @@ class Checkpoints:
         """Return each objective's derivative in each of the n rows' weights, (objectives, n)."""
         reversal, totals = self._reversal, np.zeros((len(objectives), n))
         size = max(1, HELD_BYTES // (4 * reversal.state_bytes))
-        for first in range(0, len(objectives), size):
-            slopes = reversal.slopes(self.last, objectives[first : first + size])
+        for group in slices(len(objectives), size):
+            slopes = reversal.slopes(self.last, objectives[group])
             for state, segment in zip(self._states[::-1], self._segments[::-1], strict=True):
                 pull_backs = self._recorded(state, segment)
                 while pull_backs:
                     slopes, rows, of_rows = pull_backs.pop()(slopes)
-                    totals[first : first + size, rows] += of_rows
+                    totals[group, rows] += of_rows
         return totals
 
     def _recorded(self, state: Any, segment: range) -> list[PullBack]:
@@ -100,47 +101,43 @@ class Checkpoints:
             if (segment.stop - step) * reversal.record_bytes <= HELD_BYTES:
                 state, pull_back = reversal.record(state, step)
             else:
-                pull_back, state = (
-                    later(state, step),
-                    reversal.advance(state, range(step, step + 1)),
-                )
+                pull_back = later(state, step)
+                state = reversal.advance(state, range(step, step + 1))
             pull_backs.append(pull_back)
         return pull_backs
 
 
+@dataclass(eq=False)
 class DescentReversal(Reversal):
     """Full-batch `GradientDescent`, through the model protocol alone, so it needs no PyTorch."""
 
-    def __init__(
-        self,
-        stepper: Stepper,
-        model: Model,
-        rows: Rows,
-        rule: GradientDescent,
-        n: int,
-        sizes: Floats,
-    ) -> None:
-        self._stepper, self._model, self._rows, self._rule = stepper, model, rows, rule
-        self._n, self._step_sizes = n, sizes
-        self.state_bytes = self.record_bytes = 2 * model.parameters.nbytes
+    stepper: Stepper
+    model: Model
+    rows: Rows
+    rule: GradientDescent
+    n: int
+    step_sizes: Floats
+
+    def __post_init__(self) -> None:
+        self.state_bytes = self.record_bytes = 2 * self.model.parameters.nbytes
 
     def start(self) -> RunState:
-        return self._stepper.initial_state(self._model.parameters.astype(self._rows.inputs.dtype))
+        return self.stepper.initial_state(self.model.parameters.astype(self.rows.inputs.dtype))
 
     def advance(self, state: RunState, steps: range) -> RunState:
-        segment = Segment(steps.start, self._step_sizes[steps.start : steps.stop], no_rows())
-        return self._stepper.advance(segment, [Split(self._n, scored=False)], [state])[0].state
+        segment = Segment(steps.start, self.step_sizes[steps.start : steps.stop], no_rows())
+        return self.stepper.advance(segment, [Split(self.n, scored=False)], [state])[0].state
 
     def record(self, state: RunState, step: int) -> tuple[RunState, PullBack]:
-        rows, n, size = self._rows, self._n, self._step_sizes[step]
-        (momentum,), decay = self._rule.momenta(np.array([step])), self._rule.weight_decay
+        rows, n, size = self.rows, self.n, self.step_sizes[step]
+        (momentum,), decay = self.rule.momenta(np.array([step])), self.rule.weight_decay
 
         def pull_back(slopes: tuple[Floats, Floats]) -> tuple[Any, Indices, Floats]:
             # The step is G = ∇R + decay·w, v⁺ = μ·v + G, and w⁺ = w − η·(G + μ·v⁺).
             of_weights, of_velocity = slopes
             of_velocity = of_velocity - size * momentum * of_weights
             of_gradient = of_velocity - size * of_weights
-            model = self._model.with_parameters(state["weights"])
+            model = self.model.with_parameters(state["weights"])
             inputs, targets, weights = rows.inputs[:n], rows.targets[:n], rows.weights[:n]
             hessian = model.hessian_operator(inputs, targets, rows.loss, weights)
             pulls = weights[:, None] * rows.loss.first(self.predict(state, False), targets)
@@ -152,12 +149,10 @@ class DescentReversal(Reversal):
         return self.advance(state, range(step, step + 1)), pull_back
 
     def predict(self, state: RunState, tested: bool) -> Floats:
-        inputs = self._rows.inputs[self._n :] if tested else self._rows.inputs[: self._n]
-        return (
-            self._model.with_parameters(state["weights"]).predict(inputs).reshape(len(inputs), -1)
-        )
+        inputs = self.rows.inputs[self.n :] if tested else self.rows.inputs[: self.n]
+        return self.model.with_parameters(state["weights"]).predict(inputs).reshape(len(inputs), -1)
 
     def slopes(self, state: RunState, objectives: Sequence[Objective]) -> tuple[Floats, Floats]:
-        model, tests = self._model.with_parameters(state["weights"]), self._rows.inputs[self._n :]
+        model, tests = self.model.with_parameters(state["weights"]), self.rows.inputs[self.n :]
         found = np.array([model.jacobian_transpose_product(tests[r], g) for r, g in objectives])
         return found, np.zeros_like(found)

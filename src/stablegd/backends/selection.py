@@ -50,11 +50,8 @@ def choose_reversal(
     if isinstance(optimizer, Optimizer) and type(optimizer) is not GradientDescent:
         raise InputError(f"influence cannot differentiate the steps of {optimizer}. Use another.")
     whole_batch = algorithm.batch_size is None and algorithm.clip_norm is None
-    if (
-        isinstance(optimizer, GradientDescent)
-        and whole_batch
-        and not isinstance(model, ReadsOwnRows)
-    ):
+    is_module = isinstance(model, ReadsOwnRows)
+    if isinstance(optimizer, GradientDescent) and whole_batch and not is_module:
         return DescentReversal(stepper, model, rows, optimizer, n, step_sizes)
     from stablegd.backends.pytorch.reversal import TorchReversal
     from stablegd.backends.pytorch.stepper import TorchStepper

@@ -214,9 +214,8 @@ class NumpyStepper(Stepper):
             result.risks[step] = row_weights @ rows.loss.value(fitted, targets)
             result.largest_slopes[step] = np.abs(slopes).max()
             if len(watched):
-                result.predictions[step, : len(watched)] = model.predict(watched).reshape(
-                    len(watched), -1
-                )
+                outputs = model.predict(watched).reshape(len(watched), -1)
+                result.predictions[step, : len(watched)] = outputs
             if split.watch_trained:
                 result.predictions[step, len(watched) :] = fitted
             if step == steps or not np.isfinite(result.risks[step]):

@@ -156,4 +156,9 @@ def frozen(array: _Array) -> _Array:
 def chunks(count: int, elements_each: int, at_most: int | None = None) -> Iterator[slice]:
     """Split `count` items into slices whose temporaries stay small, or under `at_most` elements."""
     size = max(1, min(_CHUNK_ELEMENTS, at_most or _CHUNK_ELEMENTS) // max(1, elements_each))
+    return slices(count, size)
+
+
+def slices(count: int, size: int) -> Iterator[slice]:
+    """Split `count` items into slices of `size`. The last may be shorter."""
     return (slice(start, min(start + size, count)) for start in range(0, count, size))

@@ -14,24 +14,16 @@ from stablegd.backends.numba import loop
 from stablegd.backends.numba.workspace import Workspace, new_workspace
 from stablegd.backends.stepper import Rows, Segment, SegmentResult, Split, Stepper
 from stablegd.base.arrays import Floats
-from stablegd.models.losses import (
-    LogCosh,
-    Logistic,
-    Loss,
-    PseudoHuber,
-    RobustLoss,
-    Softmax,
-    Squared,
-)
+from stablegd.models import losses
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.optim.optimizers import GradientDescent, RunState
 
-_LOSS_CODES: dict[type[Loss], int] = {
-    Squared: loop.SQUARED,
-    Logistic: loop.LOGISTIC,
-    PseudoHuber: loop.PSEUDO_HUBER,
-    LogCosh: loop.LOG_COSH,
-    Softmax: loop.SOFTMAX,
+_LOSS_CODES: dict[type[losses.Loss], int] = {
+    losses.Squared: loop.SQUARED,
+    losses.Logistic: loop.LOGISTIC,
+    losses.PseudoHuber: loop.PSEUDO_HUBER,
+    losses.LogCosh: loop.LOG_COSH,
+    losses.Softmax: loop.SOFTMAX,
 }
 # Steps × rows × parameters that take about twenty milliseconds
 _WORK_PER_CALL = 800_000_000
@@ -54,7 +46,7 @@ class KernelStepper(Stepper):
         return type(self), (self.model, self.rows, self.optimizer)
 
     @staticmethod
-    def supports(optimizer: object, loss: Loss) -> TypeGuard[GradientDescent]:
+    def supports(optimizer: object, loss: losses.Loss) -> TypeGuard[GradientDescent]:
         """Say whether the kernel has both. A subclass may differ, so the types must be exact."""
         return type(loss) in _LOSS_CODES and type(optimizer) is GradientDescent
 
@@ -113,7 +105,7 @@ class KernelStepper(Stepper):
             _read_only(rows.targets, np.float64),
             _read_only(rows.weights, np.float64),
             _LOSS_CODES[type(rows.loss)],
-            float(rows.loss.scale) if isinstance(rows.loss, RobustLoss) else 1.0,
+            float(rows.loss.scale) if isinstance(rows.loss, losses.RobustLoss) else 1.0,
             float(self.model.layers.scale),
         )
         lists = [part for split in splits for part in (split.watched, split.trained())]

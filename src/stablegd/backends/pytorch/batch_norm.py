@@ -21,11 +21,9 @@ def skip_rows(module: nn.Module, kept: Mask) -> None:
         forward = layer.forward
 
         def masked(inputs: Tensor, *arguments: Any, **options: Any) -> Tensor:
-            mask = kept() if layer.training else None
-            if mask is not None and len(inputs) % len(mask):
-                mask = None  # the first axis is not the rows, and the stepper's check will say so
-            index = None
-            if mask is not None:
+            mask, index = kept() if layer.training else None, None
+            # If the first axis is not the rows, the stepper's check will say so.
+            if mask is not None and len(inputs) % len(mask) == 0:
                 index = mask.repeat_interleave(len(inputs) // len(mask)).nonzero()[:, 0]
             chosen = inputs if index is None else inputs.index_select(0, index)
             training = layer.training
@@ -72,11 +70,8 @@ def weighted_batch_norm(layer: _BatchNorm, inputs: Tensor, weights: Tensor) -> T
     The sums run over rows and positions. The running variance takes σ²·m/(m − 1), as in PyTorch.
     """
     values = inputs.reshape(*inputs.shape[:2], -1)
-    old_mean, old_variance, batches = (
-        layer.running_mean,
-        layer.running_var,
-        layer.num_batches_tracked,
-    )
+    old_mean, old_variance = layer.running_mean, layer.running_var
+    batches = layer.num_batches_tracked
     assert old_mean is not None
     assert old_variance is not None
     assert batches is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,13 +76,13 @@ class FrozenPart:
 
     def attach(self, module: nn.Module, current: Callable[[], tuple[Features, Tensor]]) -> None:
         """Make a module's frozen part look up the features and rows that `current` returns."""
+
+        def look_up(name: str, /, *arguments: Any, **options: Any) -> Any:
+            features, rows = current()
+            return _take(features[name], rows)
+
         for name in self.names:
-
-            def look_up(*arguments: Any, _name: str = name, **options: Any) -> Any:
-                features, rows = current()
-                return _take(features[_name], rows)
-
-            vars(module.get_submodule(name))["forward"] = look_up
+            vars(module.get_submodule(name))["forward"] = partial(look_up, name)
 
     def _capture(self, module: nn.Module, batch: Batch, names: Sequence[str]) -> Features:
         """Return the outputs of the submodules that are called once, before any noise."""
@@ -90,7 +91,7 @@ class FrozenPart:
         with ExitStack() as stack, seeded(0, device):
             start = generator_states(device)
 
-            def note(name: str, outputs: Any) -> None:
+            def note(name: str, layer: nn.Module, inputs: Any, outputs: Any) -> None:
                 constant = generator_states(device) == start and all(
                     leaf is None or (isinstance(leaf, Tensor) and not leaf.requires_grad)
                     for leaf in tree_leaves(outputs)
@@ -100,10 +101,7 @@ class FrozenPart:
             for name in names:
                 layer = module.get_submodule(name)
                 if not layer._forward_hooks:  # they would be applied twice
-                    hook = layer.register_forward_hook(
-                        lambda _, __, out, name=name: note(name, out)
-                    )
-                    stack.enter_context(hook)
+                    stack.enter_context(layer.register_forward_hook(partial(note, name)))
             self._network.call(module, batch)
         return {
             name: seen[0] for name, seen in calls.items() if len(seen) == 1 and seen[0] is not None

@@ -21,10 +21,8 @@ class FunctionalUpdate:
     """
 
     def __init__(self, recipe: Recipe, sizes: dict[str, int], like: Tensor) -> None:
-        if (
-            recipe.kind not in (GradientDescent, optim.SGD, optim.Adam, optim.AdamW)
-            or recipe.hooked
-        ):
+        known = recipe.kind in (GradientDescent, optim.SGD, optim.Adam, optim.AdamW)
+        if not known or recipe.hooked:
             name = recipe.kind.__name__ + (" with hooks on its step" if recipe.hooked else "")
             raise InputError(
                 f"influence cannot differentiate the steps of {name}. Train with plain descent, "
@@ -80,9 +78,8 @@ class FunctionalUpdate:
         self, state: Sequence[Tensor], g: Tensor, settings: list[Any], counts: Sequence[int]
     ) -> list[Tensor]:
         (w, mean, square, *most), pairs = state, list(zip(settings, counts, strict=True))
-        apart = [
-            s.get("decoupled_weight_decay", self._recipe.kind is optim.AdamW) for s in settings
-        ]
+        adamw = self._recipe.kind is optim.AdamW
+        apart = [s.get("decoupled_weight_decay", adamw) for s in settings]
         decays = [(s["weight_decay"], s["lr"], a) for s, a in zip(settings, apart, strict=True)]
         g = self._add(g, w, [0 if a else decay for decay, _, a in decays])
         w = self._times(w, [1 - rate * decay if a else 1 for decay, rate, a in decays])

@@ -21,7 +21,7 @@ from stablegd.backends.pytorch.network import Batch, Network, evaluating, rows_o
 from stablegd.backends.pytorch.optimizers import flattened
 from stablegd.backends.pytorch.probe import Layout
 from stablegd.backends.pytorch.settings import derive_seed, seeded
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Floats, Indices, slices
 from stablegd.base.rows import Packed, is_lazy
 from stablegd.optim.optimizers import BUFFER, RunState
 
@@ -37,8 +37,8 @@ class Table:
         self._batch = None if self.lazy else network.batch(inputs)
         self.features: Features = {}
         if frozen is not None:
-            size, n = self.chunk_rows, len(inputs)
-            chunks = (self.inputs(np.arange(at, min(at + size, n))) for at in range(0, n, size))
+            rows = np.arange(len(inputs))
+            chunks = (self.inputs(rows[chunk]) for chunk in slices(len(rows), self.chunk_rows))
             self.features = frozen.compute(network.copy(), chunks)
 
     def inputs(self, rows: Indices) -> Batch:
@@ -46,18 +46,16 @@ class Table:
         if self._batch is not None:
             return rows_of(self._batch, self.index(rows))
         distinct, places = np.unique(rows, return_inverse=True)
-        return rows_of(
-            self._network.batch(self._rows[distinct]), self.index(places.reshape(rows.shape))
-        )
+        batch = self._network.batch(self._rows[distinct])
+        return rows_of(batch, self.index(places.reshape(rows.shape)))
 
     def examples(self, rows: Indices, seed: int) -> tuple[Batch, Packed | None]:
         """Return the inputs to train on, and the targets if a Dataset gives them with those."""
         if self._batch is not None:
             return self.inputs(rows), None
         slots = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
-        pairs, places = np.unique(
-            np.stack([rows.ravel(), slots.ravel()]), axis=1, return_inverse=True
-        )
+        filled = np.stack([rows.ravel(), slots.ravel()])
+        pairs, places = np.unique(filled, axis=1, return_inverse=True)
         seeds = [derive_seed(seed, -1 - slot) for slot in pairs[1].tolist()]
         inputs, targets = datasets.load(self._rows[pairs[0]], seeds)
         batch = rows_of(self._network.batch(inputs), self.index(places.reshape(rows.shape)))
@@ -96,6 +94,20 @@ class Shared:
     optimised: set[str]
     frozen: FrozenPart | None
 
+    def noise(self, seed: int) -> AbstractContextManager[None]:
+        """Seed the global generators, if the module draws from them."""
+        return seeded(seed, self.network.device) if self.layout.training.random else nullcontext()
+
+    def targets(self, rows: Indices, given: Packed | None) -> Tensor:
+        """Return the rows' targets, or those that a Dataset gave with their inputs."""
+        if given is not None:
+            return self.loss.read(given)
+        return self.loss.targets[self.table.index(rows.ravel())]
+
+    def training_chunks(self, rows: int) -> Iterator[slice]:
+        """Cut a batch into forward passes, unless it must pass through whole."""
+        return slices(rows, rows if self.layout.training.uses_batch else self.table.chunk_rows)
+
 
 class Group(ABC):
     """Some runs' weights and buffers on the device, with a module of their own.
@@ -108,10 +120,8 @@ class Group(ABC):
     weights: Sequence[Tensor]
 
     def __init__(self, shared: Shared, runs: int) -> None:
-        self.shared, self.runs, self.module = shared, runs, shared.network.copy()
-        self._trained = [self.module.get_parameter(name) for name in shared.network.names]
-        for name, weight in zip(shared.network.names, self._trained, strict=True):
-            weight.requires_grad_(name in shared.optimised)
+        self.shared, self.runs, self.module = shared, runs, shared.network.copy(shared.optimised)
+        self._trained = shared.network.weights_of(self.module)
         self._start_buffers = {name: b.clone() for name, b in self._live_buffers().items()}
         # What the layers that were altered need to know of the pass that is under way
         self._mask: Tensor | None = None
@@ -162,14 +172,10 @@ class Group(ABC):
         """Scale each run's gradient to a norm of at most `most`, as `clip_grad_norm_` does."""
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if gradients:
-            norms = flattened([gradient.to_dense() for gradient in gradients], self.runs).norm(
-                dim=1
-            )
+            norms = flattened([part.to_dense() for part in gradients], self.runs).norm(dim=1)
             factors = (most / (norms + 1e-6)).clamp(max=1)
-            for gradient in gradients:
-                gradient.mul_(
-                    factors.view(-1, *[1] * (gradient.ndim - 1)) if self.runs > 1 else factors[0]
-                )
+            for part in gradients:
+                part.mul_(factors.view(-1, *[1] * (part.ndim - 1)) if self.runs > 1 else factors[0])
 
     def _live_buffers(self) -> dict[str, Tensor]:
         """A layer in evaluation mode was shown to leave its buffers alone."""
@@ -180,15 +186,9 @@ class Group(ABC):
             if self.shared.layout.training.changes_buffers and layer.training
         }
 
-    def _noise(self, seed: int) -> AbstractContextManager[None]:
-        shared = self.shared
-        return (
-            seeded(seed, shared.network.device) if shared.layout.training.random else nullcontext()
-        )
-
     def _descend(self, seed: int, losses: Callable[[], Tensor]) -> Tensor:
         """Run the forward pass under a step's noise, and the backward pass beside other threads."""
-        with self._noise(seed):
+        with self.shared.noise(seed):
             totals = losses()
             if self.shared.layout.training.recomputes and totals.requires_grad:
                 totals.sum().backward()  # type: ignore[no-untyped-call]
@@ -201,12 +201,7 @@ class Group(ABC):
         self, outputs: Tensor, rows: Indices, given: Packed | None, weights: Floats
     ) -> Tensor:
         """Return Σ weight·loss for each run, from outputs (runs, slots, ...)."""
-        loss = self.shared.loss
-        targets = (
-            loss.targets[self.shared.table.index(rows.ravel())]
-            if given is None
-            else loss.read(given)
-        )
+        loss, targets = self.shared.loss, self.shared.targets(rows, given)
         if len(targets) < weights.size:
             targets = targets.repeat(self.runs, *[1] * (targets.ndim - 1))
         each = loss.by_row(outputs.reshape(weights.size, -1), targets).view(weights.shape)
@@ -237,39 +232,29 @@ class OneRun(Group):
             rows, weights = rows[kept], weights[kept]
         inputs, given = shared.table.examples(rows, slots.seed)
         if mask is not None and not training.random:
-            inputs, given = (
-                rows_of(inputs, shared.table.index(kept)),
-                None if given is None else given[kept],
-            )
+            inputs = rows_of(inputs, shared.table.index(kept))
+            given = None if given is None else given[kept]
             rows, weights, mask = rows[kept], weights[kept], None
-        total = None
-        for chunk in _chunks(
-            len(rows), len(rows) if training.uses_batch else shared.table.chunk_rows
-        ):
+        self._mask = shared.table.index(mask) if mask is not None and training.uses_batch else None
+        parts = []
+        for chunk in shared.training_chunks(len(rows)):
 
             def losses(chunk: slice = chunk) -> Tensor:
                 outputs = self._outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
                 targets = None if given is None else given[chunk]
                 return self._losses(outputs, rows[chunk], targets, weights[None, chunk])
 
-            self._mask = (
-                shared.table.index(mask) if mask is not None and training.uses_batch else None
-            )
-            part = self._descend(derive_seed(slots.seed, chunk.start), losses)
-            total = part if total is None else total + part
+            parts.append(self._descend(derive_seed(slots.seed, chunk.start), losses))
         self._mask = None
-        assert total is not None
-        return total
+        return sum(parts[1:], parts[0])
 
     def predict(self, table: Table, rows: Indices) -> Tensor:
-        (chosen,) = rows
+        parts = []
         with evaluating(self.module):
-            parts = [
-                self._outputs(table, chosen[c], table.inputs(chosen[c]))
-                .detach()
-                .reshape(len(chosen[c]), -1)
-                for c in _chunks(len(chosen), table.chunk_rows)
-            ]
+            for chunk in slices(rows.shape[1], table.chunk_rows):
+                chosen = rows[0, chunk]
+                outputs = self._outputs(table, chosen, table.inputs(chosen))
+                parts.append(outputs.detach().reshape(len(chosen), -1))
         return torch.cat(parts)[None]
 
     def _outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
@@ -301,14 +286,7 @@ class Stack(Group):
 
         self.weights = [stacked(weight) for weight in self._trained]
         self._buffers = {name: stacked(buffer) for name, buffer in self._live_buffers().items()}
-        # Each place is named once, as functional_call fails to restore one that has two names.
-        stacks = {id(one): many for one, many in zip(self._trained, self.weights, strict=True)}
-        self._tensors = self._buffers | {
-            name: stacks[id(weight)]
-            for prefix, layer in self.module.named_modules()
-            for name, weight in layer.named_parameters(prefix, False, remove_duplicate=False)
-            if id(weight) in stacks
-        }
+        self._tensors = self._buffers | shared.network.by_name(self.weights)
         batch_norm.weight_rows(self.module, lambda: self._mask)
 
     def buffers(self) -> dict[str, Tensor]:
@@ -329,7 +307,7 @@ class Stack(Group):
     def predict(self, table: Table, rows: Indices) -> Tensor:
         parts = []
         with evaluating(self.module):
-            for chunk in _chunks(rows.shape[1], max(1, table.chunk_rows // self.runs)):
+            for chunk in slices(rows.shape[1], max(1, table.chunk_rows // self.runs)):
                 part = rows[:, chunk]
                 chosen = part[0] if (part == part[0]).all() else part
                 outputs = self._outputs(table, chosen, table.inputs(chosen), None)
@@ -351,7 +329,3 @@ class Stack(Group):
         mapped = torch.vmap(of_one_run, axes, randomness="same")
         outputs: Tensor = mapped(self._tensors, table.index(rows), inputs, kept)
         return outputs
-
-
-def _chunks(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))

@@ -19,9 +19,8 @@ _SWAPPED_BYTES = 16 << 20
 
 def require_self_contained(network: Network, module: nn.Module, batch: Batch) -> None:
     """Run a copy once, and refuse it if it trains or changes a tensor that it does not own."""
-    watcher = _ForeignTensors(
-        [*module.parameters(), *module.buffers(), *tree_leaves(batch)], network
-    )
+    own = [*module.parameters(), *module.buffers(), *tree_leaves(batch)]
+    watcher = _ForeignTensors(own, network)
     try:
         with seeded(0, network.device), watcher:
             network.call(module, batch)
@@ -81,15 +80,15 @@ class _ForeignTensors(TorchFunctionMode):
         self._originals, self.trained = network.originals, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        strangers = [x for x in _tensors((args, kwargs)) if x not in self._known and x.is_leaf]
-        for tensor in strangers:
+        foreign = [x for x in _tensors((args, kwargs)) if x not in self._known and x.is_leaf]
+        for tensor in foreign:
             if tensor not in self._before and tensor.layout == torch.strided:
                 self._before[tensor] = tensor.detach().clone()
         result = func(*args, **(kwargs or {}))
         for made in _tensors(result):
             self.trained |= any(
                 x.requires_grad and (made.requires_grad or x in self._originals)
-                for x in strangers
+                for x in foreign
                 if x is not made
             )
             if made not in self._before:

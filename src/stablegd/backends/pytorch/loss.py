@@ -304,15 +304,13 @@ class DeviceLoss:
             # A subclass has only NumPy methods. This has its value and its first derivative.
             fitted, targets = as_array(f), as_array(y)
             slopes = f.new_tensor(loss.first(fitted, targets))
-            return f.new_tensor(loss.value(fitted, targets)) + (slopes * (f - f.detach())).sum(
-                dim=1
-            )
+            linear_term = (slopes * (f - f.detach())).sum(dim=1)
+            return f.new_tensor(loss.value(fitted, targets)) + linear_term
         return entries.sum(dim=1)
 
     def _tensor(self, y: Floats) -> Tensor:
-        return (
-            self._loss._targets(y) if isinstance(self._loss, TorchLoss) else self._network.tensor(y)
-        )
+        loss = self._loss
+        return loss._targets(y) if isinstance(loss, TorchLoss) else self._network.tensor(y)
 
 
 def _one_per_row(y: object, n_rows: int, name: str) -> Packed:

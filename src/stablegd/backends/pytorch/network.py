@@ -1,7 +1,7 @@
 """A private copy of a module, from which every piece of work takes a copy of its own."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
@@ -94,9 +94,15 @@ class Network:
         vars(changed).update(vars(self), buffers={**self.buffers, **buffers})
         return changed
 
-    def copy(self, *, share_frozen: bool = True) -> nn.Module:
-        """Return a new module, in the original's modes, with this network's buffers."""
-        return self._copy_with({}, share_frozen)
+    def copy(self, trained: Container[str] | None = None) -> nn.Module:
+        """Return a new module, in the original's modes, with this network's buffers.
+
+        Frozen weights are shared. If `trained` is given, only those parameters need a gradient.
+        """
+        module = self._copy_with({}, share_frozen=True)
+        for name, weight in zip(self.names, self.weights_of(module), strict=True):
+            weight.requires_grad_(trained is None or name in trained)
+        return module
 
     def module_at(self, parameters: Floats, *, share_frozen: bool = False) -> nn.Module:
         """Return a new module with these parameters."""
@@ -146,9 +152,8 @@ class Network:
     def tensor(self, values: Packed) -> Tensor:
         """Copy an array to the device. Floats take the module's dtype, and ids keep theirs."""
         dtype = self.dtype if values.dtype.kind == "f" else None
-        return torch.tensor(
-            np.require(values, requirements=["C", "A"]), dtype=dtype, device=self.device
-        )
+        aligned = np.require(values, requirements=["C", "A"])
+        return torch.tensor(aligned, dtype=dtype, device=self.device)
 
     def batch(self, rows: Packed) -> Batch:
         """Copy packed rows to the device."""
@@ -251,22 +256,27 @@ def joined(parts: Sequence[Tensor]) -> Floats:
     return as_array(torch.cat([part.reshape(-1) for part in parts]))
 
 
+def gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], slopes: Sequence[Any], **options: bool
+) -> list[Any]:
+    """`torch.autograd.grad`, with None for an input that is not used."""
+    live = [pair for pair in zip(outputs, slopes, strict=True) if pair[0].requires_grad]
+    if not live:
+        return [None] * len(inputs)
+    outputs, slopes = zip(*live, strict=True)
+    return list(torch.autograd.grad(outputs, inputs, slopes, allow_unused=True, **options))
+
+
 def pull_back(
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
-    coefficients: Sequence[Tensor],
+    slopes: Sequence[Tensor],
     *,
     differentiable: bool = False,
 ) -> list[Tensor]:
-    """Return the gradient of Σ⟨output, coefficient⟩, with zeros for an input that is not used."""
-    live = [pair for pair in zip(outputs, coefficients, strict=True) if pair[0].requires_grad]
-    if not live:
-        return [torch.zeros_like(tensor) for tensor in inputs]
-    tops, slopes = zip(*live, strict=True)
+    """Return the gradient of Σ⟨output, slope⟩, with zeros for an input that is not used."""
     try:
-        found = torch.autograd.grad(
-            tops, inputs, slopes, retain_graph=True, create_graph=differentiable, allow_unused=True
-        )
+        found = gradients(outputs, inputs, slopes, retain_graph=True, create_graph=differentiable)
     except RuntimeError as error:
         if "use_reentrant" not in str(error):
             raise

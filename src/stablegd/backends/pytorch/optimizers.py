@@ -69,9 +69,8 @@ class Recipe:
         self.step_sizes = np.resize([row[0].get("lr") for row in table], steps).astype(float)
         plain = [{k: v for k, v in g.items() if isinstance(v, str | bool)} for g in groups]
         self.description = f"{kind.__name__}{names}{[sorted(k for k in g if g[k]) for g in plain]}"
-        self.settings = np.array(
-            [number for row in [unscheduled, *self._schedule] for number in _numbers(row)]
-        )
+        rows = [unscheduled, *self._schedule]
+        self.settings = np.array([number for row in rows for number in _numbers(row)])
 
     def settings_at(self, step: int, step_size: float) -> Settings:
         """Return each group's hyperparameters. `GradientDescent`'s are those of the equal SGD."""
@@ -154,9 +153,8 @@ class Descent:
     def states(self) -> list[RunState]:
         if not self._velocities:
             return [{}] * self._runs
-        return [
-            {"velocity": row} for row in flattened(self._velocities, self._runs).numpy(force=True)
-        ]
+        velocities = flattened(self._velocities, self._runs).numpy(force=True)
+        return [{"velocity": row} for row in velocities]
 
 
 class TorchUpdate:
@@ -182,9 +180,8 @@ class TorchUpdate:
 
     def step(self, step: int, step_size: float) -> None:
         if self._schedule:
-            for group, values in zip(
-                self._optimizer.param_groups, self._schedule[step], strict=True
-            ):
+            groups = self._optimizer.param_groups
+            for group, values in zip(groups, self._schedule[step], strict=True):
                 group.update(values)
         if not isinstance(self._optimizer, optim.SparseAdam):
             for weight in self._weights:
@@ -282,6 +279,4 @@ def _settings(optimizer: optim.Optimizer) -> Settings:
 def _numbers(settings: Settings) -> list[float]:
     values = [group[key] for group in settings for key in sorted(group)]
     parts = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
-    return [
-        float(part) for part in parts if type(part) is not bool and isinstance(part, numbers.Real)
-    ]
+    return [float(x) for x in parts if isinstance(x, numbers.Real) and not isinstance(x, bool)]

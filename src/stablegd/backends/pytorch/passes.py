@@ -12,7 +12,7 @@ from torch import Tensor
 from stablegd.backends.pytorch.network import Batch, Network, as_array, joined, pull_back, rows_of
 from stablegd.backends.pytorch.probe import Layout, require_derivatives
 from stablegd.backends.pytorch.settings import full_precision, plain_attention, recording
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, slices
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.base.rows import Packed
@@ -54,7 +54,7 @@ class Passes:
             )
         whole, n = as_trained and layout.training.normalises, len(rows)
         size = n if whole and layout.training.mixes_rows else layout.chunk_rows
-        self.chunks = [slice(start, min(start + size, n)) for start in range(0, n, size)]
+        self.chunks = list(slices(n, size))
         with self.working():
             if order:
                 require_derivatives(order, network, layout, parameters, rows, whole)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -205,26 +206,20 @@ def _sample(rows: Packed) -> Packed:
 
 
 def _readings(rows: Packed) -> Iterator[tuple[bool, bool]]:
-    for as_floats in (False, True) if rows.dtype.kind in "iub" else (False,):
-        for as_column in (
-            (False, True) if rows.ndim == 1 and rows.dtype.kind not in "OV" else (False,)
-        ):
-            yield as_floats, as_column
+    """Yield each way to try the rows, as (as_floats, as_column), and first as they are."""
+    integers, vector = rows.dtype.kind in "iub", rows.ndim == 1 and rows.dtype.kind not in "OV"
+    return product((False, True) if integers else (False,), (False, True) if vector else (False,))
 
 
 def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
-    few, module, failures = (
-        _sample(_converted(rows, False, False)),
-        network.function_at(parameters),
-        [],
-    )
+    few = _sample(_converted(rows, False, False))
+    module, failures = network.function_at(parameters), []
     for reading in _readings(few):
         sample = converted(few, *reading)
         try:
             with network.plain_recurrence():
-                require_self_contained(
-                    network, network.function_at(parameters), network.batch(sample)
-                )
+                trial = network.function_at(parameters)
+                require_self_contained(network, trial, network.batch(sample))
             outputs, kept = _watched_pass(network, module, sample)
             break
         except InputError as failure:
@@ -349,7 +344,7 @@ def _watched_pass(
 
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     batch = network.batch(rows)
-    with seeded(0, network.device), torch.autograd.graph.saved_tensors_hooks(note, _same):
+    with seeded(0, network.device), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         before = generator_states(network.device)
         with network.plain_recurrence():
             outputs = network.call(module, batch)
@@ -367,10 +362,6 @@ def _watched_pass(
             "return one output for each row, along the first axis."
         )
     return outputs, sum(saved.values())
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _unchanged(before: Tensor, after: Tensor) -> bool:

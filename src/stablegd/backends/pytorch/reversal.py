@@ -1,7 +1,7 @@
 """A module's training steps, taken again with a weight on each row that autograd follows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from stablegd.backends.pytorch.network import (
     allow_second_derivatives,
     as_array,
     evaluating,
+    gradients,
     rows_of,
 )
 from stablegd.backends.pytorch.probe import require_derivatives
@@ -28,12 +29,11 @@ from stablegd.backends.pytorch.settings import (
     one_thread,
     plain_attention,
     recording,
-    seeded,
 )
 from stablegd.backends.pytorch.stepper import TorchStepper
 from stablegd.backends.reversal import Objective, PullBack, Reversal
 from stablegd.backends.stepper import Split
-from stablegd.base.arrays import Floats, Indices
+from stablegd.base.arrays import Floats, Indices, slices
 from stablegd.base.errors import InputError
 
 # Objectives go back through a step together while their intermediate results fit in this.
@@ -67,10 +67,9 @@ class TorchReversal(Reversal):
         self._n_tests = len(stepper.rows.targets) - n
         self._network = network = stepper.model.network
         with self.working():
-            self._shared, self._module = stepper.shared(), network.copy()
+            self._shared = stepper.shared()
+            self._module = network.copy(self._shared.optimised)
             names = [name for name in network.names if name in self._shared.optimised]
-            for name in network.names:
-                self._module.get_parameter(name).requires_grad_(name in names)
             self._parameters = [self._module.get_parameter(name) for name in names]
             self._sizes = [weight.numel() for weight in self._parameters]
             weights = dict(zip(network.names, network.split(stepper.model.parameters), strict=True))
@@ -123,9 +122,8 @@ class TorchReversal(Reversal):
         totals = [array.new_zeros(len(objectives), len(array)) for array in state.arrays]
         for number, (rows, slopes) in enumerate(objectives):
             for chunk, outputs in self._evaluated(state, True, rows):
-                found = self._back(
-                    [outputs], state, [], [self._network.tensor(slopes[None, chunk])]
-                )
+                at_outputs = self._network.tensor(slopes[None, chunk])
+                found = self._back([outputs], state, [], [at_outputs])
                 for total, part in zip(totals, found, strict=True):
                     total[number] += part[0]
         return totals
@@ -133,30 +131,26 @@ class TorchReversal(Reversal):
     def _step(self, state: _State, step: int, row_weights: Tensor | None) -> _State:
         """Take a step, and with `row_weights` keep its graph, from them and from the state."""
         shared, slots, graph = self._shared, self._slots(step), row_weights is not None
-        (rows,), training = slots.rows, shared.layout.training
+        (rows,) = slots.rows
         inputs, given = shared.table.examples(rows, slots.seed)
-        loss, factors = shared.loss, self._network.tensor(slots.weights[0])
-        targets = loss.targets[shared.table.index(rows)] if given is None else loss.read(given)
+        targets, factors = shared.targets(rows, given), self._network.tensor(slots.weights[0])
         factors = factors if row_weights is None else factors * row_weights
         self._point_at(state.arrays[0])
         self._norms.begin(state.arrays[-1], state.batches, row_weights)
         # The chunks and their noise are those of training.
-        size, found = len(rows) if training.uses_batch else shared.table.chunk_rows, list[Any]()
-        for chunk in (slice(at, at + size) for at in range(0, len(rows), size)):
-            seed = derive_seed(slots.seed, chunk.start)
-            with seeded(seed, self._network.device) if training.random else nullcontext():
+        found: list[Any] = []
+        for chunk in shared.training_chunks(len(rows)):
+            with shared.noise(derive_seed(slots.seed, chunk.start)):
                 outputs = self._outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
-                total = loss.by_row(outputs, targets[chunk]) @ factors[chunk]
-                parts = _gradients([total], self._parameters, [None], create_graph=graph)
+                total = shared.loss.by_row(outputs, targets[chunk]) @ factors[chunk]
+                parts = gradients([total], self._parameters, [None], create_graph=graph)
             found = [_sum(*pair) for pair in zip(found, parts, strict=True)] if found else parts
         with torch.set_grad_enabled(graph):
             gradient, present = self._flat(found), [part is not None for part in found]
             if (most := self._stepper.algorithm.clip_norm) is not None:
                 gradient = gradient * (most / (gradient.norm() + 1e-6)).clamp(max=1)
-            size_now = float(self._step_sizes[step])
-            arrays = self._update(
-                state.arrays[:-1], gradient, step, size_now, state.counts, present
-            )
+            size = float(self._step_sizes[step])
+            arrays = self._update(state.arrays[:-1], gradient, step, size, state.counts, present)
             statistics, batches = self._norms.end(state.arrays[-1])
         counts = [count + has for count, has in zip(state.counts, present, strict=True)]
         return _State([*arrays, statistics], counts, batches)
@@ -168,7 +162,7 @@ class TorchReversal(Reversal):
         leaves = [*state.arrays, *others]
 
         def of_one(*slopes: Tensor) -> list[Tensor]:
-            found = _gradients(tops, [*leaves, *self._parameters], slopes, retain_graph=True)
+            found = gradients(tops, [*leaves, *self._parameters], slopes, retain_graph=True)
             found[0] = _sum(found[0], self._flat(found[len(leaves) :]))
             pairs = zip(found, leaves, strict=False)
             return [torch.zeros_like(leaf) if part is None else part for part, leaf in pairs]
@@ -192,9 +186,7 @@ class TorchReversal(Reversal):
         # A built-in model's test rows follow its training rows.
         rows = rows + self._n * (tested and not apart)
         self._point_at(state.arrays[0])
-        for chunk in (
-            slice(at, at + table.chunk_rows) for at in range(0, len(rows), table.chunk_rows)
-        ):
+        for chunk in slices(len(rows), table.chunk_rows):
             self._norms.begin(state.arrays[-1], state.batches, None)
             with evaluating(self._module):
                 yield chunk, self._outputs(table, rows[chunk], table.inputs(rows[chunk]))
@@ -205,16 +197,14 @@ class TorchReversal(Reversal):
         return self._network.call(self._module, inputs).reshape(len(rows), -1)
 
     def _point_at(self, weights: Tensor) -> None:
-        for weight, part in zip(
-            self._parameters, torch.split(weights.detach(), self._sizes), strict=True
-        ):
+        parts = torch.split(weights.detach(), self._sizes)
+        for weight, part in zip(self._parameters, parts, strict=True):
             weight.data = part.view(weight.shape)
 
     def _flat(self, parts: Sequence[Tensor | None]) -> Tensor:
         pairs = zip(parts, self._sizes, strict=True)
-        return torch.cat(
-            [self._first.new_zeros(n) if g is None else g.reshape(-1) for g, n in pairs]
-        )
+        flat = [self._first.new_zeros(n) if g is None else g.reshape(-1) for g, n in pairs]
+        return torch.cat(flat)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -224,10 +214,8 @@ class TorchReversal(Reversal):
 
     def _require_differentiable(self) -> None:
         model, training = self._stepper.model, self._shared.layout.training
-        rows = self._stepper.rows.inputs
-        require_derivatives(
-            2, self._network, model.layout, model.parameters, rows, training.normalises
-        )
+        rows, whole = self._stepper.rows.inputs, training.normalises
+        require_derivatives(2, self._network, model.layout, model.parameters, rows, whole)
         others = [
             type(layer).__name__
             for layer in self._module.modules()
@@ -251,17 +239,6 @@ class TorchReversal(Reversal):
 
 def _as_leaves(state: _State) -> _State:
     return _State([a.detach().requires_grad_() for a in state.arrays], state.counts, state.batches)
-
-
-def _gradients(
-    tops: Sequence[Tensor], leaves: Sequence[Tensor], slopes: Sequence[Any], **options: bool
-) -> list[Any]:
-    """`torch.autograd.grad`, with None for a leaf that is not used."""
-    live = [pair for pair in zip(tops, slopes, strict=True) if pair[0].requires_grad]
-    if not live:
-        return [None] * len(leaves)
-    tops, slopes = zip(*live, strict=True)
-    return list(torch.autograd.grad(tops, leaves, slopes, allow_unused=True, **options))
 
 
 def _sum(first: Tensor | None, second: Tensor | None) -> Any:

@@ -109,9 +109,8 @@ class TorchStepper(Stepper):
         self, group: Group, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
     ) -> list[SegmentResult]:
         steps, evaluated, slots = len(segment.step_sizes), segment.offsets, self.slots(splits)
-        results = [
-            SegmentResult.blank(steps, len(evaluated), s, self.model.n_outputs) for s in splits
-        ]
+        k = self.model.n_outputs
+        results = [SegmentResult.blank(steps, len(evaluated), split, k) for split in splits]
         group.load(states)
         update = self.recipe.build(group.module, group.optimised, states) if steps else None
         losses, lengths, place = [], [], 0
@@ -176,9 +175,8 @@ class TorchStepper(Stepper):
         rows = self.rows
         scored = [s.trained() if s.scored else s.watched[:0] for s in splits]
         wanted = [np.concatenate([s.watched, t]) for s, t in zip(splits, scored, strict=True)]
-        for split, trained, result, outputs in zip(
-            splits, scored, results, self._predict(group, wanted), strict=True
-        ):
+        predicted = self._predict(group, wanted)
+        for split, trained, result, outputs in zip(splits, scored, results, predicted, strict=True):
             result.predictions[place] = outputs[: split.n_predicted]
             if split.scored:
                 fitted, targets = outputs[len(split.watched) :], rows.targets[trained]
@@ -209,10 +207,8 @@ class TorchStepper(Stepper):
                 assert inputs is not None
                 table = Table(network, model.read(inputs)[0].layout, inputs, self._frozen)
                 loss = DeviceLoss(rows.loss, rows.targets, network, model.n_outputs)
-                optimised = self.recipe.optimised
-                self._tables[tested] = Shared(
-                    network, model.layout, table, loss, optimised, self._frozen
-                )
+                optimised, frozen = self.recipe.optimised, self._frozen
+                self._tables[tested] = Shared(network, model.layout, table, loss, optimised, frozen)
             return self._tables[tested]
 
     def _group(self, runs: int) -> Group:
@@ -236,9 +232,8 @@ class TorchStepper(Stepper):
         tables = [rows.inputs] if rows.test_inputs is None else [rows.inputs, rows.test_inputs]
         if any(map(is_lazy, tables)) or len(rows.inputs) < 3:
             return None
-        module, sample = network.copy(), rows.inputs[:: -(-len(rows.inputs) // _PROBED_ROWS)]
-        for name in network.names:
-            module.get_parameter(name).requires_grad_(name in self.recipe.optimised)
+        module = network.copy(self.recipe.optimised)
+        sample = rows.inputs[:: -(-len(rows.inputs) // _PROBED_ROWS)]
         frozen = FrozenPart(network, module, network.batch(sample), len(sample))
         on_gpu = network.device.type == "cuda"
         free = torch.cuda.mem_get_info(network.device)[0] if on_gpu else available_bytes()
@@ -252,10 +247,8 @@ class TorchStepper(Stepper):
 
     def _trial(self, split: Split, runs: int, lengths: Sequence[int]) -> list[SegmentResult]:
         """Take a few steps in segments of these lengths, each in a new group."""
-        first, states = (
-            0,
-            [self.initial_state(self.model.parameters.astype(self.model.precision))] * runs,
-        )
+        start = self.initial_state(self.model.parameters.astype(self.model.precision))
+        first, states = 0, [start] * runs
         results: list[SegmentResult] = []
         for length in lengths:
             segment = Segment(first, np.full(length, 1e-4), np.array([length]))
@@ -303,11 +296,8 @@ class TorchStepper(Stepper):
         rows = min(n, self.algorithm.batch_size or n)
         each = 4 * network.parameter_bytes + rows * layout.row_bytes
         size = min(_MOST_STACKED, _STACK_BYTES[place] // each)
-        if (
-            each > _STACKED_RUN_BYTES[place]
-            or rows > layout.chunk_rows
-            or not (self.recipe.stackable and network.swappable)
-        ):
+        small = each <= _STACKED_RUN_BYTES[place] and rows <= layout.chunk_rows
+        if not (small and self.recipe.stackable and network.swappable):
             return 1
         split, steps = self._split([1]), [min(2, max(1, self._steps))]
         with warnings.catch_warnings(record=True) as slow:
