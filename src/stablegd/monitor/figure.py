@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -28,14 +27,13 @@ def draw(table: pd.DataFrame) -> Figure:
     # A diverging run spans hundreds of decades, which would flatten what led up to it.
     shown = table.where(table.select_dtypes(float).abs() < 1e100)
     steps = table["step"]
-    for panel, column in [(loss, "loss"), (rate, "learning_rate"), (margin, "margin")]:
-        panel.plot(steps, shown[column], ".-", color=SKY if panel is rate else BLUE)
-    for panel, column in [(largest, "largest"), (smallest, "smallest")]:
+    loss.plot(steps, shown["loss"], ".-", color=BLUE)
+    rate.plot(steps, shown["learning_rate"], ".-", color=SKY)
+    for panel, column in [(largest, "largest"), (smallest, "smallest"), (margin, "margin")]:
         panel.plot(steps, shown[column], ".-", color=BLUE)
-        doubtful = ~table[f"{column}_converged"] & table[column].notna()
-        _mark(panel, steps[doubtful], shown[column][doubtful])
-    doubtful = ~table["margin_converged"] & table["margin"].notna()
-    _mark(margin, steps[doubtful], shown["margin"][doubtful])
+        if (doubtful := ~table[f"{column}_converged"] & table[column].notna()).any():
+            points = steps[doubtful], shown[column][doubtful]
+            panel.plot(*points, "x", color=BOUND_COLOURS[0], ms=8, label="not converged")
     if table["threshold"].notna().any():
         label = "unstable above this"
         margin.plot(steps, table["threshold"], "--", color=BOUND_COLOURS[0], label=label)
@@ -59,8 +57,3 @@ def draw(table: pd.DataFrame) -> Figure:
     smallest.set_xlabel("step")
     growth.set_xlabel("step")
     return figure
-
-
-def _mark(panel: Axes, steps: "pd.Series[int]", values: "pd.Series[float]") -> None:
-    if len(steps):
-        panel.plot(steps, values, "x", color=BOUND_COLOURS[0], ms=8, label="not converged")

@@ -54,6 +54,9 @@ class _Record:
     batch_statistics: bool = False
     optional: dict[str, float] = field(default_factory=dict)
 
+    def as_row(self) -> dict[str, float]:
+        return {name: x for name, x in asdict(self).items() if name != "optional"} | self.optional
+
 
 class Monitor:
     """Record both extreme Hessian eigenvalues along your own PyTorch loop, without changing it.
@@ -119,16 +122,14 @@ class Monitor:
         self._every, self._seed = as_count(every, "every"), as_count(seed, "The seed", 0)
         self._tolerance = as_positive(tolerance, "tolerance")
         self._max_products = as_count(max_products, "max_products")
-        self._steps, rows = (
-            as_count(first_step, "first_step", 0),
-            as_count(probe_rows, "probe_rows"),
-        )
+        self._steps = as_count(first_step, "first_step", 0)
+        rows = as_count(probe_rows, "probe_rows")
         with recording():
-            self._probe: list[Any] = (
-                draw_batches(loader, rows, self._seed, self._loss_function)
-                if isinstance(self._loss_function, StepLoss)
-                else draw_probe(loader, rows, self._seed, whole=bool(norm_layers(self._module)))
-            )
+            if isinstance(self._loss_function, StepLoss):
+                self._probe: list[Any] = draw_batches(loader, rows, self._seed, self._loss_function)
+            else:
+                whole = bool(norm_layers(self._module))
+                self._probe = draw_probe(loader, rows, self._seed, whole)
         self._modes = Modes(self._module)
         self._layouts: dict[object, dict[object, Any]] = {}
         self._last: _Record | None = None  # the last that was measured
@@ -158,7 +159,7 @@ class Monitor:
     @property
     def latest(self) -> dict[str, float]:
         """The last row of `table`, as a dict of plain numbers."""
-        return self._as_row(self._records[-1])
+        return self._records[-1].as_row()
 
     @property
     def eigenvectors(self) -> dict[str, Floats]:
@@ -197,7 +198,7 @@ class Monitor:
         """
         import pandas as pd
 
-        return pd.DataFrame([self._as_row(record) for record in self._records])
+        return pd.DataFrame([record.as_row() for record in self._records])
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the table, and return the figure.
@@ -206,22 +207,9 @@ class Monitor:
             path: Where to save it too. The suffix chooses the format.
         """
         from stablegd.monitor.figure import draw
+        from stablegd.report.drawing import save
 
-        figure = draw(self.table())
-        if path is not None:
-            try:
-                figure.savefig(path)
-            except (OSError, ValueError) as error:
-                raise InputError(
-                    f"The plot cannot be saved as {path} ({error}). Name a .png, .svg or .pdf "
-                    "file in a folder that exists."
-                ) from error
-        return figure
-
-    def _as_row(self, record: _Record) -> dict[str, float]:
-        row = asdict(record)
-        del row["optional"]
-        return row | record.optional
+        return save(draw(self.table()), path)
 
     def _blank(self, groups: list[Update]) -> _Record:
         optional = {f"eigenvalue_{rank + 1}": math.nan for rank in range(self._top)}
@@ -350,9 +338,8 @@ def _check(module: object, optimiser: object, loss_function: object) -> None:
         raise InputError(f"The module is a {type(module).__name__}. {order}")
     if not hasattr(optimiser, "param_groups"):
         raise InputError(f"The optimiser is a {type(optimiser).__name__}. {order}")
-    if isinstance(loss_function, type) or not (
-        callable(loss_function) or isinstance(loss_function, StepLoss)
-    ):
+    usable = callable(loss_function) or isinstance(loss_function, StepLoss)
+    if isinstance(loss_function, type) or not usable:
         raise InputError(
             f"The loss function is {loss_function!r}. Pass the one that your loop calls, such as "
             "torch.nn.CrossEntropyLoss()."

@@ -212,9 +212,8 @@ def _pieces(
         while joined := list(islice(waiting, count)):
             inputs = np.concatenate([batch.inputs for batch in joined])
             loss = _loss_by_batch(shaped, loss_function, joined)
-            yield _Piece(
-                shaped, shaped.read(inputs)[1], loss, share, graph_bytes(shaped, len(inputs))
-            )
+            size = graph_bytes(shaped, len(inputs))
+            yield _Piece(shaped, shaped.read(inputs)[1], loss, share, size)
 
 
 def _step_pieces(model: TorchModel, probe: list[tuple[Any, int]]) -> Iterator[_Piece]:

@@ -203,9 +203,7 @@ def _adagrad(group: Settings, state: Settings) -> Floats:
 
 
 # The threshold, and the diagonal of P, from a group's settings and a parameter's state
-_ADAPTIVE: dict[
-    Any, tuple[Callable[[Settings, Settings], float], Callable[[Settings, Settings], Floats]]
-] = {
+_ADAPTIVE: dict[Any, tuple[Callable[..., float], Callable[..., Floats]]] = {
     optim.Adam: (_adam_threshold, _adam),
     optim.AdamW: (_adam_threshold, _adam),
     optim.Adamax: (_adam_threshold, _adamax),
