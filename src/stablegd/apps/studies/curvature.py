@@ -1,6 +1,7 @@
 """The smallest eigenvalue and its companions, against the width and against the scaling c."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -225,16 +226,8 @@ def _read_scaling(table: pd.DataFrame) -> list[str]:
 
 
 SCALING = Study(
-    [
-        ScalingCase(layers, scaling)
-        for layers in _DEPTHS
-        for scaling in (0.5, 0.625, 0.75, 0.875, 1.0)
-    ],
-    [
-        ScalingCase(layers, c, width=8, rows=12, steps=8)
-        for layers in _DEPTHS
-        for c in (0.5, 0.75, 1.0)
-    ],
+    [ScalingCase(*case) for case in product(_DEPTHS, (0.5, 0.625, 0.75, 0.875, 1.0))],
+    [ScalingCase(*case, width=8, rows=12, steps=8) for case in product(_DEPTHS, (0.5, 0.75, 1.0))],
     _measure_scaling,
     _draw_scaling,
     _read_scaling,

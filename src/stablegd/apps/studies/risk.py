@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stablegd.apps.studies import plots, summary
@@ -21,11 +23,10 @@ from stablegd.theory.shallow.kernel_bounds import kernel_bounds
 from stablegd.theory.shallow.oracle import oracle
 
 _STABILITY_INPUTS, _SAFE_STEP = 4, 0.25
-# Each bound's column, with what it bounds, its name in `bounds` and its place in the paper.
+# Each quantity's bounds, which `bounds` names with "shallow_", and their places in the paper.
 _STABILITY_BOUNDS = {
-    "stability_bound": ("stability", "shallow_stability", "Lemma 4"),
-    "gap_bound": ("gap", "shallow_gap", "Theorem 1"),
-    "gap_from_stability_bound": ("gap", "shallow_gap_from_stability", "Lemma 3"),
+    "stability": {"stability": "Lemma 4"},
+    "gap": {"gap": "Theorem 1", "gap_from_stability": "Lemma 3"},
 }
 # The powers of n and of ηT in the leading terms of Lemma 4 and Theorem 1.
 _PREDICTED = {"stability": (-2, 2), "gap": (-1, 1)}
@@ -45,14 +46,10 @@ def _measure_stability(case: StabilityCase, seed: int) -> list[Row]:
     X, y = teacher.sample(case.rows + case.neighbours, seed)
     # The fresh rows come first, so that every n replaces the same rows by the same examples.
     fresh, kept = slice(case.neighbours), slice(case.neighbours, None)
+    start = TwoLayerNet.random(_STABILITY_INPUTS, case.width, seed)
+    replaced = ReplaceOne(X[fresh], y[fresh])
     run = train(
-        TwoLayerNet.random(_STABILITY_INPUTS, case.width, seed),
-        X[kept],
-        y[kept],
-        step_size=_SAFE_STEP,
-        steps=case.steps,
-        neighbours=ReplaceOne(X[fresh], y[fresh]),
-        n_jobs=1,
+        start, X[kept], y[kept], "squared", _SAFE_STEP, case.steps, neighbours=replaced, n_jobs=1
     )
     declared = Declared(teacher.max_input_norm, teacher.max_target)
     found = by_name(shallow_bounds(Setting(run, declared)))
@@ -65,8 +62,8 @@ def _measure_stability(case: StabilityCase, seed: int) -> list[Row]:
             "stability_measured": stability,
             "gap_measured": gaps[step],
         }
-        for column, (_, name, _) in _STABILITY_BOUNDS.items():
-            row |= bound_columns(column, found[name], step)
+        for name in chain(*_STABILITY_BOUNDS.values()):
+            row |= bound_columns(f"{name}_bound", found[f"shallow_{name}"], step)
         rows.append(row)
     return rows
 
@@ -76,6 +73,11 @@ def _stability_slices(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     covered = summary.applying(table, ["horizon"], "gap_bound")
     horizon = table["horizon"].min() if covered.empty else covered["horizon"].max()
     return table[table["horizon"] == horizon], table[table["rows"] == table["rows"].max()]
+
+
+def _draw_bounds(panel: Axes, table: pd.DataFrame, x: str, results: dict[str, str]) -> None:
+    for (name, result), colour in zip(results.items(), BOUND_COLOURS, strict=False):
+        plots.bound(panel, table, x, f"{name}_bound", f"R. & Kuzborskij, {result}", colour)
 
 
 def _draw_stability(table: pd.DataFrame) -> Figure:
@@ -91,13 +93,7 @@ def _draw_stability(table: pd.DataFrame) -> Figure:
     for name, label in labels.items():
         for (part, x, x_label, _), panel in zip(views, panels, strict=False):
             plots.measured(panel, part, x, f"{name}_measured")
-            own = [
-                (column, entry[2])
-                for column, entry in _STABILITY_BOUNDS.items()
-                if entry[0] == name
-            ]
-            for (column, result), colour in zip(own, BOUND_COLOURS, strict=False):
-                plots.bound(panel, part, x, column, f"R. & Kuzborskij, {result}", colour)
+            _draw_bounds(panel, part, x, _STABILITY_BOUNDS[name])
             plots.finish(panel, part[x], x_label, label)
     return figure
 
@@ -118,10 +114,9 @@ def _read_stability(table: pd.DataFrame) -> list[str]:
             summary.verdict(f"{what} against {where}", fit_slope(part, x, column), predicted)
             for where, part, x, predicted in fits
         ]
-        for bound, (quantity, _, result) in _STABILITY_BOUNDS.items():
-            if quantity == name:
-                source = f"Richards & Kuzborskij's {result}"
-                lines.append(summary.looseness(source, table, ["rows", "horizon"], column, bound))
+        for bound, result in _STABILITY_BOUNDS[name].items():
+            source, keys = f"Richards & Kuzborskij's {result}", ["rows", "horizon"]
+            lines.append(summary.looseness(source, table, keys, column, f"{bound}_bound"))
         paragraphs.append("\n".join(lines))
     return paragraphs
 
@@ -288,8 +283,7 @@ def _draw_oracle(table: pd.DataFrame) -> Figure:
     views = ("horizon", "step size × steps, ηT"), ("width", "width")
     for panel, part, (x, label) in zip(axes, _oracle_slices(table), views, strict=True):
         plots.measured(panel, part, x, "oracle_measured", "Δ, measured by minimising")
-        for (name, result), colour in zip(_ORACLE_BOUNDS.items(), BOUND_COLOURS, strict=False):
-            plots.bound(panel, part, x, f"{name}_bound", f"R. & Kuzborskij, {result}", colour)
+        _draw_bounds(panel, part, x, _ORACLE_BOUNDS)
         plots.finish(panel, part[x], label, "training risk + penalty on distance")
     return figure
 

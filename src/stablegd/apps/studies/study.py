@@ -70,12 +70,8 @@ class StudyResult:
         def table() -> str:
             return self.table.to_csv(index=False, lineterminator="\n")
 
-        files: Makers = {
-            f"{self.name}.svg": svg,
-            f"{self.name}.png": png,
-            f"{self.name}.csv": table,
-        }
-        write_results(Path(folder), files)
+        makers: Makers = {"svg": svg, "png": png, "csv": table}
+        write_results(Path(folder), {f"{self.name}.{kind}": makers[kind] for kind in makers})
 
 
 def study(
