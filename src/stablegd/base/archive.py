@@ -96,9 +96,8 @@ class Archive:
             raise ValueError("it is cut short")
         with zipfile.ZipFile(stream) as archive:
             name = f"{self.kind}.json"
-            document = (
-                json.loads(self._member(archive, name)) if name in archive.namelist() else None
-            )
+            present = name in archive.namelist()
+            document = json.loads(self._member(archive, name)) if present else None
             if not isinstance(document, dict) or document.get("format") != f"stablegd {self.kind}":
                 raise foreign
             version = document["format_version"]

@@ -61,7 +61,7 @@ class _Payload(distributed.WorkerPlugin):  # type: ignore[misc]
 
 
 class _Sweeper(distributed.SchedulerPlugin):  # type: ignore[misc]
-    """Remove the parcels of a client that was killed before it could."""
+    """Remove the payloads of a client that was killed before it could."""
 
     name, idempotent = "stablegd-sweeper", True
 
@@ -134,7 +134,7 @@ class Cluster:
     def _send(self, work: object) -> None:
         self.release()
         try:
-            parcel = _Payload(cloudpickle.dumps(work))
+            payload = _Payload(cloudpickle.dumps(work))
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"The model or the loss cannot be sent to the Dask workers: {error}. Remove what "
@@ -142,10 +142,10 @@ class Cluster:
             ) from error
         self._work, self._name = work, _prefix(self._client.id) + uuid.uuid4().hex
         try:
-            # If a worker dies just now, the others and its successor still get the parcel.
+            # If a worker dies just now, the others and its successor still get the payload.
             with suppress(OSError):
                 self._client.register_plugin(_Sweeper())
-                self._client.register_plugin(parcel, name=self._name)
+                self._client.register_plugin(payload, name=self._name)
         except ImportError as error:
             raise _not_installed(error) from error
 
@@ -210,13 +210,13 @@ def _not_installed(error: ImportError) -> InputError:
 
 def _run_batch(name: str, pickled: bytes) -> list[Any]:
     plugins, results = distributed.get_worker().plugins, []
-    # The parcel can still be on its way, if another worker died while it was being sent.
+    # The payload can still be on its way, if another worker died while it was being sent.
     deadline = time.monotonic() + _SECONDS_TO_ARRIVE
     while name not in plugins and time.monotonic() < deadline:
         time.sleep(0.05)
     with single_threaded_blas():
         for task in pickle.loads(pickled):
-            if (parcel := plugins.get(name)) is None:
+            if (payload := plugins.get(name)) is None:
                 raise InputError("A Dask worker does not have the job's data. Start again.")
-            results.append(parcel.open()(task))
+            results.append(payload.open()(task))
     return results

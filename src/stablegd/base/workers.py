@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 import joblib
 from joblib.parallel import ThreadingBackend, get_active_backend
 
+from stablegd.base.arrays import slices
 from stablegd.base.errors import InputError
 from stablegd.base.threads import single_threaded_blas
 
@@ -111,15 +112,14 @@ class Workers:
             return self.map_locally(work, tasks)
         # Lists work on every backend, and short ones bound the results held at once.
         size, delayed = 64 * self.count, joblib.delayed(partial(_on_one_blas_thread, work))
-        parts = (tasks[start : start + size] for start in range(0, len(tasks), size))
+        parts = (tasks[part] for part in slices(len(tasks), size))
         return (result for part in parts for result in self._parallel(map(delayed, part)))
 
     def map_locally(
         self, work: Callable[[_Task], _Result], tasks: Sequence[_Task]
     ) -> Iterator[_Result]:
         """Like `map`, but in this process, for work that is cheaper than sending its data."""
-        threaded = self.threads > 1 and len(tasks) > 1
-        if not threaded:
+        if self.threads == 1 or len(tasks) <= 1:
             return map(work, tasks)
         return self._pool.map(partial(_on_one_blas_thread, work), tasks)
 

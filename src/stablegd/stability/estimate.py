@@ -95,9 +95,8 @@ class LeaveOneOutEstimate:
     @property
     def trusted_through(self) -> int:
         """The last step before the audited rows' mean loss is first 10% off."""
-        return min(
-            self.audit.passes_through, int(np.argmax(np.append(np.isinf(self.risk[1:]), True)))
-        )
+        finite_through = int(np.argmax(np.append(np.isinf(self.risk[1:]), True)))
+        return min(self.audit.passes_through, finite_through)
 
     @property
     def best_step(self) -> int:
@@ -219,12 +218,9 @@ def estimate_leave_one_out(
             for span, real in together(_without(run, extra)):
                 exact[span, len(chosen) :] = np.hstack(real)[..., 0]
             chosen = np.concatenate([chosen, extra])
-        audit = Audit(
-            chosen,
-            _mean_loss(run, exact, chosen),
-            _mean_loss(run, predictions[:, chosen].astype(np.float64), chosen),
-            drift,
-        )
+        measured_risk = _mean_loss(run, exact, chosen)
+        estimated_risk = _mean_loss(run, predictions[:, chosen].astype(np.float64), chosen)
+    audit = Audit(chosen, measured_risk, estimated_risk, drift)
     distance, stability = np.fmin(np.array(spreads).T, np.inf)
     return LeaveOneOutEstimate(risk, predictions, distance, stability, audit, run, factor)
 
@@ -260,8 +256,7 @@ def _negligible_eigenvalue(run: Trajectory[Any]) -> float:
         # A user's loss declares no bound on g″, so the largest at the checkpoints stands in.
         fitted = np.array([m.predict(run.X).reshape(-1, 1) for m in run.checkpoint_models])
         targets = run.y.reshape(len(run.X), -1)
-        curvature = float(
-            np.abs(run.loss.second_product(fitted, targets, np.ones_like(fitted))).max()
-        )
+        bends = run.loss.second_product(fitted, targets, np.ones_like(fitted))
+        curvature = float(np.abs(bends).max())
     rate = curvature * float(run.step_sizes.sum()) / len(run.X)
     return _NEGLIGIBLE_DECAY / rate if rate else np.inf

@@ -63,9 +63,7 @@ class Influence:
     @property
     def correlations(self) -> Floats:
         """(tests, 2). Pearson's, of scores with real changes, on the top and on the random rows."""
-        top, drawn = np.split(self.measured, [len(self.top_rows)], axis=1)
-        pairs = (self.top_rows, top), (self.random_rows, drawn)
-        return np.column_stack([_correlation(self.scores[:, rows], real) for rows, real in pairs])
+        return np.column_stack([_correlation(*pair) for pair in self._audited()])
 
     @property
     def top_correlation(self) -> float:
@@ -143,18 +141,17 @@ class Influence:
 
         if not self.measured.size:
             raise InputError("There is no audit to draw. Call influence without audit=0.")
-        top, drawn = np.split(self.measured, [len(self.top_rows)], axis=1)
+        top, drawn = self._audited()
         panels = {
-            f"Top rows: correlation {self.top_correlation:.2f}": (
-                self.scores[:, self.top_rows],
-                top,
-            ),
-            f"Random rows: correlation {self.random_correlation:.2f}": (
-                self.scores[:, self.random_rows],
-                drawn,
-            ),
+            f"Top rows: correlation {self.top_correlation:.2f}": top,
+            f"Random rows: correlation {self.random_correlation:.2f}": drawn,
         }
         return plot_audit(panels, self.quantity, path)
+
+    def _audited(self) -> list[tuple[Floats, Floats]]:
+        """Return the scores and the real changes of the top rows, and then of the random ones."""
+        top, drawn = np.split(self.measured, [len(self.top_rows)], axis=1)
+        return [(self.scores[:, self.top_rows], top), (self.scores[:, self.random_rows], drawn)]
 
     def _ranked(self, test: int, count: int, sign: int) -> pd.DataFrame:
         import pandas as pd
@@ -238,9 +235,7 @@ def influence(
         _check_replay(run, step, reversal.predict(saved.last, tested=False))
         outputs = reversal.predict(saved.last, tested=True)
         slopes, rows = explained.slopes(outputs), np.arange(m)
-        each = (
-            [(rows, slopes / m)] if mean else list(zip(rows[:, None], slopes[:, None], strict=True))
-        )
+        each = [(rows, slopes / m)] if mean else [(rows[[i]], slopes[[i]]) for i in rows]
         scores = -saved.derivatives(each, n)
     if not np.isfinite(scores).all():
         raise InputError(
@@ -335,9 +330,8 @@ def _rows_to_audit(
     count, sizes = min(count, scores.shape[1] // 2), np.abs(scores)
     in_turn = np.argsort(-sizes, axis=1, kind="stable")[:, :count].T.ravel()
     top = in_turn[np.sort(np.unique(in_turn, return_index=True)[1])[:count]]
-    return top, generator.choice(
-        np.setdiff1d(np.arange(scores.shape[1]), top), count, replace=False
-    )
+    others = np.setdiff1d(np.arange(scores.shape[1]), top)
+    return top, generator.choice(others, count, replace=False)
 
 
 def _correlation(first: Floats, second: Floats) -> Floats:

@@ -50,9 +50,8 @@ class LinearisedRuns:
         run, sizes = self._run, self._run.step_sizes[self._replay.step : step]
         fitted, targets = self._replay.advance_to(step), run.y.reshape(len(run.X), -1)
         slopes = run.loss.first(fitted, targets)[..., 0]
-        curvatures = run.loss.second_product(fitted, targets, np.ones_like(fitted))[..., 0].mean(
-            axis=0
-        )
+        bends = run.loss.second_product(fitted, targets, np.ones_like(fitted))[..., 0]
+        curvatures = bends.mean(axis=0)
         if np.abs(curvatures - self._curvatures).sum() > _STALE * np.abs(self._curvatures).sum():
             self._decompose(curvatures)
         changes = np.empty(slopes.shape[::-1])

@@ -12,7 +12,7 @@ import weakref
 import zipfile
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -52,18 +52,15 @@ class CheckpointFolder:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise InputError(f"checkpoint_folder is {folder!r}. Give the path of a folder.")
         self.path = Path(folder).absolute()
-        self._file, self._engine, self._identity = (
-            self.path / FILE_NAME,
-            engine,
-            identify(engine),
-        )
+        self._file, self._engine = self.path / FILE_NAME, engine
+        self._identity = identify(engine)
         self._due = 0.0
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             with self._explained("write to"):
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(self._locked())
+                stack.enter_context(self._lock())
                 remove_partial_files(self.path)
             with self._explained("read"):
                 if self._file.exists():
@@ -134,21 +131,15 @@ class CheckpointFolder:
                 "to resume it, or choose another checkpoint folder."
             )
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, so a killed run leaves none."""
-        lock = filelock.FileLock(self._file.with_suffix(".lock"))
+    def _lock(self) -> AbstractContextManager[object]:
+        """Take the folder's lock. The system drops it when its process dies, so none is left."""
         try:
-            lock.acquire(timeout=0)
+            return filelock.FileLock(self._file.with_suffix(".lock")).acquire(timeout=0)
         except filelock.Timeout:
             raise InputError(
                 f"Another run is using the checkpoint folder {self.path}. Wait for it to end, or "
                 "choose another folder."
             ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
@@ -183,6 +174,9 @@ def as_saved(recipe: Recipe, folder: str | os.PathLike[str]) -> Recipe:
 def _to_arrays(engine: Engine) -> Arrays:
     """Return all that is needed to go on from the engine's state."""
     state, best = engine.state, engine.state.best
+    distances = [
+        (d.to_full, d.between, d.spectral_to_full, d.spectral_between) for d in state.distances
+    ]
     values: dict[str, Any] = {
         **_pack_runs("runs", state.runs),
         "attempt": state.attempt,
@@ -191,13 +185,7 @@ def _to_arrays(engine: Engine) -> Arrays:
         "probe_step": state.probe_step,
         "step_sizes": engine.records.step_sizes[: state.probe_step],
         "kept_steps": np.array(list(state.snapshots), np.int64),
-        "distances": np.reshape(
-            [
-                (d.to_full, d.between, d.spectral_to_full, d.spectral_between)
-                for d in state.distances
-            ],
-            (-1, 4),
-        ),
+        "distances": np.reshape(distances, (-1, 4)),
     }
     for step, model in state.snapshots.items():
         values |= {f"kept/{step}" + ("" if k == "weights" else f"/{k}"): model[k] for k in model}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, Indices, chunks
+from stablegd.base.arrays import Floats, Indices, chunks, slices
 from stablegd.base.workers import Workers
 from stablegd.models.protocol import HasWeightMatrix, Model
 
@@ -52,11 +52,10 @@ def measure_distances(model: Model, weights: Floats, workers: Workers) -> Distan
 
     runs = range(1, count + 1)
     pairs = [(0, run) for run in runs]
-    pairs += (
-        combinations(runs, 2) if count <= _ALL_PAIRS_UP_TO else ((i, i % count + 1) for i in runs)
-    )
+    ring = ((i, i % count + 1) for i in runs)
+    pairs += combinations(runs, 2) if count <= _ALL_PAIRS_UP_TO else ring
     size = max(1, min(16, (1 << 20) // weights.shape[1]))
-    batches = (np.array(pairs[start : start + size]) for start in range(0, len(pairs), size))
+    batches = (np.array(pairs[part]) for part in slices(len(pairs), size))
     # All of it is queued, or this thread would hold the GIL just as a round's segments begin.
     parts: list[Callable[[], Any]] = [partial(_mean_squares, weights)]
     parts += (partial(_squared_spectral_norms, model, weights, batch) for batch in batches)

@@ -29,11 +29,7 @@ from stablegd.training.distances import (
 from stablegd.training.facts import facts_of
 from stablegd.training.recipe import Recipe
 from stablegd.training.segments import map_segments, timed_segment
-from stablegd.training.steps import (
-    STEP_TIMES_SHARPNESS,
-    next_probe,
-    sharpness,
-)
+from stablegd.training.steps import STEP_TIMES_SHARPNESS, next_probe, sharpness
 from stablegd.training.trajectory import History, StopReason, Trajectory, held_out_of
 
 # A risk this many times its start will not come back, even where it cannot overflow.
@@ -91,12 +87,12 @@ class Records:
 
     step_sizes: Floats
     step_lengths: Floats
+    fold_mistakes: Floats
     train_risk: Floats
     held_out_risk: Floats
     test_risk: Floats
     gap: Floats
     largest_slope: Floats
-    fold_mistakes: Floats
 
 
 class Diverged(Exception):
@@ -122,15 +118,11 @@ class Engine:
         self.groups = self.stepper.groups(len(problem.splits))
         # One object for the engine's whole life, so that a cluster is sent it once.
         self._work = partial(timed_segment, self.stepper)
-        risks = (np.zeros(recipe.steps + 1) for _ in range(5))
-        step_sizes = (
-            recipe.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
-        )
+        sizes = recipe.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
         counted = (len(problem.splits) - 1) * problem.counts_mistakes
         mistakes = np.full((recipe.steps + 1, counted), np.nan)
-        self.records = Records(
-            step_sizes.copy(), np.zeros(recipe.steps), *risks, fold_mistakes=mistakes
-        )  # type: ignore[misc]
+        curves = (np.zeros(recipe.steps + 1) for _ in range(5))
+        self.records = Records(sizes.copy(), np.zeros(recipe.steps), mistakes, *curves)
         self._begin(attempt=0)
         if reached is not None and reached[0].step:
             self._take_over(*reached)
@@ -141,10 +133,8 @@ class Engine:
         recipe, best = self.recipe, self.state.best
         if recipe.patience is None:
             return recipe.steps
-        evaluations = math.ceil(
-            (recipe.patience + (best.step if best else 0)) / recipe.evaluate_every
-        )
-        return min(recipe.steps, evaluations * recipe.evaluate_every)
+        earliest, every = recipe.patience + (best.step if best else 0), recipe.evaluate_every
+        return min(recipe.steps, math.ceil(earliest / every) * every)
 
     def run(self, workers: Workers, after_round: Callable[[], None]) -> None:
         """Advance from the present state to the end."""
@@ -218,11 +208,8 @@ class Engine:
             if self.stepper.measures_outputs:
                 found = replace(found, outputs_to_full=self._output_distance(workers))
             distances += (found,)
-        model = {
-            key: a.copy()
-            for key, a in state.runs[0].items()
-            if key == "weights" or key.startswith(BUFFER)
-        }
+        full = state.runs[0]
+        model = {k: full[k].copy() for k in full if k == "weights" or k.startswith(BUFFER)}
         snapshots = {**state.snapshots, state.step: model}
         self.state = replace(state, snapshots=snapshots, distances=distances)
 
@@ -237,17 +224,14 @@ class Engine:
             if best.step < step:
                 segment = self._segment(best.replay_step, best.step, no_rows())
                 runs = tuple(r.state for r, _ in self._segments(segment, best.replay_runs, workers))
-            self.state = replace(
-                self.state, best=Best(best.step, best.predictions, best.step, runs)
-            )
+            best = replace(best, replay_step=best.step, replay_runs=runs)
+            self.state = replace(self.state, best=best)
 
     def time_a_segment(self, steps: int, workers: Workers) -> float:
         """Return the seconds that a segment takes while every worker is busy. No run moves."""
         busy = self.groups[: workers.count]
-        segment, runs = (
-            Segment(self.state.step, np.zeros(steps), self.recipe.evaluated(1, steps)),
-            self.state.runs[: busy[-1].stop],
-        )
+        segment = Segment(self.state.step, np.zeros(steps), self.recipe.evaluated(1, steps))
+        runs = self.state.runs[: busy[-1].stop]
         return sum(took for _, took in self._segments(segment, runs, workers)) / len(busy)
 
     def result(self) -> Trajectory[Any]:
@@ -345,9 +329,8 @@ class Engine:
         problem = self.recipe.problem
         in_a_segment = _ROUND_SECONDS / max(seconds_per_step, 1e-9)
         in_a_round = in_a_segment / math.ceil(len(self.groups) / workers.count)
-        watched = (
-            len(problem.held_rows) + len(problem.splits[0].watched)
-        ) * problem.start.n_outputs
+        rows = len(problem.held_rows) + len(problem.splits[0].watched)
+        watched = rows * problem.start.n_outputs
         length = max(in_a_round, min(in_a_segment, _EFFICIENT_STEPS))
         return max(1, int(min(length, ROUND_PREDICTIONS / (watched + len(problem.splits)))))
 
