@@ -22,7 +22,7 @@ from .base.errors import (
     TooLargeError as TooLargeError,
 )
 from .estimators.classifier import StableClassifier as StableClassifier
-from .estimators.encoder import Encoded as Encoded
+from .estimators.encoding.encoder import Encoded as Encoded
 from .estimators.model_file import load_model as load_model, save_model as save_model
 from .estimators.regressor import StableRegressor as StableRegressor
 from .heldout.cross_fit import cross_fit as cross_fit

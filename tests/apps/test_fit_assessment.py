@@ -29,7 +29,10 @@ def test_an_assessment_names_the_columns_and_rows_as_the_data_frame_does(tmp_pat
     assert found.baselines["linear"].error < y.std() < 1.1 * found.baselines["constant"].error
     assert found.importance.index[[0, -1]].tolist() == ["colour", "coated"]
     assert (found.suspects.index[0], found.suspects["given"].iloc[0]) == ("part 17", y.iloc[17])
-    assert "in strength on new rows (root mean square, measured by 5 folds of whole" in repr(found)
+    assert (
+        "in strength on rows of new groups (root mean square, measured by 5 folds of whole"
+        in repr(found)
+    )
 
     model.fit(*curve())
     found.report(str(tmp_path / "new"))
@@ -161,4 +164,4 @@ def test_a_clear_defeat_is_given_with_its_paired_difference():
     y = inputs[:, 0] + 0.3 * np.random.default_rng(1).normal(size=60)
     found = sg.assess(regressor(max_steps=1).fit(inputs, y), inputs, y)
     lower = 1 - (found.baselines["linear"].error / found.score.error) ** 2
-    assert f"the linear model has a mean loss {lower:.1%} ± " in str(found)
+    assert f"the linear model has a mean loss {lower:.1%} lower" in str(found)

@@ -12,7 +12,7 @@ from stablegd.heldout.calibration import coverage, margin, reliability
 from stablegd.heldout.target import Target
 from stablegd.models.losses import Squared
 from stablegd.report.charts import Axis, Chart
-from stablegd.report.words import beside, plus_minus
+from stablegd.report.words import beside, with_range
 
 
 @pytest.mark.parametrize("kind", [networks, Lines])
@@ -115,8 +115,8 @@ def test_a_chart_draws_low_values_at_the_left_and_at_the_bottom():
 
 
 def test_values_are_written_to_the_precision_of_their_error():
-    assert plus_minus(53.7123, 1.678) == "53.7 ± 1.7"
-    assert plus_minus(12345.6, 789.0) == "12,350 ± 790"
-    assert plus_minus(2.5e-12, 1e-13) == "2.5e-12 ± 1e-13"
+    assert with_range(53.7123, (50.01, 61.27)) == "53.7 (50 to 61.3)"
+    assert beside(12345.6, 789.0) == "12,350"
+    assert with_range(0, (0, 0.061), percent=True) == "0.0% (0.0% to 6.1%)"
     assert beside(200_012.345, 2.0) == "200,012.3"
     assert beside(1.23456e-12, 2e-14) == "1.235e-12"

@@ -10,11 +10,7 @@ from commands import QUICK, command, numbers, read_csv, refusal, write_csv
 from small_fits import regressor
 
 import stablegd as sg
-from stablegd.apps.dependence import dependence_warnings, frame_warnings
-from stablegd.heldout.splitting import forward_folds
-from stablegd.tables.options import ReadOptions
-from stablegd.tables.reading import read_file
-from stablegd.tables.task import prepare
+from stablegd.heldout.forward import forward_folds
 
 RANDOM = np.random.default_rng(0)
 DAYS = pd.date_range("2020-01-01", periods=120).strftime("%Y-%m-%d").to_numpy()
@@ -52,12 +48,18 @@ def test_time_shows_the_error_on_the_future(tmp_path, capsys):
     y = x + 4 * np.sin(np.arange(120) / 30) ** 2
     file = write_csv(tmp_path / "t.csv", {"x": x[::-1], "y": y[::-1], "day": DAYS[::-1]})
     flags = [*QUICK, "--steps", 150]
-    assert command("fit", file, "--out", tmp_path / "a", "--target", "y", *flags) == 0
-    assert "give --time day." in capsys.readouterr().out
+    assert (
+        command("fit", file, "--out", tmp_path / "a", "--target", "y", "--time", "none", *flags)
+        == 0
+    )
+    assert command("fit", file, "--out", tmp_path / "found", "--target", "y", *flags) == 0
+    assert "The target drifts with 'day'" in (said := capsys.readouterr().out)
+    assert "(for that, give --time none)" in said
     assert command("fit", file, "--out", tmp_path / "b", "--time", "day", *flags) == 0
     said, found = capsys.readouterr().out, summary(tmp_path / "b")
     assert "forward validation over 4 windows of day" in said
-    assert "give --time" not in said
+    assert "drifts" not in said
+    assert found["held_out_rmse"] == summary(tmp_path / "found")["held_out_rmse"]
     assert found["held_out_rmse"] > 1.5 * summary(tmp_path / "a")["held_out_rmse"]
 
     rows = read_csv(tmp_path / "b" / "rows.csv")
@@ -93,46 +95,26 @@ def test_times_that_cannot_order_the_rows_are_refused(times, cause, tmp_path, ca
     assert cause in refusal(capsys, "fit", file, "--out", tmp_path / "out", "--time", "when")
 
 
-@pytest.mark.parametrize(
-    ("columns", "advice"),
-    [
-        ({"Subject": SUBJECTS[MIXED]}, "--groups Subject"),
-        ({"patient id": [f"p{s}" for s in SUBJECTS[MIXED]]}, '--groups "patient id"'),
-        ({"Hen": SUBJECTS, "age": VISITS}, "--groups Hen"),
-        ({"Hen": SUBJECTS[MIXED], "feed": SUBJECTS[MIXED] % 3, "t": VISITS[MIXED]}, "--groups Hen"),
-        ({"sold": DAYS}, "--time sold"),
-        ({"Year": 2000 + SUBJECTS}, "--time Year"),
-        ({"sold": DAYS[MIXED]}, None),
-        ({"patient id": MIXED}, None),
-        ({"patient age": 40 + SUBJECTS[MIXED]}, None),
-        ({"rooms": SUBJECTS}, None),
-        ({"site": SUBJECTS % 2, "time": VISITS}, None),
-        ({"dose": SUBJECTS / 7, "heat": VISITS}, None),
-    ],
-)
-def test_a_table_that_looks_dependent_is_told_which_flag_to_give(columns, advice, tmp_path):
-    x, y = np.random.default_rng(3).normal(size=(2, 120))
-    table = read_file(write_csv(tmp_path / "t.csv", columns | {"x": x, "y": y}), ReadOptions())
-    found = dependence_warnings(table, prepare(table), "--time")
-    assert [str(w).rpartition(" give ")[2] for w in found] == ([f"{advice}."] if advice else [])
-    in_python = frame_warnings(pd.DataFrame(columns | {"x": x}))
-    assert [str(w).partition(" give ")[0] for w in in_python] == [
-        str(w).partition(" give ")[0] for w in found
-    ]
-
-
-def test_python_is_told_of_subjects_in_its_own_words():
-    generator = np.random.default_rng(5)
-    X = pd.DataFrame({"patient": SUBJECTS, "x": generator.normal(size=120), "tags": [[1]] * 120})
-    y, small = X["x"] + generator.normal(size=120), {"width": 8, "steps": 3, "neighbours": 3}
-
-    def told(**options):
-        cautions = sg.assess(regressor().fit(X, y, **options), X, y).cautions
-        texts = [*cautions, *sg.analyse(X, y, **small, **options).notices]
-        return [text for text in texts if "'patient' looks like a subject" in text]
-
-    assert [text.rpartition(" give ")[2] for text in told()] == ["that column as `groups`."] * 2
-    assert not told(groups=SUBJECTS)
+@pytest.mark.parametrize("name", ["MRN", "patient_id", "who"])
+def test_python_fit_and_analyse_find_the_same_groups(name, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    numbers = rng.permutation(9000)[np.arange(120) // 4] + 10_000
+    X = pd.DataFrame({name: [f"p{n}" for n in numbers] if name == "who" else numbers})
+    X["x"] = rng.normal(size=120).round(3)
+    y = (X["x"] + rng.normal(size=30).repeat(4) + 0.1 * rng.normal(size=120)).round(3)
+    file, told = (
+        write_csv(tmp_path / "t.csv", dict(X) | {"y": y}),
+        f"Rows with the same {name!r} belong",
+    )
+    model = regressor(max_steps=40, neighbours=4, weight_decay="auto").fit(X, y)
+    assert str(model.notices_[0]).startswith(told)
+    assert list(model.column_kinds_) == ["x"]
+    assert command("fit", file, "--out", tmp_path / "fit", *QUICK) == 0
+    assert summary(tmp_path / "fit")["held_out_rmse"] == model.held_out_rmse_
+    assert command("analyse", file, "--out", tmp_path / "analyse", "--width", 16, "--steps", 9) == 0
+    assert capsys.readouterr().out.count(told) == 2
+    assert command("fit", file, "--out", tmp_path / "off", "--groups", "none", *QUICK) == 0
+    assert summary(tmp_path / "off")["settings"]["neighbours"] == "4 folds"
 
 
 def test_analyse_holds_groups_out_as_fit_does(tmp_path, capsys):
@@ -141,9 +123,12 @@ def test_analyse_holds_groups_out_as_fit_does(tmp_path, capsys):
     y = generator.normal(size=21)[SUBJECTS] + 0.1 * generator.normal(size=120)
     columns = {"subject": SUBJECTS, **dict(zip("abcdefghijkl", X.T, strict=True)), "y": y}
     file, flags = write_csv(tmp_path / "t.csv", columns), ["--width", 32, "--steps", 100]
-    assert command("analyse", file, "--out", tmp_path / "a", *flags, "--neighbours", 4) == 0
-    out = capsys.readouterr().out
-    assert out.count("looks like a subject") == out.count("give --groups subject") == 1
+    assert (
+        command(
+            "analyse", file, "--out", tmp_path / "a", *flags, "--neighbours", 4, "--groups", "none"
+        )
+        == 0
+    )
     assert command("analyse", file, "--out", tmp_path / "b", *flags, "--groups", "subject") == 0
     assert "measured by 10 folds of whole groups" in capsys.readouterr().out
     leaky, grouped = summary(tmp_path / "a"), summary(tmp_path / "b")

@@ -222,7 +222,6 @@ def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, capsys, monkeyp
         (["--groups", "nowhere"], "no column 'nowhere'"),
         (["--target", "price", "--target", "noise"], "takes only one"),
         (["--groups", "junk", "--groups", "tag"], "takes only one"),
-        (["--time", "noise", "--groups", "junk"], "cannot be combined"),
         (["--time", "noise", "--neighbours", "loo"], "number of windows"),
         (["--time", "tag"], "needs dates or numbers"),
         (["--time", "price", "--target", "price"], "it gives the times"),

@@ -48,7 +48,7 @@ def predicted(model, text, tmp_path, *flags):
 def test_one_row_in_any_layout_gets_the_estimators_prediction(text, folder, tmp_path):
     model = load_model(folder / "model.stablegd")
     row = pd.DataFrame({"size": [1.5], "colour": ["red"], "made": [pd.Timestamp("2020-03-02")]})
-    (name, ids), *columns = predicted(folder, text, tmp_path, "--confidence", "0.8").items()
+    (name, ids), *columns, _ = predicted(folder, text, tmp_path, "--confidence", "0.8").items()
     assert (name.lower(), ids) == ("id", ["007"])
     lower, upper = model.predict_interval(row, 0.8)[0]
     expected = {"prediction": model.predict(row)[0], "lower": lower, "upper": upper}
@@ -60,6 +60,7 @@ def test_a_model_from_the_released_command_reads_and_predicts_as_it_did(tmp_path
     model = Path(__file__).parents[1] / "fixtures" / "format-1-fit-command.stablegd"
     columns = predicted(model, "007;1,5 kg;RED;02/03/2020\n008;void;blue;04/03/2020\n", tmp_path)
     assert columns.pop("part") == ["007", "008"]
+    del columns["new_ground"]
     assert {name: numbers(cells) for name, cells in columns.items()} == {
         "prediction": pytest.approx([1.3774872854191518, 4.295593707702123], rel=1e-9),
         "lower": pytest.approx([0.8218705516351736, 3.6282094505384848], rel=1e-9),
@@ -70,9 +71,14 @@ def test_a_model_from_the_released_command_reads_and_predicts_as_it_did(tmp_path
 def test_awkward_rows_are_predicted_with_one_notice_each(folder, tmp_path, capsys, recwarn):
     text = "size,colour,made\n2,green,2020-03-02\n,red,2020-03-02\n900,red,2020-03-02\n"
     columns = predicted(folder / "model.stablegd", text, tmp_path)
+    assert columns.pop("new_ground") == [
+        "colour is unseen",
+        "size is blank",
+        "size is far outside the training range",
+    ]
     assert np.isfinite([numbers(cells) for cells in columns.values()]).sum() == 9
     said = capsys.readouterr().out
-    for notice in ("'green'", "missing cell", "far outside", "line(s) 4.", "No column 'ID'"):
+    for notice in ("'green'", "missing cell", "far outside", "line(s) 2, 3, 4 ", "No column 'ID'"):
         assert said.count(notice) == 1, notice
     assert not [warning for warning in recwarn if warning.category is UserWarning]
 
@@ -92,10 +98,11 @@ def test_a_model_saved_from_arrays_gives_a_probability_for_each_class(tmp_path, 
     assert columns.pop("prediction") == ["-1", "1"]
     sets = model.predict_set([[-1.5, 1], [1.5, 1]], 0.9)
     assert columns.pop("prediction_set") == ["|".join(map(str, model.classes_[s])) for s in sets]
+    assert columns.pop("new_ground") == ["", ""]
     assert list(columns) == ["probability_-1", "probability_0", "probability_1"]
     chances = model.predict_proba([[-1.5, 1], [1.5, 1]])
     assert [numbers(cells) for cells in columns.values()] == chances.T.tolist()
-    assert "true class in 90% of the rows" in capsys.readouterr().out
+    assert "true class in 90% of each class" in capsys.readouterr().out
 
 
 def test_bad_input_gives_one_line_and_changes_no_file(folder, tmp_path, capsys):

@@ -1,4 +1,3 @@
-import dataclasses
 import datetime
 from decimal import Decimal
 
@@ -10,7 +9,7 @@ from small_fits import mixed
 
 from stablegd import DataWarning, ExtrapolationWarning, InputError
 from stablegd.base.weighted import weighted_median
-from stablegd.estimators.encoder import Encoder, TextEncoder
+from stablegd.estimators.encoding.encoder import Encoder, TextEncoder
 
 
 def fit(columns, weights=None):
@@ -143,9 +142,23 @@ def test_too_many_texts_keep_their_commonest_or_are_set_aside():
     assert len(crowded.columns["x"].categories) == 100
 
 
-def test_a_stray_word_among_numbers_is_named_by_row():
-    encoder = fit({"x": [1, 2] * 5 + ["?"] + [1, 2]})
-    assert "row 10 (counting from 0) has '?'" in cautions(encoder)[0]
+def test_strings_are_what_they_would_be_in_a_file():
+    ages = [*map(str, range(20, 62)), "?", " 7 "]
+    assert_array_equal(inputs({"x": ages}), inputs({"x": [*range(20, 62), np.nan, 7]}))
+    times = [datetime.time(hour, 30) for hour in range(6)]
+    assert_allclose(inputs({"x": times}), inputs({"x": range(6)}))
+    days = pd.date_range("2020-01-05", periods=20)
+    encoder = fit({"x": days.strftime("%d/%m/%Y")})
+    later = encoder.transform(pd.DataFrame({"x": ["05/01/2020"]})).inputs
+    assert_array_equal(later, inputs({"x": days})[:1])
+    for cells, cause in [
+        ([*ages, "old"], "'old' in row 44"),
+        (["2020-01-01", "2020-01-02"] * 5 + ["soon"], "'soon' in row 10"),
+        (["01/02/2020", "03/04/2020"], "the day or the month first"),
+        ([f"{kg} kg" for kg in range(30)] + ["5 g"], "'5 g' in row 30"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            fit({"x": cells})
 
 
 def test_new_rows_report_what_training_did_not_prepare_for():
@@ -188,11 +201,9 @@ def test_iso_months_are_dates():
 @pytest.mark.parametrize(
     "cells",
     [
-        ["2020", "2021"],
-        ["20200101", "20200102"],
+        ["02116", "10001"],
         ["2018-19", "2019-20"],
         ["4711-01", "4711-02"],
-        ["2020-01-01", "2020-02-30"],
         ["now", "today"],
         ["", " "],
         pd.Categorical(["2020-01-01", "2020-01-02"]),
@@ -201,11 +212,6 @@ def test_iso_months_are_dates():
 )
 def test_codes_that_resemble_dates_and_declared_categories_stay_text(cells):
     assert fit({"x": cells}).kinds == {"x": "text"}
-
-
-def test_a_stray_word_among_dates_is_named_by_row():
-    encoder = fit({"x": ["2020-01-01", "2020-01-02"] * 5 + ["soon"]})
-    assert "are dates, but row 10 (counting from 0) has 'soon'" in cautions(encoder)[0]
 
 
 def test_dates_that_a_model_stored_as_categories_stay_categories():
@@ -229,10 +235,12 @@ NORMAL = np.random.default_rng(0).normal(size=200)
         (1.0 * (NORMAL > 1), {7: 1000.0}),
     ],
 )
-def test_wild_cells_count_as_the_median_and_are_named(x, wild):
-    spoilt, mended = x.copy(), x.copy()
-    spoilt[[*wild]], mended[[*wild]] = [*wild.values()], np.median(np.delete(x, [*wild]))
-    assert_array_equal(inputs({"x": spoilt}), inputs({"x": mended}))
+def test_extreme_cells_keep_their_order_and_are_named(x, wild):
+    spoilt = x.copy()
+    spoilt[[*wild]] = [*wild.values()]
+    found = inputs({"x": spoilt})[:, 0]
+    assert_array_equal(*(np.unique(v, return_inverse=True)[1] for v in (found, spoilt)))
+    assert np.corrcoef(*(np.delete(v, [*wild]) for v in (found, x)))[0, 1] == pytest.approx(1)
     (caution,) = cautions(fit({"x": spoilt}))
     assert caution.startswith("'x' has ")
     assert f"{wild[7]} in row 7" in caution
@@ -264,14 +272,3 @@ def test_wild_cells_depend_on_neither_order_nor_weights_standing_for_copies(weig
     encoder = fit(frame, weights)
     assert encoder.columns == fit(repeated).columns
     assert ["10000.0 in row 7 " in text for text in cautions(encoder)] == [True] * warned
-
-
-def test_only_a_column_that_had_wild_cells_replaces_new_ones():
-    encoder, new = fit({"x": np.r_[NORMAL, 1e4]}), pd.DataFrame({"x": [np.median(NORMAL), 6, 500]})
-    rows = encoder.transform(new)
-    assert rows.inputs[2, 0] == rows.inputs[0, 0] < rows.inputs[1, 0]
-    assert "500.0 in row 2" in str(rows.notices[0])
-    assert rows.far_rows[2]
-    encoder.columns["x"] = dataclasses.replace(encoder.columns["x"], wild_margin=None)
-    assert encoder.transform(new).inputs[2, 0] > 400
-    assert fit({"x": NORMAL}).columns["x"].wild_margin is None

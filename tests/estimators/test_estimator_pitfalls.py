@@ -44,20 +44,21 @@ def test_a_far_row_gets_a_prediction_and_a_warning(far):
 
 def test_an_unseen_category_gets_a_prediction_and_a_warning():
     frame, y = mixed()
-    model = regressor().fit(frame, y)
+    model = regressor().fit(frame, y, times=False)
     with pytest.warns(
         ExtrapolationWarning, match="'colour' has 2 cell.* unseen in training.* 'pink'"
     ):
         assert np.isfinite(model.predict(frame[:2].assign(colour="pink"))).all()
 
 
-def test_an_id_column_is_set_aside_with_a_warning():
+def test_a_column_that_counts_the_rows_is_set_aside_with_a_warning():
     frame, y = mixed()
-    named = frame.assign(name=[f"part {row}" for row in range(60)])
+    named = frame.assign(name=1001 + np.arange(60))
     with pytest.warns(DataWarning, match="Set 'name' aside") as caught:
-        model = regressor().fit(named, y)
+        model = regressor().fit(named, y, times=False)
     assert caught[0].filename == __file__
-    assert_array_equal(model.predict(named), regressor().fit(frame, y).predict(frame))
+    assert_array_equal(model.predict(named), regressor().fit(frame, y, times=False).predict(frame))
+    assert "name" in regressor(keep=["name"]).fit(named, y, times=False).column_kinds_
 
 
 @pytest.mark.parametrize("groups", [None, np.arange(600) // 20])
@@ -71,9 +72,9 @@ def test_rows_that_repeat_by_chance_are_learnt_from(groups):
 
 
 def test_a_table_of_mostly_copies_is_fitted_with_a_warning():
-    X, y = curve(6)
-    with pytest.warns(DataWarning, match="Only 6 of the 60 rows are distinct"):
-        regressor().fit(X.repeat(10, axis=0), y.repeat(10))
+    X, y = curve(12)
+    with pytest.warns(DataWarning, match="Only 12 of the 60 rows are distinct"):
+        regressor().fit(X.repeat(5, axis=0), y.repeat(5))
 
 
 @pytest.mark.parametrize("n", range(2, 9))

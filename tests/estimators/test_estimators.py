@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*rests on
 
 
 def test_the_regressor_learns_from_text_dates_and_missing_cells():
-    model = regressor().fit(*mixed(120))
+    model = regressor().fit(*mixed(120), times=False)
     assert model.score(*mixed(200, seed=1)) > 0.85
     assert list(model.feature_names_in_) == ["size", "colour", "day", "coated", "site"]
     assert 0 < model.best_step_ <= model.n_iter_
@@ -170,7 +170,7 @@ def test_groups_are_routed_as_metadata():
 def test_objects_lists_and_string_arrays_equal_the_data_frame():
     frame, y = mixed()
     frame = frame[["size", "colour"]]
-    expected = regressor().fit(frame, y).predict(frame)
+    expected = regressor().fit(frame, y, times=False).predict(frame)
     cells = frame.to_numpy(dtype=object)
     for X in (cells, cells.tolist(), cells.astype(str)):
         assert_array_equal(regressor().fit(X, y).predict(X), expected)
@@ -185,7 +185,7 @@ def test_masked_cells_are_missing():
 
 def test_columns_must_match_at_predict():
     frame, y = mixed()
-    model = regressor().fit(frame, y)
+    model = regressor().fit(frame, y, times=False)
     with pytest.raises(InputError, match="same order"):
         model.predict(frame.iloc[:, ::-1])
     with pytest.warns(UserWarning, match="does not have valid feature names"):
@@ -230,11 +230,11 @@ def test_a_fit_reports_its_progress_and_resumes_from_its_checkpoints(tmp_path):
 
 def test_rows_are_encoded_once_by_name_and_only_for_their_own_fit():
     frame, y = mixed()
-    model, new = regressor().fit(frame, y), frame[:2].assign(size=[5, 900])
+    model, new = regressor().fit(frame, y, times=False), frame[:2].assign(size=[5, 900])
     assert list(model.column_kinds_) == ["size", "colour", "day", "coated"]
     with pytest.warns(ExtrapolationWarning):
         rows, expected = model.encode(new.iloc[:, 3::-1]), model.predict(new)
     assert rows.far_rows.tolist() == [False, True]
     assert_array_equal(model.predict(rows), expected)
     with pytest.raises(InputError, match="encoded by another fit"):
-        model.fit(*mixed(seed=1)).predict(rows)
+        model.fit(*mixed(seed=1), times=False).predict(rows)

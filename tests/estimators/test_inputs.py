@@ -12,7 +12,7 @@ from small_fits import curve, mixed, regressor
 import stablegd as sg
 from stablegd.base import memory
 from stablegd.base.errors import TooLargeError
-from stablegd.estimators.frames import weight_warnings
+from stablegd.estimators.encoding.frames import weight_warnings
 
 X, Y = curve()
 
@@ -101,6 +101,8 @@ def test_one_cell_multiplied_by_a_thousand_does_not_erase_its_column():
     with pytest.warns(sg.DataWarning, match=r"'dose' has 750\.0 in row 17 "):
         model = regressor(activation="auto", max_steps=300).fit(frame[:200], y[:200])
     assert root_mean_squared_error(y[200:], model.predict(frame[200:])) < 0.15
+    assert model.held_out_rmse_ < 0.15
+    assert model.suspicion_.argmax() == 17
 
 
 @pytest.mark.parametrize("scale", [1, 1e-200, 1e90])

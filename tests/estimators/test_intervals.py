@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 from small_fits import Lines, blobs, classifier, curve, regressor
 
 from stablegd import InputError
-from stablegd.estimators.intervals import as_level, conformal_quantile, cv_plus
+from stablegd.estimators.intervals import cv_plus
+from stablegd.heldout.conformal import Scores, as_level
 
 
 def margins(model, y, X_new):
@@ -39,7 +40,7 @@ def test_a_weighted_quantile_is_that_of_the_repeated_scores(seed):
     rng = np.random.default_rng(seed)
     scores, weights = rng.random(20), rng.integers(1, 6, 20)
     rank = -(-8 * 21 * weights.sum() // (10 * 20))
-    found = conformal_quantile(scores, 1.0 * weights, Fraction(4, 5))
+    found = Scores(scores, 1.0 * weights, 20).quantile(Fraction(4, 5))
     assert found == np.sort(scores.repeat(weights))[rank - 1]
 
 
@@ -117,10 +118,11 @@ def test_a_positive_skewed_target_is_modelled_on_the_log_scale_and_stays_positiv
 def test_sets_hold_the_labels_that_are_likelier_than_the_conformal_order_statistic():
     (X, y), (X_new, y_new) = blobs(199, 8), blobs(3000, 8, seed=1)
     model = classifier().fit(X, y)
-    given = np.sort(model.held_out_probabilities_[np.arange(199), y])
-    sets = model.predict_set(X_new, 0.9)
-    assert (sets == (model.predict_proba(X_new) >= given[19])).all()
-    assert 0.85 < sets[np.arange(3000), y_new].mean() < 0.95
+    own = [np.sort(model.held_out_probabilities_[y == label, label]) for label in range(8)]
+    least = [given[len(given) + (-9 * (len(given) + 1) // 10)] for given in own]
+    sets, chances = model.predict_set(X_new, 0.9), model.predict_proba(X_new)
+    assert (sets == (chances >= least) | (chances == chances.max(axis=1, keepdims=True))).all()
+    assert 0.85 < sets[np.arange(3000), y_new].mean() < 0.96
     with pytest.warns(UserWarning, match="hold every class.* at least 999"):
         assert model.predict_set(X_new, 0.999).all()
 

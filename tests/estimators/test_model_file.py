@@ -6,6 +6,7 @@ import pickle
 import zipfile
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 @pytest.fixture(scope="module")
 def model():
-    return regressor().fit(*mixed())
+    return regressor().fit(*mixed(), times=False)
 
 
 @pytest.fixture
@@ -243,7 +244,7 @@ def shorten(members):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (document(format_version=3, fit=None), "newer stablegd.* version 3.* Upgrade"),
+        (document(format_version=99, fit=None), "newer stablegd.* version 99.* Upgrade"),
         (document(format_version="one"), "damaged: its format version is 'one'"),
         (document(format="other"), "not a stablegd model file"),
         (document(fit={}), "damaged: 'encoder' is missing"),
@@ -281,7 +282,7 @@ def test_the_limit_on_members_holds_for_reading_and_writing(model, path, monkeyp
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize(
     ("name", "version"),
-    [("regressor", 1), ("classifier", 1), ("regressor", 2), ("classifier", 2), ("grouped", 2)],
+    [("regressor", 1), ("classifier", 1), *product(["regressor", "classifier", "grouped"], [2, 3])],
 )
 def test_stored_files_still_open_and_predict_the_same(name, version, saved_again, path):
     """These files stand for those that users hold. Never regenerate them."""

@@ -11,7 +11,7 @@ from stablegd.tables.task import prepare
 
 
 def encode(table):
-    data = as_dataset(table.frame, table.y, table.task)
+    data = as_dataset(table, table.y, table.task, groups=False, times=False, neighbours=2)[0]
     return replace(data, notices=table.notices + data.notices)
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import compress, islice
 from pathlib import Path
 from typing import BinaryIO
@@ -11,7 +10,7 @@ import numpy as np
 
 from stablegd.apps.fit.classes import rarest_class, with_threshold
 from stablegd.estimators.base import fitted_state
-from stablegd.estimators.encoder import Encoded
+from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.model_file import Estimator
 from stablegd.estimators.regressor import StableRegressor
 from stablegd.report.folder import Column, sheet, write_files
@@ -58,18 +57,24 @@ def write_predictions(
         names, size = iter(ids[1] if ids else ()), max(1, _CHUNK_CELLS // (len(labels) + 3))
         for start in range(0, len(frame), size):
             span = slice(start, start + size)
-            part = replace(rows, inputs=rows.inputs[span], far_rows=rows.far_rows[span])
+            part = rows[span]
             own = ids and (ids[0], islice(names, size))
-            stream.write(sheet(columns(part), own, header=not start).encode(errors="replace"))
+            stream.write(
+                sheet(
+                    [*columns(part), ("new_ground", part.new_ground)], own, header=not start
+                ).encode(errors="replace")
+            )
 
     write_files(path.parent, {path.name: write})
-    if len(lines := table.lines[rows.far_rows]):
-        table.notices.append(f"The extrapolated rows are on line(s) {listed(lines, 20)}.")
+    if len(lines := table.lines[rows.novelty.any(axis=1)]):
+        table.notices.append(
+            f"new_ground says why the rows on line(s) {listed(lines, 20)} are less sure."
+        )
     if isinstance(estimator, StableRegressor):
         return f"lower and upper are estimated to cover {100 * level:g}% of the true values."
     meaning = (
         "Each class has a column with its estimated probability. prediction_set is estimated to "
-        f"hold the true class in {100 * level:g}% of the rows."
+        f"hold the true class in {100 * level:g}% of each class's rows."
     )
     if threshold is not None:
         meaning += (

@@ -5,6 +5,9 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_SILENCED: ContextVar[tuple[type, ...]] = ContextVar("silenced", default=())
 
 
 class InputError(ValueError):
@@ -88,12 +91,22 @@ def warnings_into(notices: list[Notice]) -> Iterator[None]:
             notices.append(notice)
 
 
+@contextmanager
+def silenced(*kinds: type[Notice]) -> Iterator[None]:
+    """Make `warn` skip some kinds. Unlike a filter, this does not reach other threads."""
+    token = _SILENCED.set((*_SILENCED.get(), *kinds))
+    try:
+        yield
+    finally:
+        _SILENCED.reset(token)
+
+
 def warn(notices: Iterable[Notice]) -> None:
     """Warn of all but the routine notices, at the user's line that called into stablegd."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("stablegd."):
         frame, level = frame.f_back, level + 1
     for notice in notices:
-        if type(notice) is not Notice:
+        if type(notice) is not Notice and not isinstance(notice, _SILENCED.get()):
             # A copy, since a warning that a filter raises would keep its traceback.
             warnings.warn(type(notice)(*notice.args), stacklevel=level)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from contextvars import Context, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -121,14 +122,19 @@ class Workers:
         """Like `map`, but in this process, for work that is cheaper than sending its data."""
         if self.threads == 1 or len(tasks) <= 1:
             return map(work, tasks)
-        return self._pool.map(partial(_on_one_blas_thread, work), tasks)
+        return self._pool.map(partial(_as_the_caller, copy_context(), work), tasks)
 
     def submit(self, work: Callable[[_Task], _Result], task: _Task) -> Future[_Result]:
         """Queue one task for this process's threads, which begin them in order."""
-        return self._pool.submit(_on_one_blas_thread, work, task)
+        return self._pool.submit(_as_the_caller, copy_context(), work, task)
 
     def _capped(self, count: int) -> int:
         return max(1, min(int(count), self._at_most))
+
+
+def _as_the_caller(context: Context, work: Callable[[_Task], _Result], task: _Task) -> _Result:
+    """A thread does not inherit context variables, such as which warnings are silenced."""
+    return context.copy().run(_on_one_blas_thread, work, task)
 
 
 def _on_one_blas_thread(work: Callable[[_Task], _Result], task: _Task) -> _Result:

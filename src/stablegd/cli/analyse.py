@@ -29,6 +29,7 @@ def analyse(
     target: shared.Target = None,
     task: shared.Task = None,
     groups: shared.Groups = None,
+    time: shared.Time = None,
     drop: shared.Drop = None,
     id_column: shared.IdColumn = None,
     categorical: shared.Categorical = None,
@@ -80,7 +81,7 @@ def analyse(
         raise InputError(f"--neighbours is {neighbours!r}. Give a number of folds, loo or auto.")
 
     target_name, group_name = shared.only("--target", target), shared.only("--groups", groups)
-    id_name = shared.only("--id", id_column)
+    id_name, time_name = shared.only("--id", id_column), shared.only("--time", time)
     check_folder(out, _OUTPUTS, file)
     if not overwrite:
         protect_others((out / name for name in _OUTPUTS), "stablegd analyse")
@@ -98,17 +99,20 @@ def analyse(
         drop=drop or (),
         id_column=id_name,
         groups=group_name,
+        time=time_name,
         categorical=categorical or (),
         keep=keep or (),
     )
-    table, y, reason = papers_task(read, columns, task)
+    table, y, reason = papers_task(columns, task)
 
     with shared.training_on(scheduler), progress_bar() as progress:
         found = sg.analyse(
-            table.frame,
+            table,
             y,
             task=table.task,
             groups=table.groups,
+            times=table.times,
+            keep=read.find_all(keep or ()),
             width=width,
             scaling=scaling,
             activation=activation,

@@ -23,13 +23,7 @@ def fit(
     target: shared.Target = None,
     task: shared.Task = None,
     groups: shared.Groups = None,
-    time: Annotated[
-        list[str] | None,
-        Option(
-            metavar="COLUMN",
-            help="Dates or numbers. Each row is predicted from earlier rows only.",
-        ),
-    ] = None,
+    time: shared.Time = None,
     drop: shared.Drop = None,
     id_column: shared.IdColumn = None,
     categorical: shared.Categorical = None,
@@ -75,19 +69,11 @@ def fit(
         raise InputError(f"--neighbours is {neighbours!r}. Give 2 or more folds, or loo.")
     target_name, id_name = shared.only("--target", target), shared.only("--id", id_column)
     group_name, time_name = shared.only("--groups", groups), shared.only("--time", time)
-    if time_name is not None and group_name is not None:
-        raise InputError(
-            "--time and --groups cannot be combined. Give --time for the error on later rows, or "
-            "--groups for the error on new groups."
-        )
-    if time_name is not None and scheme == "loo":
-        raise InputError("--time cannot leave one row out. Give --neighbours a number of windows.")
     check_folder(out, (*FIT_REPORT, MODEL_NAME), file)
     if not overwrite:
         _protect_folder(out)
     context.with_resource(warming_up(jobs, "float32"))
 
-    from stablegd.apps.dependence import dependence_warnings
     from stablegd.tables.task import prepare
 
     caught: list[Notice] = []
@@ -104,7 +90,6 @@ def fit(
             categorical=categorical or (),
             keep=keep or (),
         )
-    caught += dependence_warnings(table, data, "--time")
 
     from stablegd.apps.fit.findings import headlines, what_the_model_holds
     from stablegd.apps.fit.pipeline import fit_table
@@ -113,7 +98,7 @@ def fit(
     with shared.training_on(scheduler), one_bar() as part:
         assessment = fit_table(
             data,
-            settings | {"n_jobs": jobs, "random_state": seed},
+            settings | {"keep": table.find_all(keep or ()), "n_jobs": jobs, "random_state": seed},
             out,
             overwrite=overwrite,
             checkpoint=checkpoint,
@@ -123,7 +108,11 @@ def fit(
         )
 
     cautions = assessment.cautions
-    notices = [text for text in dict.fromkeys(map(str, assessment.notices)) if text not in cautions]
+    notices = [
+        text
+        for text in dict.fromkeys(map(str, assessment.notices))
+        if text not in (*cautions, *assessment.findings)
+    ]
     say(f"{data.source}: {len(data.frame):,} rows, {data.task} of {data.target_name}.")
     for caution in cautions[:_MOST_NOTICES]:
         say(f"\nWarning: {caution}")

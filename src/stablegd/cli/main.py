@@ -27,6 +27,7 @@ _FLAGS = {
     "max_steps": "--steps",
     "n_jobs": "--jobs",
     "step_size": "--step",
+    "times": "--time",
     "y": "--target",
     "StableClassifier": "stablegd fit",
 }

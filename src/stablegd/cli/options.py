@@ -42,7 +42,16 @@ Groups = Annotated[
     list[str] | None,
     Option(
         metavar="COLUMN",
-        help="A subject, site or batch. Its rows are held out together, and it is no input.",
+        help="A subject, site or batch, or none. Its rows are held out together. It is no input.",
+        show_default="found",
+    ),
+]
+Time = Annotated[
+    list[str] | None,
+    Option(
+        metavar="COLUMN",
+        help="Dates or numbers, or none. Each row is predicted from earlier rows only.",
+        show_default="found",
     ),
 ]
 Categorical = Annotated[

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,28 +14,18 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from stablegd.base.arrays import Floats, Indices, Mask, as_count
-from stablegd.base.errors import DataWarning, InputError, Notice, warn
-from stablegd.base.threads import single_threaded_blas
-from stablegd.base.weighted import totals
-from stablegd.estimators.encoder import Encoded, Encoder
-from stablegd.estimators.fitted import MIN_CLASS_ROWS, Fitted, unlearnt_classes
-from stablegd.estimators.frames import as_frame, as_row_weights, as_target, weight_warnings
-from stablegd.estimators.intervals import fit_spread, held_out_intervals
-from stablegd.estimators.members.member import Context
+from stablegd.base.arrays import Floats, as_count
+from stablegd.base.errors import InputError, Notice, warn
+from stablegd.estimators.encoding.encoder import Encoded
+from stablegd.estimators.encoding.frames import as_frame, as_row_weights, as_target
+from stablegd.estimators.fitted import Fitted
+from stablegd.estimators.fitting import fit_layout, held_out, sample_warnings
 from stablegd.estimators.members.networks import Hyperparameters
 from stablegd.estimators.predictor import StageProgress
-from stablegd.estimators.search import fit_predictor, needs_nesting
-from stablegd.estimators.training_set import FEW_GROUPS, TrainingSet, merged_rows
-from stablegd.heldout.calibration import LEVEL
-from stablegd.heldout.folds import Folds, subset, take
-from stablegd.heldout.result import HeldOut
-from stablegd.heldout.splitting import Neighbours, make_folds, require_neighbours
+from stablegd.estimators.structure.layout import lay_out
+from stablegd.heldout.indexing import require_aligned
+from stablegd.heldout.splitting import Neighbours, require_neighbours
 from stablegd.heldout.target import Target
-from stablegd.report.words import listed
-
-# With this many copies of the average row, the held-out rows no longer resemble new ones.
-_MANY_COPIES = 5
 
 
 class StableEstimator(BaseEstimator):  # type: ignore[misc]
@@ -49,6 +39,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         weight_decay: float | Literal["auto"] = "auto",
         max_steps: int = 2000,
         neighbours: Neighbours = 10,
+        keep: Collection[str] = (),
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
@@ -57,6 +48,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         self.weight_decay = weight_decay
         self.max_steps = max_steps
         self.neighbours = neighbours
+        self.keep = keep
         self.n_jobs = n_jobs
         self.random_state = random_state
 
@@ -67,6 +59,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
         *,
+        times: ArrayLike | None = None,
         progress: StageProgress | None = None,
         checkpoint_folder: str | os.PathLike[str] | None = None,
     ) -> Self:
@@ -76,13 +69,16 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             X: An array or DataFrame (n, columns). It may hold text, dates and missing cells.
             y: The target (n,).
             sample_weight: (n,). A whole weight acts as that many copies of its row.
-            groups: (n,). Rows with one label are held out together. A splitter is given them,
-                and splits that part them are refused.
+            groups: (n,), or a column's name. Rows with one label are held out together, and splits
+                that part them are refused. None looks for them, and False says there are none.
+            times: (n,), or a column's name: dates or numbers. Each row is then predicted from
+                earlier rows only. None and False are as for `groups`. Neither is looked for if
+                `neighbours` gives the splits.
             progress: Called now and then with a stage's name, its steps so far and its most steps.
             checkpoint_folder: Where to save the networks as they train. With a whole number for
                 `random_state`, the same call resumes from there, to the same result.
         """
-        self._fit(X, y, sample_weight, groups, progress, checkpoint_folder)
+        self._fit(X, y, sample_weight, groups, times, progress, checkpoint_folder)
         return self
 
     def fit_encode(self, X: Any, y: ArrayLike, **options: Any) -> Encoded:
@@ -110,6 +106,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        times: ArrayLike | None = None,
         progress: StageProgress | None = None,
         checkpoint_folder: str | os.PathLike[str] | None = None,
     ) -> Encoded:
@@ -120,60 +117,41 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         progress = as_progress(progress)
         if not isinstance(checkpoint_folder, str | os.PathLike | None):
             raise InputError(f"checkpoint_folder is {checkpoint_folder!r}. Give a folder's path.")
+        require_aligned(X, y=y, sample_weight=sample_weight, groups=groups, times=times)
         frame = as_frame(self, X, reset=True)
         given, weights = as_target(y, len(frame)), as_row_weights(sample_weight, len(frame))
         if np.count_nonzero(weights) < 2:
             raise InputError("There is only 1 sample to learn from. Give at least 2 rows.")
         target = self._encode_target(given, weights)
-        encoder = Encoder.fit(frame, weights)
-        rows = encoder.transform(frame)
-        folds = make_folds(
-            self.neighbours,
-            rows.inputs,
-            target.values,
+        layout = lay_out(
+            X,
+            frame,
+            target,
+            weights,
             groups=groups,
-            given=(X, y),
-            classes=target.strata,
-            used=weights > 0,
-            seed=settings.seed,
+            times=times,
+            neighbours=self.neighbours,
+            keep=self.keep,
         )
-        distinct = merged_rows(rows.inputs, target, folds)
-        first, weights = np.unique(distinct, return_index=True)[1], totals(distinct, weights)
-        inputs, target, used = rows.inputs[first], target[first], weights > 0
-        folds = _in_training_order(take(folds, first), used)
-        encoder.notices.extend(folds.notices)
-        warn([*encoder.notices, *_sample_warnings(distinct, target, weights, folds)])
+        folds = layout.folds(self.neighbours, settings.seed, (X, y))
         folder = None if checkpoint_folder is None else Path(checkpoint_folder)
-        data = TrainingSet(
-            inputs[used], *encoder.sources, target[used], weights[used], subset(folds, used)
-        )
-        nested = needs_nesting(data.folds)
-        with single_threaded_blas():
-            predictor = fit_predictor(data, settings, nested, progress, folder)
-            outputs = predictor.predict_held_out(inputs, folds.of_row)
-        spread, spreads = None, np.ones_like(weights)
-        if target.classes is None:
-            context, residuals = Context(settings.seed, settings.n_jobs), target.values - outputs
-            spread, spreads = fit_spread(inputs, residuals, outputs, weights, folds, context)
-        sample = distinct, target, weights, folds
-        self._adopt(
-            Fitted(encoder, *sample, predictor, outputs, settings.seed, spread, spreads, nested)
-        )
-        return rows
+        self._adopt(fit_layout(layout, weights, folds, settings, progress, folder))
+        warn(self._fitted.structure)
+        return layout.rows
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         raise NotImplementedError
 
     def _adopt(self, fitted: Fitted) -> None:
         """Set the fitted attributes, after a fit or from a model file."""
-        self._fitted, search, held = fitted, fitted.predictor.search, _held_out(fitted)
+        self._fitted, search, held = fitted, fitted.predictor.search, held_out(fitted)
         self.held_out_, self.members_ = held, list(search.members)
         self.best_step_, self.n_iter_ = search.best.best_step, len(search.train_risk) - 1
         self.held_out_risk_, self.held_out_risk_se_ = held.score.risk, held.score.risk_se
         self.suspicion_ = self._by_row(held.suspicion[0])
         self.column_kinds_ = fitted.encoder.kinds
         sample = fitted.distinct_of_row, fitted.target, fitted.weights, fitted.folds
-        self.notices_ = [*fitted.encoder.notices, *_sample_warnings(*sample)]
+        self.notices_ = [*fitted.structure, *fitted.encoder.notices, *sample_warnings(*sample)]
         if repeated := held.folds.n - fitted.folds.n:
             text = f"{repeated:,} row(s) repeat another row, and were held out together with it."
             self.notices_.append(Notice(text))
@@ -244,57 +222,3 @@ def as_progress(progress: StageProgress | None) -> StageProgress:
     if progress is not None and not callable(progress):
         raise InputError(f"progress is {progress!r}. Pass a function of (stage, done, total).")
     return progress or (lambda stage, done, total: None)
-
-
-def _in_training_order(folds: Folds, used: Mask) -> Folds:
-    """Order the folds as `subset` will for the rows with weight, which every fold needs."""
-    if len(subset(folds, used)) < len(folds):
-        raise InputError(
-            "A split of neighbours trains or tests only on rows of weight 0. Drop those rows "
-            "before splitting."
-        )
-    tests = sorted(folds.tests, key=lambda test: test[used[test]][0])
-    return folds if folds.unused else replace(folds, tests=tuple(tests))
-
-
-def _held_out(fitted: Fitted) -> HeldOut:
-    """Return the result for the rows as given, among which a distinct row's weight is shared."""
-    distinct, target = fitted.distinct_of_row, fitted.target
-    rows, weights = distinct[fitted.folds.tested[distinct]], fitted.weights / np.bincount(distinct)
-    known: dict[str, Any]
-    if target.classes is None:
-        known = {"spreads": fitted.spreads, "intervals": held_out_intervals(fitted, LEVEL)}
-    else:
-        small, given = unlearnt_classes(target, fitted.folds, fitted.used), target.class_numbers
-        known = {"unlearnt": (given < 0) | small[given]}
-    known = {name: values[rows] for name, values in known.items()}
-    folds = take(fitted.folds, distinct)
-    return HeldOut.of(folds, target[distinct], fitted.outputs[rows], weights[distinct], **known)
-
-
-def _sample_warnings(
-    distinct: Indices, target: Target, weights: Floats, folds: Folds
-) -> list[Notice]:
-    """Warn of many copies, few groups, uneven weights and small classes among distinct rows."""
-    used, texts = weights > 0, []
-    if not folds.grouped and (rows := used[distinct].sum()) >= _MANY_COPIES * used.sum():
-        texts.append(
-            f"Only {used.sum():,} of the {rows:,} rows are distinct. Copies are held out together, "
-            "so the held-out error is that of rows never seen, and training may stop too early."
-        )
-    if folds.grouped and (count := len(np.unique(folds.units[used & folds.tested]))) < FEW_GROUPS:
-        texts.append(
-            f"The held-out error rests on only {count} group(s), so it is uncertain, and so is "
-            "its standard error: a new group may do much better or worse. More groups would "
-            "help more than more rows."
-        )
-    found = [*map(DataWarning, texts), *weight_warnings(weights[used])]
-    if target.classes is not None and (small := unlearnt_classes(target, folds, used)).any():
-        text = (
-            f"Too few rows to learn the class(es) {listed(target.classes[small].tolist())}: each "
-            f"needs at least {MIN_CLASS_ROWS} distinct rows, in more than one fold. Their rows are "
-            "not scored as suspect. Add rows, in several groups if there are groups, or merge "
-            "classes."
-        )
-        found.append(DataWarning(text))
-    return found

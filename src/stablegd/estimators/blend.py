@@ -21,12 +21,13 @@ _LEAST_SHARE = 0.01
 
 @dataclass(frozen=True, eq=False)
 class Blend(Function):
-    """f(x) = offset + Σⱼ weightsⱼ·membersⱼ(x), and no less than `floor` if there is one."""
+    """f(x) = offset + Σⱼ weightsⱼ·membersⱼ(x), within `floor` and `ceiling` if there are any."""
 
     members: tuple[Function, ...]
     weights: Floats
     offset: Floats
     floor: float | None = None
+    ceiling: float | None = None
 
     @property
     def parts(self) -> tuple[Function, ...]:
@@ -48,7 +49,7 @@ class Blend(Function):
         total = np.tile(self.offset, (*shape, 1))
         for weight, output in zip(self.weights, outputs, strict=True):
             total += weight * output
-        return total if self.floor is None else np.maximum(total, self.floor)
+        return total if self.floor is None else total.clip(self.floor, self.ceiling)
 
 
 def fit_weights(outputs: Floats, data: TrainingSet, rows: Mask) -> tuple[Floats, Floats]:
@@ -88,9 +89,12 @@ def fit_weights(outputs: Floats, data: TrainingSet, rows: Mask) -> tuple[Floats,
 
 
 def blend(
-    members: Sequence[CrossFitted], outputs: Floats, data: TrainingSet, floor: float | None = None
+    members: Sequence[CrossFitted],
+    outputs: Floats,
+    data: TrainingSet,
 ) -> tuple[CrossFitted, Floats]:
     """Return the blend and its members' weights. A fold's are learnt without that fold's rows."""
+    limits = data.target.limits(data.weights)
 
     def without(fold: int | None) -> tuple[Blend, Floats]:
         rows = data.folds.tested & data.folds.trained(fold)
@@ -101,7 +105,7 @@ def blend(
         weights[~kept] = 0
         chosen = compress(members, kept)
         functions = tuple(m.full if fold is None else m.by_fold[fold] for m in chosen)
-        return Blend(functions, weights[kept], offset, floor), weights
+        return Blend(functions, weights[kept], offset, *limits), weights
 
     full, weights = without(None)
     return CrossFitted(full, tuple(without(fold)[0] for fold in range(len(data.folds)))), weights

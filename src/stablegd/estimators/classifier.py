@@ -12,8 +12,8 @@ from stablegd.base.arrays import Floats, Mask
 from stablegd.base.errors import InputError
 from stablegd.estimators.base import StableEstimator
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.intervals import warn_if_too_few
-from stablegd.heldout.conformal import as_level, conformal_quantile
+from stablegd.estimators.intervals import class_sets, warn_if_too_few
+from stablegd.heldout.conformal import as_level
 from stablegd.heldout.target import Target
 
 
@@ -29,6 +29,7 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         neighbours: The number of stratified folds; "loo" to leave out one row (or group) at a time;
             another result's `folds`; or a scikit-learn splitter, or (train, test) pairs, whose test
             sets do not overlap.
+        keep: Columns to use even though they look like identifiers or name the groups.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         random_state: Decides the starting weights, the batches and the folds.
 
@@ -46,7 +47,7 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         suspicion_: (n,). 1 − the held-out probability of the given class, or 0 if the class is too
             small to have been learnt.
         column_kinds_: "number", "date" or "text", for each column in use.
-        notices_: What was filled in, set aside or held out together, as `Notice`s.
+        notices_: What was found, filled in, set aside or held out together, as `Notice`s.
         n_features_in_: The number of columns given to `fit`.
         feature_names_in_: Their names, if they had any.
     """
@@ -72,21 +73,16 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
     def predict_set(self, X: Any, confidence: float = 0.9) -> Mask:
         """Return each row's plausible labels, as booleans (n, classes) in the order of `classes_`.
 
-        A label is in the set if its probability is as high as the true label's was for all but
-        1 − confidence of the held-out rows (Sadinle, Lei & Wasserman 2019). Where the model is
-        right more often than the confidence asks, the sets of the most doubtful rows are empty.
+        A label is in the set if its probability is as high as it was for all but 1 − confidence of
+        its own held-out rows, so a rare class is covered as often as a common one. No set is empty.
 
         Args:
             X: Rows with the columns given to `fit`, or what `encode` returned.
-            confidence: The share of new labels that the sets are estimated to contain.
+            confidence: The estimated share of each class's new rows whose set holds their label.
         """
-        level, inputs = as_level(confidence), self._encoded(X).inputs
-        fitted, rows = self._fitted, self._fitted.scored
-        warn_if_too_few(fitted, level, "The sets hold every class")
-        labels = fitted.target[rows].class_numbers
-        given = -Target.log_probabilities(fitted.outputs[rows])[np.arange(len(labels)), labels]
-        most = conformal_quantile(given, fitted.weights[rows], level)
-        return np.asarray(-Target.log_probabilities(fitted.predictor.predict(inputs)) <= most)
+        level, rows = as_level(confidence), self._encoded(X)
+        warn_if_too_few(self._fitted, level, "The sets hold every class")
+        return class_sets(self._fitted, rows, level)
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         for row, label in enumerate(y):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, Mask
-from stablegd.estimators.encoder import Encoder
+from stablegd.base.errors import Notice
+from stablegd.estimators.encoding.encoder import Encoder
 from stablegd.estimators.predictor import Function, Predictor
+from stablegd.heldout.conformal import Scores
 from stablegd.heldout.folds import Folds
 from stablegd.heldout.target import Target
 
@@ -30,6 +34,10 @@ class Fitted:
             classes, and for a model from a file of format 1.
         spreads: (m,). Each row's σ, by a model that never saw it. 1 if there is no such model.
         refitted: Whether each fold's model is a whole fit of its own.
+        measured: For the column that gives the sites, the error that an unseen one adds. For that
+            of the time, what each deviation past the last adds. None for a model from a file
+            of format 1 or 2, which keeps the intervals and sets that it was saved with.
+        structure: The sentence on the groups, sites or drift that were found, if any were.
     """
 
     encoder: Encoder
@@ -43,6 +51,8 @@ class Fitted:
     spread: Function | None
     spreads: Floats
     refitted: bool = False
+    measured: Mapping[str, float] | None = None
+    structure: tuple[Notice, ...] = ()
 
     @property
     def used(self) -> Mask:
@@ -58,6 +68,34 @@ class Fitted:
     def residuals(self) -> Floats:
         """(m,). A standardised number less its held-out output."""
         return np.asarray(self.target.values[:, 0] - self.outputs[:, 0])
+
+    @cached_property
+    def scores(self) -> tuple[Scores, ...]:
+        """The held-out |y − f|/σ, or for each class −ln of the probability that its rows got."""
+        rows, target = self.scored, self.target
+        values: Floats
+        if target.classes is None:
+            values, strata = np.abs(self.residuals) / self.spreads, [rows]
+        else:
+            given = target.class_numbers
+            values = -target.log_probabilities(self.outputs)[np.arange(len(given)), given]
+            strata = [rows & (given == place) for place in range(len(target.classes))]
+        if self.measured is None:
+            return (Scores(values[rows], self.weights[rows], int(rows.sum())),)
+        # The errors within a window of time go together, as those within a group do.
+        units = self.folds.of_row if any(map(len, self.folds.unused)) else self.folds.units
+        counts = (len(np.unique(units[own])) for own in strata)
+        return tuple(
+            Scores(values[r], self.weights[r], n) for r, n in zip(strata, counts, strict=True)
+        )
+
+    @property
+    def limits(self) -> tuple[float | None, float | None]:
+        """The least and the greatest output that a number's intervals reach."""
+        target, weights = self.target[self.used], self.weights[self.used]
+        if self.measured is None:
+            return target.zero if target.is_skewed(weights) else None, None
+        return target.limits(weights)
 
 
 def unlearnt_classes(target: Target, folds: Folds, used: Mask) -> Mask:

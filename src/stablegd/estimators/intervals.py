@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from fractions import Fraction
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, Indices, chunks
+from stablegd.base.arrays import Floats, Indices, Mask, chunks
 from stablegd.base.errors import DataWarning
 from stablegd.estimators.blend import Blend
+from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.members.member import Context
 from stablegd.estimators.members.trees import Boosting, boost
+from stablegd.estimators.new_ground import allowance
 from stablegd.estimators.predictor import CrossFitted, Function
 from stablegd.heldout.conformal import (
     as_level,
-    conformal_quantile,
     from_the_top,
     rows_needed,
     spare_weight,
@@ -29,23 +29,21 @@ _SPREAD_FOLDS = 10
 
 
 def fit_spread(
-    inputs: Floats,
-    residuals: Floats,
-    outputs: Floats,
-    weights: Floats,
-    folds: Folds,
-    context: Context,
+    features: Floats, residuals: Floats, weights: Floats, folds: Folds, context: Context
 ) -> tuple[Function, Floats]:
-    """Model σ(x) = E|y − f(x)| by trees on the inputs and f, from held-out residuals (m, 1).
+    """Model σ(x) = E|y − f(x)| by small trees, from held-out residuals (m, 1).
+
+    Args:
+        features: (m, d), the inputs with f in place of the constant.
 
     Returns:
         The model of ln σ, and each row's σ (m,) by the trees that never saw it. Where the noise is
         even, no tree lowers the held-out loss, and σ is a constant.
     """
-    rows, features = folds.tested & (weights > 0), np.hstack([inputs[:, :-1], outputs])
-    sizes, spreads = np.maximum(np.abs(residuals)[rows], LEAST_SPREAD), np.full(len(inputs), np.nan)
+    rows = folds.tested & (weights > 0)
+    sizes, spreads = np.maximum(np.abs(residuals)[rows], LEAST_SPREAD), np.full(len(rows), np.nan)
     if len(sizes) < 2:
-        return Blend((), np.empty(0), np.log(sizes[0])), np.full(len(inputs), sizes[0, 0])
+        return Blend((), np.empty(0), np.log(sizes[0])), np.full(len(rows), sizes[0, 0])
     own = partition(subset(folds, rows), None, _SPREAD_FOLDS, context.seed)
     settings = Boosting("spread", depth=2, rate=0.03, penalty=20.0)
     models = boost(features[rows], sizes, weights[rows], own, settings, context)
@@ -56,32 +54,50 @@ def fit_spread(
     return models.full, spreads
 
 
-def intervals(fitted: Fitted, inputs: Floats, level: Fraction) -> Floats:
-    """Return f(x) ± q·σ(x) as (n, 2), in the target's units, at inputs (n, d).
+def intervals(fitted: Fitted, rows: Encoded, level: Fraction) -> Floats:
+    """Return f(x) ± √((q·σ(x))² + (z·e(x))²) as (n, 2), in the target's units.
 
-    σ is the model of the spread, and q the conformal quantile of the held-out |y − f|/σ.
+    σ is the model of the spread, and q the conformal quantile of the held-out |y − f|/σ. e is the
+    error that new ground adds, and z its normal quantile.
     """
     if fitted.spread is None:
-        rows = fitted.scored
-        held_out = fitted.folds.of_row[rows], np.abs(fitted.residuals[rows]), fitted.weights[rows]
-        return fitted.target.in_units(cv_plus(fitted.predictor, *held_out, inputs, level))
-    outputs = fitted.predictor.predict(inputs)
-    spreads = np.exp(fitted.spread.predict(np.hstack([inputs[:, :-1], outputs])))
-    return _around(fitted, outputs, spreads, level)
+        own = fitted.scored
+        held_out = fitted.folds.of_row[own], np.abs(fitted.residuals[own]), fitted.weights[own]
+        return fitted.target.in_units(cv_plus(fitted.predictor, *held_out, rows.inputs, level))
+    outputs = fitted.predictor.predict(rows.inputs)
+    spreads = np.exp(fitted.spread.predict(np.hstack([rows.inputs[:, :-1], outputs])))
+    margins = np.hypot(
+        fitted.scores[0].quantile(level) * spreads, allowance(fitted, rows, outputs, level)
+    )
+    return _around(fitted, outputs, margins)
 
 
 def held_out_intervals(fitted: Fitted, confidence: float) -> Floats:
     """Return each distinct row's interval (m, 2), by the models that never saw it."""
-    return _around(fitted, fitted.outputs, fitted.spreads[:, None], as_level(confidence))
+    margins = fitted.scores[0].quantile(as_level(confidence)) * fitted.spreads[:, None]
+    return _around(fitted, fitted.outputs, margins)
 
 
-def _around(fitted: Fitted, outputs: Floats, spreads: Floats, level: Fraction) -> Floats:
-    rows = fitted.scored
-    scores = np.abs(fitted.residuals[rows]) / fitted.spreads[rows]
-    margin = conformal_quantile(scores, fitted.weights[rows], level)
-    ends = fitted.target.in_units(outputs + margin * spreads * [-1, 1])
-    positive = fitted.target[fitted.used].floor(fitted.weights[fitted.used]) is not None
-    return np.maximum(ends, 0) if positive and margin < math.inf else ends
+def _around(fitted: Fitted, outputs: Floats, margins: Floats) -> Floats:
+    ends, (floor, ceiling) = outputs + margins * [-1, 1], fitted.limits
+    if floor is None or np.isinf(margins).any():
+        return fitted.target.in_units(ends)
+    return np.where(ends <= floor, 0.0, fitted.target.in_units(ends.clip(floor, ceiling)))
+
+
+def class_sets(fitted: Fitted, rows: Encoded, level: Fraction) -> Mask:
+    """Return (n, classes): each class that is as likely as for most of its own held-out rows.
+
+    This is Mondrian conformal prediction (Vovk 2012). The likeliest class is always in the set, and
+    so is one with too few rows to rank.
+    """
+    outputs = fitted.predictor.predict(rows.inputs)
+    surprise = -fitted.target.log_probabilities(outputs)
+    most = np.array([scores.quantile(level) for scores in fitted.scores])
+    members = surprise - allowance(fitted, rows, outputs, level) <= most
+    if fitted.measured is not None:
+        members[np.arange(len(members)), surprise.argmin(axis=1)] = True
+    return np.asarray(members)
 
 
 def warn_if_too_few(fitted: Fitted, level: Fraction, consequence: str) -> None:
@@ -115,7 +131,7 @@ def cv_plus(
     m = len(residuals)
     if m < rows_needed(level):
         return np.tile([-np.inf, np.inf], (len(inputs), 1))
-    weights, spare = spare_weight(weights, level)
+    weights, spare = spare_weight(weights, level, m)
     ends, n_folds = np.empty((len(inputs), 2)), predictor.n_folds
     # Two sizes of chunk: a model is called on many rows, and few are ranked at a time.
     for rows in chunks(len(inputs), n_folds):

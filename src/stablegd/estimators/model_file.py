@@ -19,7 +19,9 @@ from stablegd.base.archive import Archive, Arrays, Document, ReadArray, require_
 from stablegd.base.errors import DataWarning, DuplicateRowsWarning, Notice
 from stablegd.estimators.base import fitted_state
 from stablegd.estimators.classifier import StableClassifier
-from stablegd.estimators.encoder import Encoder, NumberEncoder, TextEncoder
+from stablegd.estimators.encoding.columns import NumberEncoder, TextEncoder
+from stablegd.estimators.encoding.encoder import Encoder
+from stablegd.estimators.encoding.taming import Taming
 from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.members.networks import Network
 from stablegd.estimators.predictor import CandidateResult, MemberResult, Predictor, SearchResult
@@ -35,7 +37,7 @@ from stablegd.tables.options import TrainingSchema
 
 _ARCHIVE = Archive(
     "model",
-    version=2,
+    version=3,
     writer="save_model or `stablegd fit`",
     remake="fit the model again",
     shrink="Use fewer neighbours or a smaller width.",
@@ -46,6 +48,8 @@ _SCALE = {"centre": "centre", "spread": "spread"}
 _TEXT = {"categories": "categories", "shares": "shares", "kind": "kind"}
 _NUMBER = {"kind": "kind", "low": "low", "median": "median", "high": "high", "scale": "scale"}
 _NUMBER |= {"missing": "missing", "flagged": "flagged", "wild_margin": "wild_margin"}
+_NUMBER |= {"taming": "taming", "order": "order", "levels": "levels", "is_time": "is_time"}
+_TAMING = {"low": "low", "high": "high", "form": "form"}
 _NETWORK = {"activation": "activation", "scaling": "scaling", "trained": "trained"}
 _TRIAL = {"activation": "name", "weight_decay": "weight_decay"}
 _TRIAL |= {"held_out_risk": "held_out_risk", "best_step": "best_step"}
@@ -99,6 +103,7 @@ def model_bytes(
         parameters["random_state"] = fitted.seed
     if not isinstance(parameters["neighbours"], numbers.Integral | str):
         parameters["neighbours"] = "splits"
+    parameters["keep"] = [*map(str, parameters["keep"])]
     (fit, arrays), table = _store(fitted), _keyed(schema, _TABLE)
     document = {
         "parameters": parameters,
@@ -119,6 +124,7 @@ def _estimator(document: Document, read: ReadArray) -> tuple[Estimator, Training
     fitted = _restore(document["fit"], read, document["format_version"], parameters["neighbours"])
     if parameters["neighbours"] == "splits":
         parameters["neighbours"] = list(take(fitted.folds, fitted.distinct_of_row).split())
+    parameters["keep"] = tuple(parameters.get("keep", ()))
     kind = StableRegressor if fitted.target.classes is None else StableClassifier
     estimator: Estimator = kind(**parameters)
     names = list(fitted.encoder.descriptions)
@@ -140,6 +146,7 @@ def _store(fitted: Fitted) -> tuple[Document, Arrays]:
         "encoder": {
             "codes": {name: _store_column(column) for name, column in encoder.columns.items()},
             "descriptions": encoder.descriptions,
+            "slips": encoder.slips,
             "notices": [str(notice) for notice in encoder.notices],
             "cautions": _texts(encoder.notices, DataWarning),
             "duplicates": _texts(encoder.notices, DuplicateRowsWarning),
@@ -151,6 +158,9 @@ def _store(fitted: Fitted) -> tuple[Document, Arrays]:
         "log_scale": search.log_scale,
         "grouped": folds.grouped,
         "refitted": fitted.refitted,
+        "folds_name": folds.name,
+        "measured": fitted.measured,
+        "structure": [[str(text), isinstance(text, DataWarning)] for text in fitted.structure],
         "model": writer.record(predictor.full),
         "neighbours": writer.record(predictor.by_fold),
         "spread": writer.record(fitted.spread),
@@ -219,7 +229,7 @@ def _restore(document: Document, read: ReadArray, version: int, scheme: Any) -> 
         grouped, unused = document["grouped"], reader.value(document["unused"])
     distinct, tests = indices("distinct_of_row", None, m), rows_of(folds)
     require_fit(len(tests) == predictor.n_folds, "folds.npy")
-    name = name_of(scheme, len(tests), grouped)
+    name = document.get("folds_name") or name_of(scheme, len(tests), grouped)
     split = Folds(
         tests, units, name, unused, grouped, shuffled=not (unused and document["refitted"])
     )
@@ -230,6 +240,9 @@ def _restore(document: Document, read: ReadArray, version: int, scheme: Any) -> 
         )
         require_fit(classes.shape == (max(k, 2),), "the number of classes")
     target = Target(floats("targets", m, k), as_loss(document["loss"]), scale, classes)
+    said = tuple(
+        (DataWarning if warned else Notice)(text) for text, warned in document.get("structure", ())
+    )
     seed, refitted = int(document["seed"]), document.get("refitted", False)
     return Fitted(
         encoder,
@@ -243,6 +256,8 @@ def _restore(document: Document, read: ReadArray, version: int, scheme: Any) -> 
         spread,
         spreads,
         refitted,
+        document.get("measured"),
+        said,
     )
 
 
@@ -261,7 +276,7 @@ def _encoder(fields: Document) -> Encoder:
     kinds: dict[str, type[Notice]] = dict.fromkeys(fields["cautions"], DataWarning)
     kinds |= dict.fromkeys(fields.get("duplicates", ()), DuplicateRowsWarning)
     notices = [kinds.get(text, Notice)(text) for text in fields["notices"]]
-    encoder = Encoder(columns, fields["descriptions"], notices)
+    encoder = Encoder(columns, fields["descriptions"], notices, fields.get("slips", []))
     # A blank row passes through every stored number.
     blank = pd.DataFrame({name: [None] for name in encoder.descriptions})
     with np.errstate(all="ignore"):
@@ -273,14 +288,25 @@ def _column(fields: Document) -> NumberEncoder | TextEncoder:
     if fields["kind"] == "text":
         return TextEncoder(tuple(fields["categories"]), tuple(fields["shares"]))
     require_fit(fields["kind"] in get_args(Kind), "a column's kind")
-    known = {"wild_margin": None} | fields | {"scale": _scale(fields["scale"])}
+    # Earlier formats lack some of these.
+    known: Document = (
+        dict.fromkeys(("wild_margin", "taming", "order", "levels")) | {"is_time": False} | fields
+    )
+    known["scale"], known["levels"] = (
+        _scale(known["scale"]),
+        known["levels"] and tuple(known["levels"]),
+    )
+    known["taming"] = known["taming"] and Taming(**_fields(known["taming"], _TAMING))
     return NumberEncoder(**_fields(known, _NUMBER))
 
 
 def _store_column(column: NumberEncoder | TextEncoder) -> Any:
     if isinstance(column, TextEncoder):
         return _keyed(column, _TEXT)
-    return _keyed(column, _NUMBER) | {"scale": _keyed(column.scale, _SCALE)}
+    return _keyed(column, _NUMBER) | {
+        "scale": _keyed(column.scale, _SCALE),
+        "taming": _keyed(column.taming, _TAMING),
+    }
 
 
 def _scale(fields: Document | None) -> NumericScale | None:

@@ -31,6 +31,7 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
         neighbours: The number of folds; "loo" to leave out one row (or group) at a time;
             another result's `folds`; or a scikit-learn splitter, or (train, test) pairs, whose test
             sets do not overlap.
+        keep: Columns to use even though they look like identifiers or name the groups.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         random_state: Decides the starting weights, the batches and the folds.
 
@@ -48,7 +49,7 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
         suspicion_: (n,). The held-out residual's size, in robust standard deviations of the
             residuals near that row.
         column_kinds_: "number", "date" or "text", for each column in use.
-        notices_: What was filled in, set aside or held out together, as `Notice`s.
+        notices_: What was found, filled in, set aside or held out together, as `Notice`s.
         n_features_in_: The number of columns given to `fit`.
         feature_names_in_: Their names, if they had any.
     """
@@ -65,13 +66,15 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
     def predict_interval(self, X: Any, confidence: float = 0.9) -> Floats:
         """Return intervals (n, 2) in the target's units, which are wider where errors are larger.
 
+        They are wider too for a row on new ground, which `encode(X).new_ground` explains.
+
         Args:
             X: Rows with the columns given to `fit`, or what `encode` returned.
             confidence: The share of new targets that they are estimated to cover.
         """
-        level, inputs = as_level(confidence), self._encoded(X).inputs
+        level, rows = as_level(confidence), self._encoded(X)
         warn_if_too_few(self._fitted, level, "The intervals are infinite")
-        return intervals(self._fitted, inputs, level)
+        return intervals(self._fitted, rows, level)
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         if y.dtype.kind in "mM":

@@ -10,7 +10,7 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.base.weighted import weighted_median
-from stablegd.estimators.encoder import CONSTANT_INPUT
+from stablegd.estimators.encoding.encoder import CONSTANT_INPUT
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
 from stablegd.estimators.training_set import TrainingSet
 from stablegd.heldout.folds import Folds

@@ -35,6 +35,7 @@ def fit_predictor(
     data: TrainingSet,
     settings: Hyperparameters,
     nested: bool,
+    whole: Stage,
     progress: StageProgress,
     checkpoint_folder: Path | None,
 ) -> Predictor:
@@ -43,7 +44,7 @@ def fit_predictor(
     With `nested`, each fold's model is a whole fit of its own, on inner folds. So neither the
     scaling, nor the stopping step, nor any weight owes anything to the rows that it is judged on.
     """
-    folds, whole = data.folds, Stage("Training")
+    folds = data.folds
     if not nested:
         return _Search(data, settings, whole, progress, checkpoint_folder).run()
     # An inner fit trains about half as many models.
@@ -118,16 +119,17 @@ class _Search:
             fit = networks[0].fit(data, self._context(networks[0], 0, 1))
             assert fit.history is not None
             alone = MemberResult(networks[0].name, 1.0, fit.history.best.held_out_risk)
-            return Predictor(
-                fit.models.full, fit.models.by_fold, replace(fit.history, members=(alone,))
-            )
+            models, limits = fit.models, data.target.limits(data.weights)
+            if limits[0] is not None:
+                models = models.map(lambda net, _: Blend((net,), np.ones(1), np.zeros(1), *limits))
+            return Predictor(models.full, models.by_fold, replace(fit.history, members=(alone,)))
 
-        floor, (first, second) = data.target.floor(data.weights), kernel_members()
+        first, second = kernel_members()
         later: list[Member] = [second, TreesMember()]
         self._add(first, 0, 0.2)
         # The first kernel is tried on both scales, and the better one serves the next two members.
         logged, plain_risk = _OnLogScale(first), self._least_risk()
-        if floor is not None:
+        if data.target.is_skewed(data.weights):
             self._add(logged, 0.2, 0.4)
         if log_scale := self._least_risk() < plain_risk:
             later = [replace(logged, member=member) for member in later]
@@ -137,7 +139,7 @@ class _Search:
             self._add(member, *ends)
 
         outputs = np.array(list(self.outputs.values()))
-        blended, weights = blend([fit.models for fit in self.fits.values()], outputs, data, floor)
+        blended, weights = blend([fit.models for fit in self.fits.values()], outputs, data)
         results = [
             MemberResult(name, float(weight / (weights.sum() or 1)), data.risk(output))
             for name, weight, output in zip(self.fits, weights, outputs, strict=True)

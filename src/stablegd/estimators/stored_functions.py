@@ -27,7 +27,7 @@ from stablegd.models.two_layer import TwoLayerNet
 # Each kind's class, and its keys in the file. They are also the names of the class's arguments and
 # attributes, so a test pins them with a stored file.
 _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
-    "blend": (Blend, ("members", "weights", "offset", "floor")),
+    "blend": (Blend, ("members", "weights", "offset", "floor", "ceiling")),
     "clipped": (Clipped, ("inner", "low", "high")),
     "rescaled": (Rescaled, ("inner", "gain", "shift", "centre", "spread")),
     "filled": (Filled, ("inner", "rules", "fills", "kept")),
@@ -102,7 +102,8 @@ class Reader:
         if record["kind"] in _TYPES:
             return self._array(record)
         kind, keys = _KINDS[record["kind"]]
-        value = kind(**{key: self.value(record[key]) for key in keys})
+        # An earlier format lacks some keys, and their arguments have defaults.
+        value = kind(**{key: self.value(record[key]) for key in keys if key in record})
         if isinstance(value, Trees):
             # A blank row passes through only some nodes.
             require_fit(((value.inputs >= 0) & (value.inputs < self._d)).all(), "a tree")

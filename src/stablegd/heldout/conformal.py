@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -10,21 +11,30 @@ from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 
 
-def conformal_quantile(scores: Floats, weights: Floats, level: Fraction) -> float:
-    """Return the least of m scores that has a share level·(m + 1)/m of the weight at or below it.
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Held-out scores (m,) with their weights, which stand for `count` independent observations."""
 
-    With equal weights that is the ⌈level·(m + 1)⌉-th smallest. With too few it is infinite.
-    """
-    if len(scores) < rows_needed(level):
-        return math.inf
-    return float(from_the_top(scores[None], *spare_weight(weights, level))[0])
+    values: Floats
+    weights: Floats
+    count: int
+
+    def quantile(self, level: Fraction) -> float:
+        """Return the least score with a share level·(count + 1)/count of the weight at or below it.
+
+        For m equal rows that is the ⌈level·(m + 1)⌉-th smallest. With too few it is infinite.
+        Groups that are too few for that rank count as twice the least that would do.
+        """
+        if len(self.values) < rows_needed(level):
+            return math.inf
+        count = min(len(self.values), max(self.count, 2 * rows_needed(level)))
+        return float(from_the_top(self.values[None], *spare_weight(self.weights, level, count))[0])
 
 
-def spare_weight(weights: Floats, level: Fraction) -> tuple[Floats, float]:
+def spare_weight(weights: Floats, level: Fraction, count: int) -> tuple[Floats, float]:
     """Return the weights, and how much of them may lie above the quantile."""
-    m = len(weights)
-    weights = np.ones(m) if weights.min() == weights.max() else weights
-    return weights, float((1 - level * (m + 1) / m) * Fraction(float(weights.sum())))
+    weights = np.ones(len(weights)) if weights.min() == weights.max() else weights
+    return weights, float((1 - level * (count + 1) / count) * Fraction(float(weights.sum())))
 
 
 def as_level(confidence: object) -> Fraction:

@@ -17,7 +17,13 @@ from sklearn.utils.validation import has_fit_parameter
 from stablegd.base.arrays import Floats, Indices, as_count, as_floats, without_tensor
 from stablegd.base.errors import InputError, warn
 from stablegd.heldout.folds import Folds
-from stablegd.heldout.indexing import as_indexable, comparable, count_rows, take_rows
+from stablegd.heldout.indexing import (
+    as_indexable,
+    comparable,
+    count_rows,
+    require_aligned,
+    take_rows,
+)
 from stablegd.heldout.result import HeldOut
 from stablegd.heldout.schemes import KFold
 from stablegd.heldout.splitting import Neighbours, make_folds, require_neighbours
@@ -64,6 +70,7 @@ def cross_fit(
     if task not in (None, "regression", "classification"):
         raise InputError(f"task is {task!r}. Use 'regression', 'classification' or None.")
     require_neighbours(neighbours, replacing=False)
+    require_aligned(X, y=y, groups=groups)
     X, y, seed = as_indexable(X, "X"), as_indexable(y, "y"), as_count(seed, "The seed", 0)
     classified = is_classifier(fit) if task is None else task == "classification"
     target = _read_target(y, count_rows(X), classified)

@@ -61,3 +61,16 @@ def _is_numeric(rows: Any) -> bool:
 
 def _sorted_codes(cells: pd.Series) -> Any:
     return 1.0 * pd.factorize(cells.map(str) if cells.dtype == object else cells, sort=True)[0]
+
+
+def require_aligned(X: Any, **others: Any) -> None:
+    """Refuse a Series whose index is X's in another order. Either pairing might be meant."""
+    for name, other in others.items():
+        if isinstance(X, pd.DataFrame | pd.Series) and isinstance(other, pd.DataFrame | pd.Series):
+            ours, theirs = X.index, other.index
+            same = len(ours) == len(theirs) and ours.isin(theirs).all() and theirs.isin(ours).all()
+            if same and not ours.equals(theirs):
+                raise InputError(
+                    f"X and {name} have the same index in different orders. To pair the rows by "
+                    f"it, pass {name}.loc[X.index], or by position, {name}.to_numpy()."
+                )

@@ -17,9 +17,9 @@ from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.base.errors import InputError
 from stablegd.base.weighted import mean_of_steps, weighted_median
 from stablegd.heldout.calibration import LEVEL, coverage, reliability
-from stablegd.heldout.conformal import as_level, conformal_quantile
+from stablegd.heldout.conformal import Scores, as_level
 from stablegd.heldout.folds import Folds
-from stablegd.heldout.score import Score, clustered_mean
+from stablegd.heldout.score import Score, clustered_mean, root_range, share_range
 from stablegd.heldout.target import Target
 
 if TYPE_CHECKING:
@@ -131,16 +131,35 @@ class HeldOut:
 
     @cached_property
     def score(self) -> Score:
-        """The risk and the error at `best_step`, with their standard errors."""
+        """The risk and the error at `best_step`, their standard errors, and the error's range."""
         target, risk = self.target, self.mean(self.losses)
         if target.classes is not None:
-            return Score(*risk, *self.mean(1.0 * (self.predicted_classes != target.class_numbers)))
-        if target.scale is None:
-            return Score(*risk, math.nan, math.nan)
-        square, square_se = self.mean(np.square(self.outputs - target.values).mean(axis=1))
-        # The delta method: √R has the slope 1/(2√R).
-        unit, root = target.scale.spread, math.sqrt(square)
-        return Score(*risk, unit * root, unit * (square_se / (2 * root)) if root else 0.0)
+            errors = 1.0 * (self.predicted_classes != target.class_numbers)
+        elif target.scale is not None:
+            errors = np.square(self.outputs - target.values).mean(axis=1)
+        else:
+            return Score(*risk, math.nan, math.nan, (math.nan, math.nan))
+
+        def by(units: Indices) -> tuple[float, float, tuple[float, float]]:
+            (mean, se), count = (
+                clustered_mean(errors, units, self.weights),
+                len(set(units[self.weights > 0])),
+            )
+            if target.scale is None:
+                return mean, se, share_range(mean, se, count)
+            # The delta method: √R has the slope 1/(2√R).
+            unit, root = target.scale.spread, math.sqrt(mean)
+            error, se = unit * root, unit * (se / (2 * root)) if root else 0.0
+            return error, se, root_range(error, se, count)
+
+        error, se, (low, high) = by(self.folds.units[self.rows])
+        if len(self.folds) > 2 and any(map(len, self.folds.unused)):
+            # Rows within a window of time are not independent, and the windows' errors show it.
+            spread = by(self.folds.of_row[self.rows])[1] * special.stdtrit(
+                len(self.folds) - 1, 0.975
+            )
+            low, high = max(0.0, min(low, error - spread)), max(high, error + spread)
+        return Score(*risk, error, se, (float(low), float(high if target.scale else min(1, high))))
 
     def table(self) -> pd.DataFrame:
         """Return a line for each evaluated `step`, with the risks that are known."""
@@ -197,7 +216,8 @@ class HeldOut:
             )
         if (ends := self.intervals) is None:
             sizes = np.abs(self.outputs - target.values)[used, 0]
-            margin = conformal_quantile(sizes, self.weights[used], as_level(LEVEL))
+            count = len(np.unique(self.folds.units[self.rows[used]]))
+            margin = Scores(sizes, self.weights[used], count).quantile(as_level(LEVEL))
             ends = target.in_units(self.outputs + margin * np.array([-1, 1]))
         given = target.in_units(target.values) if target.given is None else target.given
         predicted = target.in_units(self.outputs[used, 0])
@@ -218,8 +238,13 @@ class HeldOut:
         return write_page(path, "HeldOut.report", "held_out.html", lambda: {"held": self})
 
     def __repr__(self) -> str:
+        low, high = self.score.range
         step = "" if self.best_step is None else f", best_step={self.best_step}"
-        error = "" if math.isnan(self.score.error) else f", error={self.score.error:.4g}"
+        error = (
+            ""
+            if math.isnan(self.score.error)
+            else f", error={self.score.error:.4g}, range=({low:.3g}, {high:.3g})"
+        )
         return f"HeldOut({self.description}{step}, risk={self.score.risk:.4g}{error})"
 
     def mean(self, values: Floats) -> tuple[float, float]:

@@ -28,10 +28,6 @@ from stablegd.heldout.schemes import (
 )
 from stablegd.report.words import argument
 
-# The earliest rows are only trained on, since a model of fewer would say little about the last.
-_NEVER_HELD_OUT = 1 / 3
-_FEWEST_TIMES = 3
-
 
 @runtime_checkable
 class Splitter(Protocol):
@@ -148,29 +144,6 @@ def listed_folds(scheme: LeaveOneOut | LeaveGroupOut | ReplaceOne, n: int) -> Fo
     rows = np.arange(n) if scheme.rows is None else within(scheme.rows, n)
     name = "leave-one-out" if isinstance(scheme, LeaveOneOut) else "replace-one"
     return Folds(tuple(rows[:, None]), np.arange(n), name)
-
-
-def forward_folds(times: Packed, windows: int, name: str) -> Folds:
-    """Cut the later rows into windows of similar size, each predicted from all rows before it.
-
-    Rows with equal times stay together, so there may be fewer windows than were asked for.
-    """
-    _, rank, sizes = np.unique(times, return_inverse=True, return_counts=True)
-    if len(sizes) < _FEWEST_TIMES:
-        raise InputError(
-            f"--time needs at least {_FEWEST_TIMES} different times, and {name!r} has "
-            f"{len(sizes)}. Name a finer column, or hold out each of its values with --groups."
-        )
-    earlier = np.cumsum(sizes) - sizes
-    wanted = len(times) * np.linspace(_NEVER_HELD_OUT, 1, min(windows, len(times)), endpoint=False)
-    nearest = np.rint(np.interp(wanted, earlier, np.arange(len(sizes)))).astype(np.intp)
-    starts = np.unique(np.maximum(nearest, 1))
-    if len(starts) < 2:
-        starts = np.clip(starts[0], 1, len(sizes) - 2) + np.arange(2)
-    window = np.searchsorted(starts, rank, "right") - 1
-    later = tuple(np.flatnonzero(window > fold) for fold in range(len(starts)))
-    text = f"forward validation over {len(starts):,} windows of {name}"
-    return Folds(members(window), np.arange(len(times)), text, later, shuffled=False)
 
 
 def name_of(scheme: object, count: int, grouped: bool) -> str:

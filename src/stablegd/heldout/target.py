@@ -17,6 +17,8 @@ from stablegd.report.words import listed
 
 # A target counts as skewed if its third standardised moment is above this.
 _SKEWED = 0.3
+# In standard deviations
+_CLOSE = 0.4
 
 
 @dataclass(frozen=True)
@@ -142,13 +144,25 @@ class Target:
         assert self.scale is not None
         return float(self.scale.apply(np.zeros(1))[0])
 
-    def floor(self, weights: Floats) -> float | None:
-        """Return the least output to give, if this is a skewed number, never negative."""
+    def is_skewed(self, weights: Floats) -> bool:
+        """Say whether this is a number that is never negative, and has a long upper tail."""
         if self.scale is None or self.values.min() < self.zero:
-            return None
-        skewed = np.average(self.values[:, 0] ** 3, weights=weights) > _SKEWED
-        # The margin keeps rounding from making it negative in the target's units.
-        return self.zero + 1e-14 * abs(self.zero) if skewed else None
+            return False
+        return bool(np.average(self.values[:, 0] ** 3, weights=weights) > _SKEWED)
+
+    def limits(self, weights: Floats) -> tuple[float | None, float | None]:
+        """Return the least and the greatest output to give, where a number plainly stops.
+
+        That is at 0 if it is skewed or comes close, and then at 1 or 100 if it comes close to that.
+        """
+        if self.scale is None or not np.ptp(self.values) or (low := self.values.min()) < self.zero:
+            return None, None
+        if low > self.zero + _CLOSE and not self.is_skewed(weights):
+            return None, None
+        tops = self.scale.apply(np.array([1.0, 100.0]))
+        near = tops[(self.values.max() <= tops) & (self.values.max() > tops - _CLOSE / 2)]
+        # The margins keep rounding from passing a limit in the target's units.
+        return self.zero + 1e-14 * abs(self.zero), float(near[0] - 1e-14) if len(near) else None
 
     def in_units(self, outputs: Floats) -> Floats:
         """Undo the standardising of a number."""

@@ -19,11 +19,10 @@ def number(value: float) -> str:
     return f"{value + 0.0:.3g}"
 
 
-def plus_minus(value: float, spread: float) -> str:
-    """Write a value and its spread to the same decimal place."""
-    if not spread or not 1e-4 <= max(abs(value), spread) < 1e7:
-        return f"{number(value)} ± {number(spread)}"
-    return f"{beside(value, spread)} ± {beside(spread, spread)}"
+def with_range(error: float, ends: tuple[float, float], *, percent: bool = False) -> str:
+    """Write an error with the ends of its range in brackets."""
+    value, low, high = (f"{v:.1%}" if percent else number(v) for v in (error, *ends))
+    return f"{value} ({low} to {high.replace('none', 'any size')})"
 
 
 def beside(value: float, error: float) -> str:
@@ -47,6 +46,8 @@ def listed(items: Iterable[Any], most: int = 5) -> str:
 def argument(name: str, value: float | str | None = None) -> str:
     """Name an argument in a message as the reader types it: `width=8`, or --width 8."""
     given = [] if value is None else [value if isinstance(value, str) else f"{value:.3g}"]
+    if value is False:
+        return f"{argument(name)} none" if in_a_command() else f"`{name}=False`"
     if value is True:
         return argument(name) if in_a_command() else f"`{name}=True`"
     if (flags := _FLAGS.get()) is not None:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from stablegd.backends.pytorch.entry import any_loss
 from stablegd.base.arrays import Floats, as_count, as_positive
-from stablegd.base.errors import ConvergenceWarning, DataWarning, InputError
+from stablegd.base.errors import ConvergenceWarning, DataWarning, InputError, warn
 from stablegd.base.threads import single_threaded_blas
 from stablegd.models.examples import HasOwnPrecision
 from stablegd.models.losses import Loss, LossLike
@@ -203,12 +203,11 @@ def curvature(
     )
     if not result.converged:
         worst = max(pair.residual for pair in [largest, *leading])
-        warnings.warn(
+        text = (
             f"The curvature has not converged after {products + more} products: the residuals are "
-            f"{smallest.residual:.1e} and {worst:.1e}. Raise max_products or tolerance.",
-            ConvergenceWarning,
-            stacklevel=2,
+            f"{smallest.residual:.1e} and {worst:.1e}. Raise max_products or tolerance."
         )
+        warn([ConvergenceWarning(text)])
     return result
 
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from stablegd.base.arrays import Floats, as_floats, as_positive, choose, chunks
-from stablegd.base.errors import ConvergenceWarning, InputError
+from stablegd.base.errors import ConvergenceWarning, InputError, warn
 from stablegd.base.memory import require_memory
 
 _NODE_COUNTS = (4, 8, 16, 32)
@@ -117,11 +116,8 @@ def limit_kernel(
         error = float(np.linalg.norm(matrix - coarse))
         if error <= _TOLERANCE * np.linalg.norm(matrix):
             return LimitKernel(matrix, error, converged=True)
-    warnings.warn(
-        f"The limit kernel has not converged with {count} nodes: its error is about {error:.1e}.",
-        ConvergenceWarning,
-        stacklevel=2,
-    )
+    text = f"The limit kernel has not converged with {count} nodes: its error is about {error:.1e}."
+    warn([ConvergenceWarning(text)])
     return LimitKernel(matrix, error, converged=False)
 
 

@@ -4,7 +4,7 @@ import datetime
 import decimal
 import numbers
 import re
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,21 +12,29 @@ from pandas.api.types import infer_dtype
 
 from stablegd.base.arrays import Floats, Mask
 from stablegd.base.errors import InputError
-from stablegd.tables.cells import date_parts, is_number, read_numbers
+from stablegd.tables.cells import (
+    date_orders,
+    date_parts,
+    is_number,
+    read_dates,
+    read_number,
+    read_numbers,
+)
+from stablegd.tables.options import DAY_FIRST
 from stablegd.tables.spelling import MISSING_WORDS, TRUTH, Texts, each, is_absent
 
 Kind = Literal["number", "date", "text"]
 # More different numbers than this are a measurement, not codes for categories.
 MOST_CODES = 20
 
-_NUMBERS = (numbers.Real, decimal.Decimal, np.bool_, datetime.timedelta)
+_NUMBERS = (numbers.Real, decimal.Decimal, np.bool_, datetime.timedelta, datetime.time)
 _DATES = (datetime.date, np.datetime64, pd.Period)
 
 
 def kind_of(column: pd.Series, *, in_file: bool = False) -> Kind:
-    """Go by the dtype or, for objects, by the cells. Booleans and durations are numbers.
+    """Go by the dtype or, for objects, by the cells. Booleans, durations and times are numbers.
 
-    A caller's strings are text unless all are ISO dates. In a file, strings may spell anything.
+    Strings are what they would be in a file. A caller's that have leading zeros stay codes.
     """
     if isinstance(column.dtype, pd.CategoricalDtype):
         return "text"
@@ -35,10 +43,11 @@ def kind_of(column: pd.Series, *, in_file: bool = False) -> Kind:
         return "date"
     if all(issubclass(cell, _NUMBERS) for cell in types):
         return "number"
-    if in_file:
-        return _kind_of_texts(column.value_counts(sort=False))
-    cells = column[each(str.strip, texts_of(column))]
-    return "date" if len(cells) and are_dates(cells).all() else "text"
+    counts = (column if in_file else pd.Series(texts_of(column)).str.strip()).value_counts(
+        sort=False
+    )
+    codes = not in_file and (counts.index.str.fullmatch(r"0\d+").any() or not any(counts.index))
+    return "text" if codes else _kind_of_texts(counts)
 
 
 def _kind_of_texts(found: pd.Series) -> Kind:
@@ -67,34 +76,59 @@ def _kind_of_texts(found: pd.Series) -> Kind:
     return "number" if few_words or (measured and len(words) <= MOST_CODES) else "text"
 
 
-def are_dates(column: pd.Series) -> Mask:
-    """Say which cells are dates, or strings that spell a real date as ISO 8601 does."""
-    likely = [isinstance(c, _DATES) or bool(date_parts(str(c).strip())) for c in column]
-    return np.where(likely, ~np.isnat(moments_of(column)), False)
-
-
 def numbers_of(column: pd.Series) -> Floats:
-    """Return finite numbers, with NaN for missing cells. A duration is in seconds."""
+    """Return finite numbers, with NaN for missing cells. A duration or a time is in seconds."""
     if column.dtype.kind == "c":
         raise InputError(f"Complex data not supported: give {column.name!r} real numbers.")
     if column.dtype.kind in "biuf":
         values = column.to_numpy(dtype=np.float64, na_value=np.nan)
     else:
-        values = np.full(len(column), np.nan)
+        values, units = np.full(len(column), np.nan), np.full(len(column), "", object)
         for row, cell in enumerate(column.astype(object).where(column.notna(), np.nan)):
-            lasts = isinstance(cell, datetime.timedelta | np.timedelta64)
             try:
-                values[row] = pd.Timedelta(cell).total_seconds() if lasts else float(cell)
+                values[row], units[row] = _number(cell)
             except (TypeError, ValueError, OverflowError):
                 _refuse(column, np.arange(len(column)) == row, "a number")
+        if len(marked := units[np.abs(values) > 0]):
+            _refuse(column, (units != marked[0]) & (np.abs(values) > 0), "the unit of the rest")
     _refuse(column, np.isinf(values), "a finite number")
     return values
 
 
-def seconds_of(column: pd.Series) -> Floats:
+def _number(cell: Any) -> tuple[float, str]:
+    """Return a cell's value and its unit."""
+    if isinstance(cell, datetime.timedelta | np.timedelta64 | datetime.time):
+        return pd.Timedelta(
+            str(cell) if isinstance(cell, datetime.time) else cell
+        ).total_seconds(), ""
+    if not isinstance(cell, str):
+        return float(cell), ""
+    value, unit = read_number(cell.strip(), ".")
+    if np.isnan(value) and not is_absent(cell.strip()):
+        raise ValueError(cell)
+    return value, unit.strip(":")
+
+
+def date_order(column: pd.Series) -> str | None:
+    """Return whether dates that are text have the day or the month first, if they have either."""
+    texts = [] if column.dtype.kind == "M" else [cell.strip() for cell in set(texts_of(column))]
+    if not any("a" in date_parts(cell) for cell in texts):
+        return None
+    if len(orders := date_orders(texts)) != 1:
+        raise InputError(
+            f"The dates in {column.name!r} may have the day or the month first. Convert them with "
+            "pandas.to_datetime, and give its format."
+        )
+    return orders.pop()
+
+
+def seconds_of(column: pd.Series, order: str | None = None) -> Floats:
     """Return seconds since 1970, with NaN for missing cells. A time without a zone is in UTC."""
     if (missing := np.isnat(moments := moments_of(column))).any():
-        _refuse(column, missing & each(str.strip, texts_of(column)), "a date")
+        texts = each(str.strip, texts_of(column), object)
+        readable = missing & each(lambda cell: order or "a" not in date_parts(cell), texts)
+        moments[readable] = read_dates(texts[readable], order or DAY_FIRST)
+        _refuse(column, (missing := np.isnat(moments)) & ~each(is_absent, texts), "a date")
     return np.where(missing, np.nan, moments.astype(np.int64) / 1e6)
 
 
@@ -123,5 +157,6 @@ def _refuse(column: pd.Series, wrong: Mask, wanted: str) -> None:
     for row in np.flatnonzero(wrong)[:1]:
         raise InputError(
             f"Column {column.name!r} has {str(column.iloc[row])!r} in row {row} (counting from 0), "
-            f"where it needs {wanted}. Correct the cell, or mark it as missing."
+            f"where it needs {wanted}. Correct the cell or mark it as missing. For categories, "
+            "give the column that dtype."
         )

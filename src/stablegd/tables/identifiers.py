@@ -9,7 +9,7 @@ import pandas as pd
 from stablegd.base.arrays import Floats
 from stablegd.tables.cells import is_number
 from stablegd.tables.columns import Column
-from stablegd.tables.dtypes import MOST_CODES
+from stablegd.tables.dtypes import MOST_CODES, kind_of, numbers_of, texts_of
 from stablegd.tables.spelling import Texts, each
 from stablegd.tables.table import LIMITS
 
@@ -21,10 +21,13 @@ _THINGS += "|customer|user|order|serial|obs|observation|run|trial|item|entry|s|s
 _ID_NAME = rf"(.* )?(id|uuid|guid|identifier)|id .*|({_THINGS}) ?(id|number|no|nr|num|#)"
 _COUNTER = rf"({_THINGS})|index|idx|key|no|nr|num|number|#|rownames|unnamed.*|.* (no|nr|#|key|code)"
 _VAGUE_NAME = r"column \d+|v 1|0|.*(id|index|number|num)"
-_MEASURES = "age|time|(second|minute|hour|day|week|month|year|cycle)s?|dose|temp|temperature|angle"
-_MEASURES += "|depth|distance|height|length|weight|mass|size|speed|count|score|percent"
+_MEASURES = (
+    "age|t|time|date|period|(second|minute|hour|day|week|month|quarter|year|cycle)s?|dose|temp|"
+    "temperature|angle|depth|distance|height|length|weight|mass|size|speed|count|score|percent"
+)
 _TEXT_NAME = r"(.* )?(comments?|notes?|remarks?|descriptions?)"
 _NEARLY_ALL = 0.9
+_FEWEST_ROWS = 10
 
 
 def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarray, str | None]:
@@ -51,11 +54,38 @@ def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarra
             word = f"{found[odd][0]!r} on line {table.lines[present][odd][0]}"
             column.tell(f"read numbers as categories, beside {word}. If a gap, give --missing")
     # The only input of a table is meant as one, even if it runs 1, 2, 3.
-    elif kind == "number" and table.cells.shape[1] > 2:
+    elif (
+        kind == "number"
+        and table.cells.shape[1] > 2
+        and not column.unit
+        and ":" not in column.texts[0]
+    ):
         why = _why_not_numbers(name, found, name == table.cells.columns[0])
     if why is not None:
         table.notices[told:] = [f"Set {name!r} aside: {why}." + " See --keep." * (count > 1)]
     return values, why
+
+
+def identifiers_in(frame: pd.DataFrame, by_name_only: bool = False) -> dict[str, str]:
+    """Return the columns of a caller's X that the reader would take for identifiers, with why."""
+    found = {}
+    for place, (name, cells) in enumerate(frame.items()):
+        name, kind, why = str(name), kind_of(cells), None
+        if (
+            kind == "number"
+            and ":" not in str(cells.iloc[0])
+            and len(values := numbers_of(cells)) >= _FEWEST_ROWS
+        ):
+            values = values[~np.isnan(values)]
+            if names_an_id(name) and not (values % 1).any() and len(set(values)) > MOST_CODES:
+                why = IDENTIFIER
+            elif frame.shape[1] > 1 and len(values) >= _FEWEST_ROWS and not by_name_only:
+                why = _why_not_numbers(name, values, place == 0)
+        elif kind == "text" and len(cells) >= _FEWEST_ROWS and any(texts := texts_of(cells)):
+            why = why_not_categories(name, np.where(texts == "", np.array(None), texts))
+        if why in (IDENTIFIER, ROW_NUMBER):
+            found[name] = why
+    return found
 
 
 def words(name: str) -> str:
@@ -93,6 +123,10 @@ def _why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
         unlikely = distinct * fullness > 10 or (np.diff(values) > 0).all()
         if unlikely and (is_first or not name.startswith("column ")):
             return reason
+    # Measurements that are all different do not fill their range, wherever it starts. Years do.
+    numbered = distinct >= 100 or (distinct >= 20 and (low >= 100 or (np.diff(values) > 0).all()))
+    if numbered and fullness >= _NEARLY_ALL and not 1800 <= low <= values.max() <= 2200:
+        return reason
     from_the_start = low <= 1 or (is_first and low <= 0.02 * distinct + 2)
     return ROW_NUMBER if from_the_start and fullness >= (0.7 if is_first else 1) else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -29,11 +30,13 @@ class Prepared:
         y: Floats, or for classes the labels as the file spells them.
         given: The target's text.
         ids: The text of the column `id_name`, which names the rows.
-        groups: A number for each row, equal within a group.
+        groups: A number for each row, equal within a group. None to look for them, or False.
         set_aside: For each column that is neither an input nor the target, the reason.
         notices: All that was decided, in reading the file too.
         schema: What `read_file` needs in order to read a file to predict like this one.
-        times: The dates or numbers of the column `time_name`, which puts the rows in order.
+        times: The column of dates or numbers that puts the rows in order. None or False likewise.
+        labels: The text of the identifiers, which are no inputs but may say which rows belong
+            together.
     """
 
     source: str
@@ -46,12 +49,16 @@ class Prepared:
     lines: Indices
     id_name: str | None
     ids: Texts | None
-    groups: Indices | None
+    groups: Indices | Literal[False] | None
     set_aside: dict[str, str]
     notices: list[str]
     schema: TrainingSchema
-    time_name: str | None = None
-    times: np.ndarray | None = None
+    times: "pd.Series[Any] | Literal[False] | None"
+    labels: dict[str, Texts]
+
+    def to_pandas(self) -> pd.DataFrame:
+        """Return the inputs, so that an estimator can take this as its X."""
+        return self.frame
 
 
 def prepare(
@@ -71,7 +78,11 @@ def prepare(
     if len(table.names) < 2:
         raise table.error("has one column. If it has more, give --separator.")
     dropped, as_text, kept = map(table.find_all, (drop, categorical, keep))
-    id_name, group_name, time_name = (n and table.find(n) for n in (id_column, groups, time))
+    no_groups, no_time = (
+        n is not None and n.lower() == "none" and not table.matches(n) for n in (groups, time)
+    )
+    asked_for = id_column, None if no_groups else groups, None if no_time else time
+    id_name, group_name, time_name = (n and table.find(n) for n in asked_for)
     aside = dict.fromkeys(dropped, "it was dropped")
     roles = {group_name: "it gives the groups", id_name: "it names the rows"}
     aside |= {name: role for name, role in roles.items() if name}
@@ -123,12 +134,16 @@ def prepare(
         table.lines,
         id_name,
         table.text(id_name) if id_name else None,
-        _group_numbers(Column(table, group_name)) if group_name else None,
+        _group_numbers(Column(table, group_name)) if group_name else False if no_groups else None,
         aside,
         notices,
         TrainingSchema(table.names, name, categories, *habits),
-        time_name,
-        _times(Column(table, time_name)) if time_name else None,
+        pd.Series(_times(Column(table, time_name)), name=time_name)
+        if time_name
+        else False
+        if no_time
+        else None,
+        {c: table.text(c) for c, why in aside.items() if c not in dropped and c != group_name},
     )
 
 

@@ -12,7 +12,7 @@ from stablegd.base.arrays import Floats, Indices, as_weights, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Items, columns_of, form_of, in_precision, is_lazy
 from stablegd.heldout.folds import Folds
-from stablegd.heldout.schemes import KFold, ReplaceOne, Scheme
+from stablegd.heldout.schemes import KFold, LeaveOneOut, ReplaceOne, Scheme
 from stablegd.heldout.splitting import Neighbours, make_folds
 from stablegd.heldout.target import Target, estimates_directly
 from stablegd.models.examples import HasOwnPrecision, ReadsOwnRows, read_examples
@@ -141,6 +141,8 @@ def build_problem(
                 )
         return frozen(found[0]), frozen(found[1])
 
+    if isinstance(neighbours, str) and neighbours == "loo" and groups is None:
+        neighbours = LeaveOneOut()
     folds = target = replacements = weights = None
     if neighbours is not None:
         direct = estimates_directly(loss, targets, model.n_outputs)

@@ -20,7 +20,7 @@ from stablegd.heldout.score import Score
 from stablegd.report.folder import check_folder, protect_others, sheet, summary_json
 from stablegd.report.page import render_page
 from stablegd.report.results import Makers, write_results
-from stablegd.report.words import argument, number
+from stablegd.report.words import argument, number, with_range
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.estimate import LeaveOneOutEstimate
 from stablegd.theory.bound import Bound
@@ -141,16 +141,18 @@ def _error_to_expect(analysis: Analysis) -> str:
     def error(score: Score) -> str:
         return f"{score.error:.1%}" if classified else number(score.error)
 
+    ours = with_range(analysis.network.error, analysis.network.range, percent=classified)
     expected = (
-        f"Expect about {error(analysis.network)} of new rows to get the wrong {name}"
+        f"Expect about {ours} of new rows to get the wrong {name}"
         if classified
-        else f"Expect an error of about {error(analysis.network)} in {name} on new rows"
+        else f"Expect an error of about {ours} in {name} on new rows"
     )
     measure = "" if classified else "root mean square, "
     constant = "always choosing the commoner class" if classified else "a constant"
     text = (
         f"{expected} ({measure}{analysis.main.held_out.description}). A linear model gets "
-        f"{error(analysis.linear)}, and {constant} gets {error(analysis.constant)}."
+        f"{error(analysis.linear)}, and {constant} gets {error(analysis.constant)}. In brackets is "
+        "an estimated 95% range for the true error."
     )
     if analysis.network.error >= analysis.linear.error:
         text += " On this table the network is no better than the linear model."
@@ -205,7 +207,7 @@ def _audit_sentence(estimate: LeaveOneOutEstimate) -> str:
         else f"It was over 10% off after step {trusted:,}, and is not trusted from there on."
     )
     return (
-        f"The estimate was audited against {len(audit.rows)} real copies. {verdict} The network's "
+        f"The estimate was audited against {len(audit.rows)} real runs. {verdict} The network's "
         f"kernel, which the estimate takes as fixed, moved by {audit.kernel_drift[-1]:.1%}."
     )
 
@@ -240,6 +242,7 @@ def _summary(analysis: Analysis) -> dict[str, Any]:
         "held_out_risk": held_out.risk[best],
         "held_out_kind": held_out.kind,
         error: analysis.network.error,
+        f"{error}_range": analysis.network.range,
         "baselines": {
             name: {"kind": "measured", "held_out_risk": score.risk, error: score.error}
             for name, score in (("linear", analysis.linear), ("constant", analysis.constant))

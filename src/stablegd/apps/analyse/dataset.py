@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stablegd.apps.dependence import dependence_warnings, frame_warnings
 from stablegd.base.arrays import Floats, as_floats, without_tensor
 from stablegd.base.errors import InputError
-from stablegd.estimators.encoder import Encoder
+from stablegd.estimators.structure.layout import Layout, lay_out
+from stablegd.heldout.indexing import require_aligned
 from stablegd.heldout.target import NumericScale, Target
 from stablegd.models.losses import Logistic, Squared
 from stablegd.report.words import argument
 from stablegd.tables.cells import is_number, read_numbers
-from stablegd.tables.dtypes import kind_of, numbers_of, seconds_of
-from stablegd.tables.table import Table
+from stablegd.tables.dtypes import date_order, kind_of, numbers_of, seconds_of
 from stablegd.tables.target import Task
 from stablegd.tables.task import Prepared
 
@@ -50,29 +49,29 @@ class AnalysedData:
         return "regression" if self.target.classes is None else "classification"
 
 
-def as_dataset(X: Any, y: Any, task: str | None, grouped: bool = False) -> AnalysedData:
-    """Check and encode what `analyse` was given. Rows are matched by position."""
+def as_dataset(X: Any, y: Any, task: str | None, **said: Any) -> tuple[AnalysedData, Layout]:
+    """Check and encode what `analyse` was given. `said` is for `lay_out`."""
+    require_aligned(X, y=y, groups=said["groups"], times=said["times"])
     frame = _frame(X, "X")
     (target, target_name), notices = _target(y, len(frame), task), []
     # Left to the encoder, missing numbers would get indicators too. Here a number is one input.
     for place, (name, column) in enumerate(list(frame.items())):
         if 0 < (missing := column.isna().sum()) < len(frame) and kind_of(column) != "text":
-            if column.dtype.kind != "M":
-                column = pd.Series(
-                    (seconds_of if kind_of(column) == "date" else numbers_of)(column)
-                )
+            if kind_of(column) == "number":
+                column = pd.Series(numbers_of(column))
+            elif column.dtype.kind != "M":
+                column = pd.Series(pd.to_datetime(seconds_of(column, date_order(column)), unit="s"))
             frame.isetitem(place, column.fillna(column.median()).array)
             notices.append(f"Filled {missing:,} missing cell(s) of {name!r} with its median.")
-    encoder = Encoder.fit(frame, np.ones(len(frame)))
-    inputs = encoder.transform(frame).inputs
+    layout = lay_out(X, frame, target, np.ones(len(frame)), **said)
+    inputs, encoder = layout.rows.inputs, layout.rows.encoder
     columns = inputs[:, :-1] * encoder.norm
-    notices[:0] = [] if grouped else map(str, frame_warnings(_frame(X, "X")))
     notices += map(str, encoder.notices)
-    return AnalysedData(inputs, columns, target, target_name, list(encoder.kinds), notices)
+    return AnalysedData(inputs, columns, target, target_name, list(encoder.kinds), notices), layout
 
 
 def papers_task(
-    read: Table, columns: Callable[..., Prepared], task: str | None
+    columns: Callable[..., Prepared], task: str | None
 ) -> tuple[Prepared, pd.Series, str]:
     """Return a file's columns for `stablegd analyse`, its target, and the reason for the task."""
     table = columns(task=task)
@@ -84,7 +83,6 @@ def papers_task(
             "cover only two, so they were taken as numbers. For classes, use stablegd fit."
         )
         table.notices.append(reason)
-    table.notices[:0] = map(str, dependence_warnings(read, table, "stablegd fit --time"))
     y = pd.Series(table.y, name=table.target_name)
     y.attrs["decimal"] = table.schema.decimal
     return table, y, reason

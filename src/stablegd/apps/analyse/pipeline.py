@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from stablegd.base.errors import (
     DuplicateRowsWarning,
     InputError,
     StepSizeWarning,
+    silenced,
 )
 from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.base import as_progress
@@ -32,6 +32,7 @@ from stablegd.stability.along_run import measuring_curvature
 from stablegd.theory.certificate import certified_risk, why_not_certifiable
 
 _CURVATURE_TOLERANCE = 1e-6
+_WINDOWS = 10
 
 
 def analyse(
@@ -40,6 +41,8 @@ def analyse(
     *,
     task: Literal["regression", "classification"] | None = None,
     groups: ArrayLike | None = None,
+    times: ArrayLike | None = None,
+    keep: Collection[str] = (),
     width: int = 1024,
     scaling: float = 0.5,
     activation: str = "tanh",
@@ -60,10 +63,13 @@ def analyse(
 
     Args:
         X: A DataFrame or an array (n, columns). It may hold text, dates and missing cells.
-        y: (n,), numbers or two classes. Rows are matched with X by position.
+        y: (n,), numbers or two classes.
         task: By default, text or two different values are classes, and other numbers a quantity.
         groups: (n,). Rows with one label are held out together, so the held-out risk is measured:
-            by folds of whole groups, or with "loo" by leaving out one group at a time.
+            by folds of whole groups, or with "loo" by leaving out one group at a time. None
+            looks for them as the estimators do, and False says there are none.
+        times: (n,), dates or numbers, to measure it on later rows. None and False likewise.
+        keep: Columns to use even though they look like identifiers or name the groups.
         width: The number of neurons, which is even.
         scaling: The output is divided by width^scaling.
         activation: "tanh", "sigmoid", "erf", "softplus" or "gelu".
@@ -89,7 +95,8 @@ def analyse(
     if isinstance(neighbours, str) and neighbours not in ("auto", "loo"):
         raise InputError(f"neighbours is {neighbours!r}. Use a number of folds, 'loo' or 'auto'.")
     progress = as_progress(progress or None)
-    data = as_dataset(X, y, task, grouped=groups is not None)
+    count = _WINDOWS if neighbours == "auto" else neighbours
+    data, layout = as_dataset(X, y, task, groups=groups, times=times, neighbours=count, keep=keep)
     inputs, target = data.inputs, replace(data.target, loss=as_loss(loss or data.target.loss))
     data = replace(data, target=target)
     if isinstance(target.loss, Logistic) and target.classes is None:
@@ -102,10 +109,11 @@ def analyse(
     )
     folder = None if checkpoint_folder is None else Path(checkpoint_folder)
 
-    with single_threaded_blas(), warnings.catch_warnings():
-        # Each of these becomes an error or a notice.
-        for category in (StepSizeWarning, ConvergenceWarning, DuplicateRowsWarning):
-            warnings.simplefilter("ignore", category)
+    with (
+        single_threaded_blas(),
+        silenced(StepSizeWarning, ConvergenceWarning, DuplicateRowsWarning),
+    ):
+        # Each of those becomes an error or a notice.
         experiment = Experiment(
             start,
             inputs,
@@ -116,7 +124,7 @@ def analyse(
             n_jobs,
             progress,
             folder,
-            groups,
+            layout,
         )
         experiment.announce(steps)
         run, estimate = experiment.train_main(step_size, steps)
@@ -131,8 +139,14 @@ def analyse(
             safe = analyse_run(experiment.train_safe(run.steps), estimate, target)
             progress("Measuring curvature", 0, None)
             curvatures = collect()
+        found = layout.told(main.held_out.score, experiment.train_other(run, target))
 
-    notices = [*data.notices, *experiment.notices, *map(str, main.held_out.folds.notices)]
+    notices = [
+        *map(str, found),
+        *data.notices,
+        *experiment.notices,
+        *map(str, main.held_out.folds.notices),
+    ]
     if len(unconverged := run.checkpoints[[not found.converged for found in curvatures]]):
         at = ", ".join(map(str, unconverged))
         notices.append(f"The eigenvalues did not converge at step(s) {at}, and are approximate.")

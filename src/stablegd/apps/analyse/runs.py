@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.base.workers import Workers
 from stablegd.estimators.predictor import StageProgress
+from stablegd.estimators.structure.layout import Layout
 from stablegd.heldout.copies import row_ids
 from stablegd.heldout.folds import Folds
 from stablegd.heldout.result import HeldOut
 from stablegd.heldout.schemes import KFold, LeaveOneOut
+from stablegd.heldout.score import Score
 from stablegd.heldout.splitting import listed_folds, make_folds
 from stablegd.heldout.target import Target
 from stablegd.models.losses import Loss
@@ -114,7 +115,7 @@ class Experiment:
     n_jobs: int | None
     progress: StageProgress
     checkpoint_folder: Path | None
-    groups: ArrayLike | None = None
+    layout: Layout
 
     def __post_init__(self) -> None:
         n, width = len(self.X), self.start.width
@@ -129,22 +130,25 @@ class Experiment:
         count = _FOLDS if isinstance(self.neighbours, str) else self.neighbours
         # As a scheme, so that a checkpoint with the folds of an earlier rule can still resume
         self.scheme: KFold | Folds = KFold(count, self.seed)
-        if self.groups is None:
+        self._plain = self.layout.groups is None and self.layout.times is None
+        if self._plain:
             self.folds = make_folds(self.scheme, self.X, self.y)
         else:
-            self.scheme = self.folds = self._whole_groups(count)
+            self.scheme = self.folds = self._structured_folds(count)
         self._usual_step = learning_step_size(self.start, self.loss, self.X)
 
-    def _whole_groups(self, count: int) -> Folds:
-        # Groups say which rows are independent, so the rows' numbers can stand for their values.
-        rows, scheme = (
-            np.arange(len(self.X)),
-            count if self.neighbours == "auto" else self.neighbours,
-        )
-        folds = make_folds(scheme, rows, rows, groups=self.groups, seed=self.seed)
+    def _structured_folds(self, count: int) -> Folds:
+        if self.layout.times is None:
+            # Groups say which rows are independent, so the rows' numbers can stand for them.
+            rows, scheme = np.arange(len(self.X)), self.neighbours
+            asked = count if scheme == "auto" else scheme
+            folds = make_folds(asked, rows, rows, groups=self.layout.groups, seed=self.seed)
+        else:
+            folds = self.layout.folds(count, self.seed)
+        new = "new groups" if self.layout.times is None else "later rows"
         self.notices.append(
-            "The held-out error is for new groups. The leave-one-out estimate, the certificate and "
-            "the bounds take the rows as independent, so they say nothing about new groups."
+            f"The held-out error is for {new}. The leave-one-out estimate, the certificate and the "
+            f"bounds take the rows as independent, so they say nothing about {new}."
         )
         if (count := folds.units.max() + 1) < _FOLDS:
             self.notices.append(f"With only {count} groups, the held-out error is very uncertain.")
@@ -177,7 +181,7 @@ class Experiment:
 
     @property
     def _independent(self) -> bool:
-        return self.groups is None and len(np.unique(self.duplicates)) == len(self.X)
+        return self._plain and len(np.unique(self.duplicates)) == len(self.X)
 
     def train_main(
         self, step_size: float | None, steps: int
@@ -205,15 +209,12 @@ class Experiment:
                 run, seed=self.seed, n_jobs=self.n_jobs, progress=told
             )
 
-        repeats = len(self.X) - len(np.unique(self.folds.units))
-        if repeats and self.groups is None:
-            notice = (
-                f"{repeats:,} row(s) repeat an earlier one, and each shares a fold with its copies."
-            )
+        if self._plain and not self._independent:
+            notice = f"{len(self.X) - self.duplicates.max() - 1:,} row(s) repeat an earlier one"
+            together = self.folds.units.max() + 1 < len(self.X)
+            notice += ", and each shares a fold with its copies." if together else " by chance."
             if isinstance(self.neighbours, str):
-                notice += (
-                    f" A copy left in flatters leave-one-out, so {_FOLDS} folds were used instead."
-                )
+                notice += f" So {_FOLDS} folds were used instead of leave-one-out."
             self.notices.append(notice)
         wanted = self.neighbours == "auto" and self._independent
         at_once = wanted and len(self.X) * steps <= _CHEAP_ROW_STEPS
@@ -249,6 +250,17 @@ class Experiment:
         scheme = LeaveOneOut(shuffled[np.argsort(repeated, kind="stable")][:_SAFE_NEIGHBOURS])
         stage, steps = "Training the safe run", min(_SAFE_STEPS, most_steps)
         return self._train(stage, "safe", steps=steps, neighbours=scheme, checkpoints=range(steps))
+
+    def train_other(self, main: Run[TwoLayerNet], target: Target) -> Score | None:
+        """Return the score on folds that ignore the groups or the drift, if any were found."""
+        if (folds := self.layout.other_folds(self.seed)) is None:
+            return None
+        stage, step_size = "Training on shuffled folds", main.step_sizes[0]
+        settings = {"steps": main.recipe.steps, "patience": _PATIENCE, "dtype": "float32"}
+        held = self._train(
+            stage, "shuffled", step_size=step_size, neighbours=folds, **settings
+        ).held_out
+        return None if held is None else replace(held, target=target).score
 
     def _train(self, stage: str, subfolder: str, **settings: Any) -> Run[TwoLayerNet]:
         settings |= self._controls(stage, subfolder)

@@ -17,7 +17,6 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from stablegd.apps.baselines import baselines
-from stablegd.apps.dependence import frame_warnings
 from stablegd.apps.fit import findings
 from stablegd.apps.fit.classes import by_class, rarest_class, threshold_table
 from stablegd.apps.fit.comparison import compare
@@ -30,12 +29,13 @@ from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
 from stablegd.base.workers import Workers
 from stablegd.estimators.base import as_progress, fitted_state
-from stablegd.estimators.encoder import Encoded
+from stablegd.estimators.encoding.encoder import Encoded
+from stablegd.estimators.encoding.frames import as_target
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.frames import as_target
 from stablegd.estimators.model_file import Estimator, load_model, model_bytes
 from stablegd.estimators.predictor import Stage, StageProgress
 from stablegd.heldout.calibration import margin
+from stablegd.heldout.indexing import require_aligned
 from stablegd.heldout.result import HeldOut
 from stablegd.report.folder import MODEL_NAME, check_folder, protect_others
 from stablegd.report.results import write_results
@@ -155,6 +155,7 @@ def assess(
         InputError: The estimator is unfitted or weighted, or X and y are not its training data.
     """
     fitted, progress = fitted_state(estimator), as_progress(progress)
+    require_aligned(X, y=y)
     inputs, held = estimator.encode(X).inputs, estimator.held_out_
     given = as_target(y, len(inputs))
     given = as_floats(given, "y") if held.classes is None else given
@@ -170,14 +171,13 @@ def assess(
         jobs: list[Callable[[], Any]] = [fitting, shuffling]
         parts = workers.map_locally(call, jobs)
         rivals, doubts = next(parts)
+        rivals = {kind: replace(rival, weights=held.weights) for kind, rival in rivals.items()}
         progress(Stage("Shuffling the columns", 0.5, 1), 0, None)
         importance: Importance = next(parts)
 
     name = getattr(y, "name", None) if table is None else table.target_name
     notices = [*map(Notice, [] if table is None else table.notices), *estimator.notices_, *doubts]
     frame = _given_columns(fitted, X) if table is None else table.frame
-    if frame is not None and not (held.folds.grouped or held.folds.unused):
-        notices += frame_warnings(frame.filter(list(fitted.encoder.descriptions)))
     assessment = Assessment(
         estimator=copy.copy(estimator),
         target_name="y" if name is None else str(name),

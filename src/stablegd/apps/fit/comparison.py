@@ -25,7 +25,8 @@ def compare(results: Mapping[str, HeldOut], rare: int | None) -> pd.DataFrame:
 
 def _of_values(held: HeldOut) -> dict[str, float]:
     assert held.target.scale is not None
-    errors, variance = held.outputs - held.target.values, float(held.target.values.var())
+    outputs, values = held.outputs[held.weights > 0], held.target.values[held.weights > 0]
+    errors, variance = outputs - values, float(values.var())
     return {
         "r2": 1 - float(np.mean(errors**2)) / variance if variance else np.nan,
         "mae": held.target.scale.spread * float(np.abs(errors).mean()),

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from stablegd.apps.fit.importance import input_numbers
 from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.encoder import NumberEncoder, TextEncoder
+from stablegd.estimators.encoding.columns import NumberEncoder, TextEncoder
 from stablegd.estimators.fitted import Fitted
 from stablegd.heldout.result import HeldOut
-from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
+from stablegd.tables.dtypes import Kind, texts_of
 
 _MOST_EFFECTS, _MOST_CATEGORIES, _ROWS = 6, 8, 50
 _QUANTILES = np.linspace(0.02, 0.98, 13)
@@ -106,11 +106,11 @@ def _held_out_swapped(
 
 
 def _cells(column: pd.Series, coder: NumberEncoder | TextEncoder) -> NDArray[Any]:
-    """Return texts, or numbers with NaN wherever the model was given the median instead."""
+    """Return texts, or numbers with NaN for any that are missing, or rare and extreme."""
     if isinstance(coder, TextEncoder):
         return texts_of(column)
-    values = seconds_of(column) if coder.kind == "date" else numbers_of(column)
-    return np.where(coder.wild(values), np.nan, values)
+    values = coder.read(column)
+    return np.where(coder.far(values), np.nan, values)
 
 
 def _typical_rows(held: HeldOut) -> Indices:

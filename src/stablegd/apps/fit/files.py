@@ -104,12 +104,13 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
         done = columns | aside
         columns = {name: done[name] for name in table.schema.columns if name in done}
 
-    def held_out(score: Score) -> dict[str, float]:
+    def held_out(score: Score) -> dict[str, Any]:
         return {
             "held_out_risk": score.risk,
             "held_out_risk_se": score.risk_se,
             f"held_out_{error}": score.error,
             f"held_out_{error}_se": score.error_se,
+            f"held_out_{error}_range": score.range,
         }
 
     def usual(name: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from stablegd.base.errors import Notice
 from stablegd.estimators.base import fitted_state
 from stablegd.heldout.calibration import LEVEL
 from stablegd.heldout.score import Score
-from stablegd.report.words import argument, beside, number, plus_minus
+from stablegd.report.words import argument, beside, number, with_range
 
 _RIVALS = {"constant": "a constant", "linear": "the linear model", "boosting": "boosting"}
 # A lead of less than this share of the risk is no lead, however steady it is.
@@ -29,13 +29,14 @@ _MOST_NAMED = 5
 def cautions(found: Measurements) -> list[str]:
     """Return the warnings, and what the measurements add to them."""
     warned = [str(notice) for notice in found.notices if type(notice) is not Notice]
+    warned = [text for text in warned if text not in _structure(found)]
     return list(dict.fromkeys([*_doubts(found), *warned]))
 
 
 def findings(found: Measurements) -> list[str]:
     task = [] if found.table is None else [found.table.task_reason]
     classes = [_each_class(found)] if has_uneven_classes(found) else []
-    return [*task, *classes, _error_to_expect(found), _what_was_trained(found)]
+    return [*task, *classes, _error_to_expect(found), *_structure(found), _what_was_trained(found)]
 
 
 def headlines(found: Measurements) -> list[str]:
@@ -76,6 +77,10 @@ def companions(columns: Sequence[str]) -> str:
 def has_skill(found: Measurements) -> bool:
     """Whether the model leads a constant by more than a standard error."""
     return _lead(found, "constant") > 1
+
+
+def _structure(found: Measurements) -> list[str]:
+    return [str(sentence) for sentence in fitted_state(found.estimator).structure]
 
 
 def _lead(found: Measurements, rival: str) -> float:
@@ -154,18 +159,18 @@ def _error_to_expect(found: Measurements) -> str:
     classified, baselines = found.by_class is not None, found.baselines
 
     def error(score: Score) -> str:
-        if classified:
-            return f"{score.error:.1%} ± {score.error_se:.1%}"
-        return plus_minus(score.error, score.error_se)
+        return f"{score.error:.1%}" if classified else number(score.error)
 
+    ours = with_range(found.score.error, found.score.range, percent=classified)
     name, how = found.target_name, found.estimator.held_out_.description
     rows = "new rows"
-    if found.table is not None and found.table.time_name is not None:
+    if (folds := found.estimator.held_out_.folds).name.startswith("forward"):
         rows = "the next rows in time"
+    rows = rows.removeprefix("new ") + " of new groups" if folds.grouped else rows
     boosting = f"boosting gets {error(baselines['boosting'])}, " if "boosting" in baselines else ""
     if classified:
         text = (
-            f"Expect about {error(found.score)} of {rows} to get the wrong {name} ({how}). On the "
+            f"Expect about {ours} of {rows} to get the wrong {name} ({how}). On the "
             f"same folds a linear model gets {error(baselines['linear'])} wrong, {boosting}and "
             f"always choosing the commonest class gets {error(baselines['constant'])}. The model's "
             f"log-loss, which judges the probabilities, is {number(found.score.risk)}."
@@ -173,12 +178,12 @@ def _error_to_expect(found: Measurements) -> str:
     else:
         r2, mae = (found.metrics[key]["model"] for key in ("r2", "mae"))
         text = (
-            f"Expect an error of about {error(found.score)} in {name} on {rows} (root mean square, "
+            f"Expect an error of about {ours} in {name} on {rows} (root mean square, "
             f"{how}). R² is {r_squared(r2)}, and the mean absolute error is {number(mae)}. On the "
             f"same folds a linear model gets {error(baselines['linear'])}, {boosting}and a "
             f"constant gets {error(baselines['constant'])}."
         )
-    text += " Each ± is an estimated standard error."
+    text += " In brackets is an estimated 95% range for the true error."
     verdict = _verdict(found)
     return (
         f"{text} {'By log-loss' if classified else 'On this table'} {verdict}" if verdict else text
@@ -200,10 +205,10 @@ def _verdict(found: Measurements) -> str:
     if ahead := [rival for rival, lead in leads.items() if lead < -2]:
         clear = [name for name in found.baselines if _RIVALS[name] in ahead]
         name = min(clear, key=lambda name: found.baselines[name].risk)
-        lead, error = (found.metrics[key][name] / found.score.risk for key in ("lead", "lead_se"))
+        lead = found.metrics["lead"][name] / found.score.risk
         return (
             f"the model is no better than {' or '.join(ahead)}: it is clearly worse. Compared row "
-            f"by row, {_RIVALS[name]} has a mean loss {-lead:.1%} ± {error:.1%} lower."
+            f"by row, {_RIVALS[name]} has a mean loss {-lead:.1%} lower."
         )
     if level := [rival for rival, lead in leads.items() if lead <= 0]:
         return f"the model is no better than {' or '.join(level)}."

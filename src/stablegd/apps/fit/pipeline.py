@@ -15,7 +15,6 @@ from stablegd.estimators.classifier import StableClassifier
 from stablegd.estimators.model_file import model_bytes
 from stablegd.estimators.predictor import StageProgress
 from stablegd.estimators.regressor import StableRegressor
-from stablegd.heldout.splitting import forward_folds
 from stablegd.report.folder import FIT_REPORT, MODEL_NAME
 from stablegd.report.results import Results, cause_of
 from stablegd.tables.task import Prepared
@@ -41,15 +40,12 @@ def fit_table(
     """
     kind = StableRegressor if data.task == "regression" else StableClassifier
     estimator = kind(**{name: value for name, value in settings.items() if value is not None})
-    if data.times is not None:
-        estimator.neighbours = forward_folds(
-            data.times, settings["neighbours"], str(data.time_name)
-        )
     with warnings_into(notices):
         rows = estimator.fit_encode(
-            data.frame,
+            data,
             data.y,
             groups=data.groups,
+            times=data.times,
             progress=part(0, 0.85),
             checkpoint_folder=checkpoint,
         )

@@ -1,0 +1,1 @@
+"""Find the rows that belong together, and the order in time, by held-out error."""
