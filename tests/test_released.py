@@ -131,7 +131,7 @@ def model_keys(path):
 @pytest.mark.parametrize("kind", ["regressor", "classifier", "grouped"])
 def test_a_model_file_has_the_keys_of_format_3(tmp_path, kind):
     pinned = FIXTURES / f"format-3-{kind}.stablegd"
-    sg.save_model(sg.load_model(pinned), tmp_path / "again")
+    sg.save_model(sg.load_model(pinned), tmp_path / "again", rows=kind == "grouped")
     assert model_keys(tmp_path / "again") == model_keys(pinned)
 
 

@@ -10,6 +10,7 @@ from .apps.studies.teacher import Teacher as Teacher
 from .backends.pytorch.entry import from_torch as from_torch
 from .backends.pytorch.model import TorchModel as TorchModel
 from .base.errors import (
+    CheckpointWarning as CheckpointWarning,
     ConvergenceWarning as ConvergenceWarning,
     DataWarning as DataWarning,
     DivergenceError as DivergenceError,

@@ -72,7 +72,7 @@ def test_labels_of_any_type_are_reported_with_typed_notices(tmp_path):
         "probability_True",
     ]
     assert rows["given"] == [str(label) for label in y]
-    assert assess(sg.load_model(tmp_path / "model.stablegd"), X, y).score == found.score
+    assert sg.load_model(tmp_path / "model.stablegd").held_out_.score == found.score
 
 
 def test_effects_have_the_true_shapes_and_twin_columns_are_shuffled_together(tmp_path):

@@ -247,7 +247,7 @@ def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, monkeypatch, ca
             raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fail_on_the_last_file)
-    assert command("analyse", table, "--out", tmp_path, *QUICK) == 1
+    assert command("analyse", table, "--out", tmp_path, *QUICK, "--overwrite") == 1
     assert "No space left" in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 

@@ -124,12 +124,14 @@ def test_a_blend_is_described_and_says_whether_its_file_holds_inputs(tmp_path, c
     X = np.random.default_rng(0).uniform(-2, 2, (60, 2))
     y = np.sin(3 * X[:, 0]) + 3 * (np.arange(60) == 17)
     file = write_csv(tmp_path / "t.csv", {"wave": X[:, 0], "noise": X[:, 1], "y": y})
-    assert command("fit", file, "--out", tmp_path / "a", *QUICK, "--activation", "auto") == 0
+    assert (
+        command("fit", file, "--out", tmp_path / "a", *QUICK, "--activation", "auto", "--rows") == 0
+    )
     said, found = capsys.readouterr().out, summary(tmp_path / "a")
     assert sum(member["weight"] for member in found["members"]) == pytest.approx(1)
     assert found["members"][0]["name"] in found["findings"][-1]
     assert found["model_holds_inputs"]
-    assert re.search("holds the inputs.*--activation gelu", said)
+    assert "holds the training rows" in said
     assert "matter most: wave" in said
     assert "suspect rows: line(s) 19," in said
     assert command("fit", file, "--out", tmp_path / "b", *QUICK, "--activation", "gelu") == 0
@@ -157,7 +159,7 @@ def test_classes_keep_their_labels_and_are_scored_as_scikit_learn_would(labels, 
     x = codes + 0.5 * np.random.default_rng(1).normal(size=124)
     given = [labels[code] for code in codes]
     file = write_csv(tmp_path / "t.csv", {"x": x, "kind": given})
-    assert command("fit", file, "--out", tmp_path, *QUICK) == 0
+    assert command("fit", file, "--out", tmp_path, *QUICK, "--rows") == 0
     found, rows = summary(tmp_path), read_csv(tmp_path / "rows.csv")
     assert rows["given"] == given
     predicted, classes = rows["held_out_prediction"], found["classes"]
@@ -204,7 +206,7 @@ def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, capsys, monkeyp
 
     (tmp_path / "summary.json").write_text("earlier")
     monkeypatch.setattr(os, "fsync", fill_up)
-    line = refusal(capsys, "fit", table, "--out", tmp_path, *QUICK)
+    line = refusal(capsys, "fit", table, "--out", tmp_path, *QUICK, "--overwrite")
     assert re.search("No space left.*No other folder.*could not be saved", line)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
         "summary.json": "earlier"

@@ -111,7 +111,7 @@ def test_bad_input_gives_one_line_and_changes_no_file(folder, tmp_path, capsys):
     (wordy := tmp_path / "wordy.csv").write_text("size,colour,made\nbig,red,2020-03-02\n")
     (damaged := tmp_path / "damaged").write_bytes(model.read_bytes()[:500])
     (link := tmp_path / "link.csv").symlink_to(model)
-    out.write_text("earlier")
+    out.write_text("prediction,lower,upper\n")
     before = file.read_bytes(), model.read_bytes(), sorted(os.listdir(tmp_path))
     for arguments, cause in [
         ([folder, lacking, "--out", out], "no column 'made'"),
@@ -130,7 +130,7 @@ def test_bad_input_gives_one_line_and_changes_no_file(folder, tmp_path, capsys):
     ]:
         assert cause in refusal(capsys, "predict", *arguments)
     assert (file.read_bytes(), model.read_bytes(), sorted(os.listdir(tmp_path))) == before
-    assert out.read_text() == "earlier"
+    assert out.read_text() == "prediction,lower,upper\n"
 
 
 def test_predicting_loads_neither_the_compiler_nor_the_figures(folder, tmp_path):

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import stablegd as sg
+from stablegd.estimators import distillation
 
 pytestmark = pytest.mark.filterwarnings("ignore::stablegd.DataWarning")
 QUICK = {"width": 16, "max_steps": 300, "neighbours": 5, "n_jobs": 1, "random_state": 0}
@@ -53,7 +54,9 @@ def test_the_claimed_range_holds_the_error_on_new_subjects_or_later_rows(name, r
     assert covered(model, X_new, y_new).mean() > 0.7
 
 
-def test_the_sentence_has_both_errors_and_the_search_can_be_turned_off(rng):
+def test_the_sentence_has_both_errors_and_the_search_can_be_turned_off(rng, monkeypatch):
+    # The second error is of the exact kernels.
+    monkeypatch.setattr(distillation, "_NEGLIGIBLE", np.inf)
     X, y = designs.replicates(rng)
     with pytest.warns(sg.DataWarning, match=r"equal inputs belong together, in 60 groups") as told:
         model = fit(X, y)

@@ -1,5 +1,6 @@
 import tracemalloc
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,8 +21,8 @@ def margins(model, y, X_new):
     return np.outer(scores, np.exp(fitted.spread.predict(inputs)))
 
 
-def around(centres, margin):
-    return np.column_stack([centres - margin, centres + margin])
+def assert_rounded_up(found, exact):
+    assert ((found >= exact * (1 - 1e-12)) & (found <= exact * (1 + 1 / 128))).all()
 
 
 @pytest.mark.parametrize("neighbours", [4, "loo"])
@@ -31,8 +32,9 @@ def test_the_margin_is_the_conformal_order_statistic(n, neighbours):
     model, X_new = regressor(neighbours=neighbours).fit(X, y), curve(7, seed=1)[0]
     for percent in (56, 70, 80, 90, 95):
         margin = margins(model, y, X_new)[-(-percent * (n + 1) // 100) - 1]
-        expected = around(model.predict(X_new), margin)
-        assert_allclose(model.predict_interval(X_new, percent / 100), expected)
+        lower, upper = model.predict_interval(X_new, percent / 100).T
+        assert_allclose((lower + upper) / 2, model.predict(X_new))
+        assert_rounded_up((upper - lower) / 2, margin)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -40,7 +42,7 @@ def test_a_weighted_quantile_is_that_of_the_repeated_scores(seed):
     rng = np.random.default_rng(seed)
     scores, weights = rng.random(20), rng.integers(1, 6, 20)
     rank = -(-8 * 21 * weights.sum() // (10 * 20))
-    found = Scores(scores, 1.0 * weights, 20).quantile(Fraction(4, 5))
+    found = Scores(scores, 1.0 * weights, 20, 20).quantile(Fraction(4, 5))
     assert found == np.sort(scores.repeat(weights))[rank - 1]
 
 
@@ -54,7 +56,15 @@ def test_weighted_ends_are_order_statistics_of_the_repeated_proposals(seed):
     repeated = sizes.repeat(weights)[:, None]
     rank = -(-8 * (m + 1) * weights.sum() // (10 * m))
     ends = np.sort(centres - repeated, axis=0)[-rank], np.sort(centres + repeated, axis=0)[rank - 1]
-    found = cv_plus(predictor, folds, sizes, 1.0 * weights, inputs, Fraction(4, 5))
+    fitted = SimpleNamespace(
+        predictor=predictor,
+        scored=np.ones(m, bool),
+        folds=SimpleNamespace(of_row=folds),
+        residuals=sizes,
+        weights=1.0 * weights,
+        target=SimpleNamespace(in_units=np.asarray),
+    )
+    found = cv_plus(fitted, inputs, Fraction(4, 5))
     assert_allclose(found, np.column_stack(ends))
 
 
@@ -65,7 +75,7 @@ def test_ninety_per_cent_is_infinite_from_eight_rows_and_finite_from_nine(weight
         ends = regressor().fit(X[:8], y[:8], [weight] * 8).predict_interval(X[:8], confidence=0.9)
     assert ends.tolist() == [[-np.inf, np.inf]] * 8
     model = regressor().fit(X, y, [weight] * 9)
-    assert_allclose(model.predict_interval(X), around(model.predict(X), margins(model, y, X)[-1]))
+    assert_rounded_up(model.predict_interval(X)[:, 1] - model.predict(X), margins(model, y, X)[-1])
 
 
 def test_levels_are_read_as_the_fraction_meant():
@@ -121,7 +131,9 @@ def test_sets_hold_the_labels_that_are_likelier_than_the_conformal_order_statist
     own = [np.sort(model.held_out_probabilities_[y == label, label]) for label in range(8)]
     least = [given[len(given) + (-9 * (len(given) + 1) // 10)] for given in own]
     sets, chances = model.predict_set(X_new, 0.9), model.predict_proba(X_new)
-    assert (sets == (chances >= least) | (chances == chances.max(axis=1, keepdims=True))).all()
+    likeliest = chances == chances.max(axis=1, keepdims=True)
+    assert ((chances >= least) | likeliest <= sets).all()
+    assert (sets <= (chances >= np.power(least, 1 + 1 / 128)) | likeliest).all()
     assert 0.85 < sets[np.arange(3000), y_new].mean() < 0.96
     with pytest.warns(UserWarning, match="hold every class.* at least 999"):
         assert model.predict_set(X_new, 0.999).all()

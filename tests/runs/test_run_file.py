@@ -72,7 +72,7 @@ def path(tmp_path):
 )
 def test_a_built_in_run_comes_back_whole(path, options):
     run = small(**options)
-    run.save(path)
+    run.save(path, rows=True)
     loaded = sg.load_run(path)
     assert_same(loaded, run)
     assert np.array_equal(loaded.model.predict(X), run.model.predict(X))
@@ -94,8 +94,8 @@ def test_a_module_run_shows_everything_without_its_code(path, dataset):
     data = {"X": torch.utils.data.TensorDataset(IMAGES, LABELS), "y": None} if dataset else {}
     run = real(convolutional(norm=True, dropout=0.1), evaluate_every=2, **data)
     table = run.stability_table()
-    run.save(path)
-    sg.load_run(path).save(path, overwrite=True)
+    run.save(path, rows=not dataset)
+    sg.load_run(path).save(path, rows=not dataset, overwrite=True)
     loaded = sg.load_run(path)
     assert_same(loaded, run, but=["X"] * dataset)
     pd.testing.assert_frame_equal(loaded.stability_table(), table)
@@ -121,7 +121,7 @@ def test_every_weight_buffer_and_mode_comes_from_the_file(path):
     before = [tensor.clone() for tensor in other.state_dict().values()]
     run = real(module, sg.Algorithm(step_size=0.1), keep_neighbours=True)
     run.save(path)
-    loaded = sg.load_run(path, other, loss=nn.CrossEntropyLoss())
+    loaded = sg.load_run(path, other, loss=nn.CrossEntropyLoss(), X=IMAGES)
     for pair in zip(*([r.start, r.model, *r.best_neighbours] for r in (loaded, run)), strict=True):
         torch.testing.assert_close(*(m.module.state_dict() for m in pair), rtol=0, atol=0)
     torch.testing.assert_close(list(other.state_dict().values()), before)
@@ -134,10 +134,46 @@ def test_every_weight_buffer_and_mode_comes_from_the_file(path):
 
 def test_a_loaded_module_that_trains_with_other_noise_is_not_replayed(path):
     real(convolutional(dropout=0.1), sg.Algorithm(step_size=0.1)).save(path)
-    loaded = sg.load_run(path, convolutional(dropout=0.5), loss=nn.CrossEntropyLoss())
+    loaded = sg.load_run(path, convolutional(dropout=0.5), loss=nn.CrossEntropyLoss(), X=IMAGES)
     for replay in (loaded.stability_table, lambda: loaded.resume(6)):
         with pytest.raises(sg.InputError, match="the repeat has other weights at step 1"):
             replay()
+
+
+def stored_numbers(path):
+    with zipfile.ZipFile(path) as members:
+        names = [name for name in members.namelist() if name.endswith(".npy")]
+        return np.concatenate([np.load(members.open(name)).ravel() for name in names])
+
+
+@pytest.mark.parametrize("neighbours", [sg.KFold(2), sg.ReplaceOne(X[:2] + 1, Y[:2])])
+def test_by_default_a_file_holds_no_inputs(path, neighbours):
+    run = small(neighbours, sg.TwoLayerNet.random(3, 4))
+    run.save(path)
+    assert not np.isin([X[1:], X[1:] + 1], stored_numbers(path)).any()
+    pd.testing.assert_frame_equal(sg.load_run(path).suspects(), run.suspects())
+    with pytest.raises(sg.InputError, match="pass X= to load_run, or save with rows=True"):
+        sg.bounds(sg.load_run(path))
+    run.save(path, rows=True, overwrite=True)
+    assert np.isin(X, stored_numbers(path)).all()
+
+
+def test_the_inputs_are_given_back_and_checked(path):
+    (run := small()).save(path)
+    assert_same(sg.load_run(path, X=pd.DataFrame(X)), run)
+    for other in (X[::-1], X[1:], X.astype("float32")):
+        with pytest.raises(sg.InputError, match="X is not what this run was trained on"):
+            sg.load_run(path, X=other)
+    with pytest.raises(sg.InputError, match="rows=True cannot save them"):
+        sg.load_run(path).save(path, rows=True, overwrite=True)
+
+
+def test_a_dataset_is_given_back_too(path):
+    data = torch.utils.data.TensorDataset(IMAGES, LABELS)
+    (run := real(convolutional(), sg.Algorithm(step_size=0.1), data, None)).save(path)
+    assert not np.isin(IMAGES[0].numpy(), stored_numbers(path)).all()
+    loaded = sg.load_run(path, convolutional(), loss=nn.CrossEntropyLoss(), X=data)
+    np.testing.assert_allclose(loaded.resume(7).held_out_risk, run.resume(7).held_out_risk)
 
 
 def test_another_module_or_loss_is_refused(path):
@@ -192,7 +228,7 @@ def test_a_damaged_or_newer_file_is_explained(path, name, change, message):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_format_still_opens_and_resumes(version):
-    stored, run = sg.load_run(FIXTURES / f"format-{version}.run"), small()
+    stored, run = sg.load_run(FIXTURES / f"format-{version}.run", X=X), small()
     pd.testing.assert_frame_equal(stored.table(), run.table())
     pd.testing.assert_frame_equal(stored.suspects(), run.suspects())
     np.testing.assert_allclose(stored.best_model.predict(X), run.best_model.predict(X))
@@ -202,7 +238,7 @@ def test_every_format_still_opens_and_resumes(version):
 @pytest.mark.parametrize("name", ["repeats", "module"])
 def test_format_1_keeps_the_folds_that_it_was_trained_on(name, path):
     then = json.loads((FIXTURES / "format-1-runs.json").read_text())[name]
-    sg.load_run(FIXTURES / f"format-1-{name}.run").save(path)
+    sg.load_run(FIXTURES / f"format-1-{name}.run").save(path, rows=True)
     code = module_jobs.module(nn.BatchNorm1d(4)) if name == "module" else None
     for run in (sg.load_run(FIXTURES / f"format-1-{name}.run", code), sg.load_run(path, code)):
         assert [test.tolist() for test in run.held_out.folds.tests] == then["folds"]

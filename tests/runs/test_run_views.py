@@ -100,7 +100,7 @@ def test_the_report_of_plain_descent_has_its_error_and_bounds(tmp_path, neighbou
     page = run.report(tmp_path / "run.html", controls=False).read_text()
     error = np.sqrt(np.mean((run.held_out_predictions - NUMBERS[run.held_out_rows]) ** 2))
     assert f"root mean squared error is <b>{error:.3g}</b>" in page
-    assert ("95% range" in page) == (len(run.held_out_rows) > 1)
+    assert ("The true one is" in page) == (len(run.held_out_rows) > 1)
     assert f"{sum(bound.applies for bound in sg.bounds(run))} of " in page
     assert "controls were not trained" in page
 

@@ -233,14 +233,16 @@ def test_a_second_process_is_refused_while_the_first_goes_on(tmp_path):
     np.testing.assert_equal(contents(train(checkpoint_folder=tmp_path)), contents(run))
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
+def test_a_full_disk_costs_neither_the_training_nor_the_last_checkpoint(tmp_path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
     shutil.copy(FIXTURE, tmp_path / "checkpoint.npz")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(sg.InputError, match=r"Cannot write.*No space left"):
-        train(checkpoint_folder=tmp_path)
+    with pytest.warns(sg.CheckpointWarning, match=r"No space left.*goes on") as told:
+        run = train(checkpoint_folder=tmp_path)
+    assert len(told) == 1
+    np.testing.assert_allclose(run.held_out_risk, train().held_out_risk)
     monkeypatch.setattr(checkpoint.CheckpointFolder, "save_if_due", lambda _: None)
     assert "was not saved" in str(interrupt(tmp_path))
     assert (tmp_path / "checkpoint.npz").read_bytes() == FIXTURE.read_bytes()

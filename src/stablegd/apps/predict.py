@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from stablegd.apps.fit.classes import rarest_class, with_threshold
-from stablegd.estimators.base import fitted_state
+from stablegd.apps.fit.classes import with_threshold
+from stablegd.estimators.base import inference_model
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.model_file import Estimator
 from stablegd.estimators.regressor import StableRegressor
@@ -34,7 +34,7 @@ def write_predictions(
     frame = new_rows(table, estimator.column_kinds_)
     ids, rows = _ids(table, id_name, usual_id), estimator.encode(frame)
     labels = getattr(estimator, "classes_", np.empty(0)).astype(str)
-    rare, flagged = 0 if threshold is None else rarest_class(fitted_state(estimator)), 0
+    rare, flagged = 0 if threshold is None else inference_model(estimator).rarest_class, 0
 
     def columns(part: Encoded) -> list[Column]:
         nonlocal flagged

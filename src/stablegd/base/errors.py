@@ -44,6 +44,16 @@ class TooLargeError(InputError, MemoryError):
     """The job would not fit in memory, so it was not started."""
 
 
+class MissingRowsError(InputError, AttributeError):
+    """Something needs the training rows, and the model's file did not hold them."""
+
+    def __str__(self) -> str:
+        return (
+            f"`{self.args[0]}` needs the training rows, and this model's file holds none. Use the "
+            "estimator that was fitted, or save it with rows=True (`stablegd fit --rows`)."
+        )
+
+
 class InterruptedAfterTraining(KeyboardInterrupt):
     """Ctrl-C came when there was no training left to resume. Its text says what was kept."""
 
@@ -70,6 +80,10 @@ class StepSizeWarning(Notice, RuntimeWarning):
 
 class ConvergenceWarning(Notice, RuntimeWarning):
     """An iteration ended before it reached its tolerance. The result says so too."""
+
+
+class CheckpointWarning(Notice, RuntimeWarning):
+    """A checkpoint could not be saved, and training went on without it."""
 
 
 class MeasurementWarning(Notice, RuntimeWarning):

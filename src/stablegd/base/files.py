@@ -9,9 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from stablegd.base.errors import InputError
+
 # Text, bytes, or a function that writes to an open file
 Content = str | bytes | Callable[[BinaryIO], object]
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _PARTIAL = ".partial-"
 # A full disk may still take a file that fits in its entry.
 _TRIAL_BYTES = 4096
@@ -81,6 +84,19 @@ def probe(path: Path) -> None:
             # POSIX lets a read-only file be replaced, but not an immutable one.
             if os.name == "nt" or error.errno == errno.EPERM:
                 raise
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Hold a lock file, or raise InputError(busy). The system drops it when its process dies."""
+    import filelock  # which is slow to import
+
+    try:
+        held = filelock.FileLock(path).acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(busy) from None
+    with held:
+        yield
 
 
 def remove_partial_files(folder: Path) -> None:

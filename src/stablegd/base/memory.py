@@ -1,5 +1,6 @@
 """Refuse a job that would not fit in memory, before it allocates."""
 
+import math
 import os
 import re
 import sys
@@ -20,15 +21,21 @@ _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", r"^total_(?:in)?active_f
 
 def available_bytes() -> int:
     """Return the free memory, within the limits of a container, Slurm, systemd and ulimit."""
-    used = psutil.Process().memory_info()
-    rooms = [*_cgroup_rooms(used.rss), *_slurm_room(used.rss)]
+    resident = psutil.Process().memory_info().rss
+    rooms = [*_cgroup_rooms(resident), *_slurm_room(resident), ulimit_room()]
+    return int(max(0, min(psutil.virtual_memory().available, *rooms)))
+
+
+def ulimit_room() -> float:
+    """Return the address space that `ulimit` leaves, which is infinite if there is no limit."""
+    rooms = [math.inf]
     if sys.platform == "linux":  # other systems do not enforce these
         import resource
 
-        for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+        for kind, taken in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                rooms.append(limit - taken)
-    return max(0, min([int(psutil.virtual_memory().available), *rooms]))
+                rooms.append(limit - getattr(psutil.Process().memory_info(), taken))
+    return min(rooms)
 
 
 def require_memory(n_bytes: float, job: str, remedy: str) -> None:

@@ -1,11 +1,16 @@
 """Settings that threads share, changed for a while and put back: above all, BLAS's thread count."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from threadpoolctl import LibController, ThreadpoolController
+
+from stablegd.base.memory import require_memory, ulimit_room
+
+_BLAS_BUFFERS = 100e6
 
 
 class SharedSetting:
@@ -70,7 +75,20 @@ _limits = _Limits()
 
 
 @functools.cache
+def reserve_blas_buffers() -> None:
+    """Make OpenBLAS allocate while there is room. If it cannot, it tries again for ever."""
+    import numpy as np
+    from scipy import linalg
+
+    require_memory(_BLAS_BUFFERS, "Linear algebra", "Raise the limit on memory.")
+    for cholesky in (np.linalg.cholesky, linalg.cholesky):
+        cholesky(np.eye(200))
+
+
+@functools.cache
 def _blas_libraries() -> list[LibController]:
+    if ulimit_room() < math.inf:
+        reserve_blas_buffers()
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 

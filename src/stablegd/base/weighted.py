@@ -20,6 +20,24 @@ def weighted_median(values: Floats, weights: Floats) -> float:
     return float(distinct[first] / 2 + distinct[last] / 2)
 
 
+def rounded_range(values: Floats, weights: Floats | None = None) -> tuple[Floats, Floats]:
+    """Return the least and greatest values along axis 0, each moved out by up to ¼ deviation.
+
+    The ends lie on a grid about the mean, so a model that stores them gives no cell away.
+    """
+    size = np.maximum(np.abs(values).max(axis=0), np.finfo(float).tiny)  # so that none overflows
+    mean = np.average(values / size, axis=0, weights=weights)
+    centred = values / size - mean
+    step = np.sqrt(np.average(centred**2, axis=0, weights=weights)) / 4
+    # The offset keeps a balanced indicator's values, at ±1 deviation, off the grid's lines.
+    steps = np.ceil(np.abs([centred.min(0), centred.max(0)]) / np.where(step, step, 1) + 0.1) - 0.1
+    with np.errstate(over="ignore"):
+        low, high = np.nan_to_num(
+            [(mean - steps[0] * step) * size, (mean + steps[1] * step) * size]
+        )
+    return np.minimum(low, values.min(axis=0)), np.maximum(high, values.max(axis=0))
+
+
 def sums_before(values: Floats) -> Floats:
     """Return the sum of the values before each step, and then of all: one entry more than given."""
     return np.concatenate([[0.0], np.cumsum(values)])

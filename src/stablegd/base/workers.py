@@ -16,6 +16,7 @@ from joblib.parallel import ThreadingBackend, get_active_backend
 
 from stablegd.base.arrays import slices
 from stablegd.base.errors import InputError
+from stablegd.base.memory import ulimit_room
 from stablegd.base.threads import single_threaded_blas
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ _Result = TypeVar("_Result")
 
 # After Ctrl-C, a task that takes longer than this is left to end by itself.
 _SECONDS_TO_STOP = 1.0
+# A thread reserves address space for its stack, its heap and BLAS's buffers.
+_BYTES_A_THREAD = 400e6
 
 
 class Workers:
@@ -61,7 +64,7 @@ class Workers:
         elif not isinstance(backend, ThreadingBackend):
             self.threads, self.count = 1, self._capped(joblib.effective_n_jobs(wanted or -1))
             return
-        self.threads = self._capped(_threads(wanted))
+        self.threads = self._capped(min(_threads(wanted), ulimit_room() / _BYTES_A_THREAD))
         self.count = self._capped(self._cluster.threads()) if self._cluster else self.threads
 
     @property
@@ -128,8 +131,8 @@ class Workers:
         """Queue one task for this process's threads, which begin them in order."""
         return self._pool.submit(_as_the_caller, copy_context(), work, task)
 
-    def _capped(self, count: int) -> int:
-        return max(1, min(int(count), self._at_most))
+    def _capped(self, count: float) -> int:
+        return int(max(1, min(count, self._at_most)))
 
 
 def _as_the_caller(context: Context, work: Callable[[_Task], _Result], task: _Task) -> _Result:

@@ -13,7 +13,7 @@ from stablegd.cli import options as shared
 from stablegd.cli.terminal import progress_bar, say
 from stablegd.cli.warm_up import warming_up
 from stablegd.report.authors import author_of
-from stablegd.report.folder import MODEL_NAME, check_folder, protect_others
+from stablegd.report.folder import MODEL_NAME, check_folder, protect_others, working_in
 from stablegd.report.results import write_results
 
 _OUTPUTS = ("summary.json", "curves.csv", "report.html")
@@ -34,9 +34,7 @@ def analyse(
     id_column: shared.IdColumn = None,
     categorical: shared.Categorical = None,
     keep: shared.Keep = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace another command's results, such as a fit's.")
-    ] = False,
+    overwrite: shared.Overwrite = False,
     width: Annotated[int, Option(help="The number of neurons, which is even.")] = 1024,
     scaling: Annotated[float, Option(help="The output is divided by width^scaling.")] = 0.5,
     activation: Annotated[str, Option(help="tanh, sigmoid, erf, softplus or gelu.")] = "tanh",
@@ -83,6 +81,7 @@ def analyse(
     target_name, group_name = shared.only("--target", target), shared.only("--groups", groups)
     id_name, time_name = shared.only("--id", id_column), shared.only("--time", time)
     check_folder(out, _OUTPUTS, file)
+    context.with_resource(working_in(out))
     if not overwrite:
         protect_others((out / name for name in _OUTPUTS), "stablegd analyse")
     context.with_resource(warming_up(jobs, "float32", "float64"))
@@ -131,9 +130,7 @@ def analyse(
             notices.append(f"This report does not describe an earlier fit's {' or '.join(left)}.")
         analysis = replace(found, source=table.source, notices=notices)
         progress("Drawing the report", 0, None)
-        # A fit may have finished there meanwhile, and then this goes to a spare folder.
-        others = {author_of(out / name) for name in _OUTPUTS} - {None, "stablegd analyse"}
-        write_results(out, report_files(analysis), overwrite=overwrite or not others)
+        write_results(out, report_files(analysis))
 
     say(f"{table.source}: {len(y):,} rows, {table.task} of {table.target_name}.")
     say("\n" + "\n\n".join(analysis.findings) + "\n")

@@ -10,7 +10,7 @@ from stablegd.base.errors import InputError, Notice, warnings_into
 from stablegd.cli import options as shared
 from stablegd.cli.terminal import one_bar, say
 from stablegd.cli.warm_up import warming_up
-from stablegd.report.folder import FIT_REPORT, MODEL_NAME, check_folder, protect_others
+from stablegd.report.folder import FIT_REPORT, MODEL_NAME, check_folder, protect_others, working_in
 
 _MOST_NOTICES = 40
 
@@ -28,8 +28,9 @@ def fit(
     id_column: shared.IdColumn = None,
     categorical: shared.Categorical = None,
     keep: shared.Keep = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace a model, or another command's results.")
+    overwrite: shared.Overwrite = False,
+    rows: Annotated[
+        bool, Option("--rows", help="Keep the training rows and their results in the model file.")
     ] = False,
     width: Annotated[
         int | None,
@@ -70,6 +71,7 @@ def fit(
     target_name, id_name = shared.only("--target", target), shared.only("--id", id_column)
     group_name, time_name = shared.only("--groups", groups), shared.only("--time", time)
     check_folder(out, (*FIT_REPORT, MODEL_NAME), file)
+    context.with_resource(working_in(out))
     if not overwrite:
         _protect_folder(out)
     context.with_resource(warming_up(jobs, "float32"))
@@ -91,7 +93,7 @@ def fit(
             keep=keep or (),
         )
 
-    from stablegd.apps.fit.findings import headlines, what_the_model_holds
+    from stablegd.apps.fit.findings import headlines
     from stablegd.apps.fit.pipeline import fit_table
 
     settings = {"width": width, "activation": activation, "max_steps": steps, "neighbours": scheme}
@@ -101,6 +103,7 @@ def fit(
             settings | {"keep": table.find_all(keep or ()), "n_jobs": jobs, "random_state": seed},
             out,
             overwrite=overwrite,
+            with_rows=rows,
             checkpoint=checkpoint,
             part=part,
             notices=caught,
@@ -126,8 +129,8 @@ def fit(
         + f"Open {out / 'report.html'} for the figures and the rows to check again. "
         f"The model is {out / MODEL_NAME}, for `stablegd predict`."
     )
-    if (privacy := what_the_model_holds(assessment)) is not None:
-        say(privacy)
+    if rows:
+        say("The model file holds the training rows, so share it only as you would the table.")
 
 
 def _protect_folder(out: Path) -> None:

@@ -54,12 +54,16 @@ def _print_version(asked: bool) -> None:
 
 @app.callback(result_callback=lambda *_, **__: require_output_written())
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Train neural networks by gradient descent, and see how well they generalise."""
+    from stablegd.cli.memory_cap import within_ulimit
+
+    context.with_resource(within_ulimit())
 
 
 @lenient_streams()

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from stablegd.base.errors import InputError
 from stablegd.cli.terminal import say
-from stablegd.tables.options import SPACES, ReadOptions, TrainingSchema
+from stablegd.tables.options import ReadOptions, TrainingSchema
 
 if TYPE_CHECKING:
     from stablegd.tables.table import Table
@@ -91,6 +91,9 @@ Missing = Annotated[
     ),
 ]
 
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a model, or files that this command did not write.")
+]
 Jobs = Annotated[int | None, Option(min=1, help="The number of threads.", show_default="all cores")]
 Scheduler = Annotated[
     str | None,
@@ -109,8 +112,6 @@ _INSTEAD = {
     "--groups": "Name the one with the larger groups, or join them into one column.",
 }
 _SECONDS_TO_CONNECT = 5.0
-_MARKS = {"comma": ",", "point": ".", "dot": ".", "semicolon": ";", "pipe": "|"}
-_MARKS |= {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
 
 
 def only(flag: str, names: list[str] | None) -> str | None:
@@ -138,11 +139,11 @@ def read_options(
     if line is not None and not line.isdecimal():
         raise InputError(f"--header is {header!r}. Give the line of the column names, or none.")
     return ReadOptions(
-        separator and _MARKS.get(separator.lower(), separator),
+        separator,
         encoding,
         only("--sheet", sheet),
         None if line is None else int(line),
-        decimal and _MARKS.get(decimal.lower(), decimal),
+        decimal,
         dates and dates.lower(),
         tuple(missing or ()),
     )

@@ -13,7 +13,8 @@ import stablegd as sg
 from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
 from stablegd.cli import options as shared
 from stablegd.cli.terminal import progress_bar, say
-from stablegd.report.folder import check_folder, plain_values, protect_others
+from stablegd.report.authors import author_of
+from stablegd.report.folder import check_folder, plain_values, protect_others, working_in
 
 
 def verify(
@@ -63,14 +64,18 @@ def study(
     quick: Annotated[
         bool, Option("--quick", help="Use tiny sizes, which only show what the outputs look like.")
     ] = False,
+    overwrite: shared.Overwrite = False,
 ) -> None:
     """Run an experiment on teacher networks, and set the results beside the theory.
 
     Writes NAME.svg, NAME.png and NAME.csv.
     """
-    check_folder(out, [f"{name}.{ending}" for ending in ("svg", "png", "csv")])
-    protect_others([out / f"{name}.csv"], "stablegd study", "Give --out another folder.")
-    with progress_bar() as progress:
+    files = [out / f"{name}.{ending}" for ending in ("csv", "svg", "png")]
+    check_folder(out, [file.name for file in files])
+    with working_in(out), progress_bar() as progress:
+        # A figure bears no mark, so the table beside it speaks for it.
+        if not overwrite and author_of(files[0]) != "stablegd study":
+            protect_others(files, "stablegd study")
         working = partial(progress, f"Studying {name}")
         found = sg.study(name, seeds=seeds, seed=seed, quick=quick, n_jobs=jobs, progress=working)
         progress("Drawing the figure", 0, None)

@@ -38,6 +38,7 @@ def predict(
         ),
     ] = None,
     id_column: shared.IdColumn = None,
+    overwrite: shared.Overwrite = False,
     separator: shared.Separator = None,
     encoding: shared.Encoding = None,
     sheet_name: shared.Sheet = None,
@@ -60,7 +61,8 @@ def predict(
         raise InputError(
             f"Predictions are CSV, not {out.suffix}. Give --out a name ending in .csv."
         )
-    protect_others([place], "stablegd predict", "Give --out another file.")
+    if not overwrite:
+        protect_others([place], "stablegd predict", "file")
 
     from stablegd.apps.predict import write_predictions
     from stablegd.estimators.model_file import read_model

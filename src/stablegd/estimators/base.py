@@ -15,15 +15,17 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from stablegd.base.arrays import Floats, as_count
-from stablegd.base.errors import InputError, Notice, warn
+from stablegd.base.errors import InputError, MissingRowsError, warn
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.encoding.frames import as_frame, as_row_weights, as_target
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.fitting import fit_layout, held_out, sample_warnings
+from stablegd.estimators.fitting import fit_layout, for_inference
+from stablegd.estimators.inference import InferenceModel
 from stablegd.estimators.members.networks import Hyperparameters
 from stablegd.estimators.predictor import StageProgress
 from stablegd.estimators.structure.layout import lay_out
 from stablegd.heldout.indexing import require_aligned
+from stablegd.heldout.result import HeldOut
 from stablegd.heldout.splitting import Neighbours, require_neighbours
 from stablegd.heldout.target import Target
 
@@ -111,7 +113,9 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         checkpoint_folder: str | os.PathLike[str] | None = None,
     ) -> Encoded:
         # If this fit fails, the last one must not live on beside the new column names.
-        for name in [name for name in vars(self) if name.endswith("_") or name == "_fitted"]:
+        for name in [
+            name for name in vars(self) if name.endswith("_") or name in ("_fitted", "_model")
+        ]:
             delattr(self, name)
         settings = self._hyperparameters()
         progress = as_progress(progress)
@@ -135,26 +139,31 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         )
         folds = layout.folds(self.neighbours, settings.seed, (X, y))
         folder = None if checkpoint_folder is None else Path(checkpoint_folder)
-        self._adopt(fit_layout(layout, weights, folds, settings, progress, folder))
-        warn(self._fitted.structure)
+        fitted = fit_layout(layout, weights, folds, settings, progress, folder)
+        self._adopt(for_inference(fitted), fitted)
+        warn(fitted.structure)
         return layout.rows
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         raise NotImplementedError
 
-    def _adopt(self, fitted: Fitted) -> None:
+    def _adopt(self, model: InferenceModel, fitted: Fitted | None) -> None:
         """Set the fitted attributes, after a fit or from a model file."""
-        self._fitted, search, held = fitted, fitted.predictor.search, held_out(fitted)
+        self._model, self._fitted, search, held = model, fitted, model.search, model.held_out
         self.held_out_, self.members_ = held, list(search.members)
         self.best_step_, self.n_iter_ = search.best.best_step, len(search.train_risk) - 1
         self.held_out_risk_, self.held_out_risk_se_ = held.score.risk, held.score.risk_se
-        self.suspicion_ = self._by_row(held.suspicion[0])
-        self.column_kinds_ = fitted.encoder.kinds
-        sample = fitted.distinct_of_row, fitted.target, fitted.weights, fitted.folds
-        self.notices_ = [*fitted.structure, *fitted.encoder.notices, *sample_warnings(*sample)]
-        if repeated := held.folds.n - fitted.folds.n:
-            text = f"{repeated:,} row(s) repeat another row, and were held out together with it."
-            self.notices_.append(Notice(text))
+        self.column_kinds_, self.notices_ = model.encoder.kinds, list(model.notices)
+
+    @property
+    def suspicion_(self) -> Floats:
+        return self._by_row(self._with_rows("suspicion_").suspicion[0])
+
+    def _with_rows(self, need: str) -> HeldOut:
+        check_is_fitted(self)
+        if self._fitted is None:
+            raise MissingRowsError(need)
+        return self.held_out_
 
     def _by_row(self, values: Floats) -> Floats:
         """Spread the held-out rows' values over all n rows, with NaN for the others."""
@@ -165,7 +174,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
     def _encoded(self, X: Any, *, by_name: bool = False) -> Encoded:
         """Encode new rows, and warn of what training did not prepare for."""
         check_is_fitted(self)
-        encoder = self._fitted.encoder
+        encoder = self._model.encoder
         if isinstance(X, Encoded):
             if list(X.encoder.columns.items()) != list(encoder.columns.items()):
                 raise InputError("X was encoded by another fit. Pass the rows themselves.")
@@ -197,7 +206,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         )
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_fitted")
+        return hasattr(self, "_model")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -205,8 +214,8 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
 
-def fitted_state(estimator: object) -> Fitted:
-    """Return all that a fit left behind, for the model file and the report."""
+def inference_model(estimator: object) -> InferenceModel:
+    """Return the part of a fitted estimator that predicts."""
     if not isinstance(estimator, StableEstimator):
         raise InputError(
             f"estimator is a {type(estimator).__name__}. "
@@ -214,7 +223,15 @@ def fitted_state(estimator: object) -> Fitted:
         )
     if not estimator.__sklearn_is_fitted__():
         raise InputError("The estimator is not fitted. Call fit first.")
-    return estimator._fitted
+    return estimator._model
+
+
+def fitted_state(estimator: Any, need: str = "assess") -> Fitted:
+    """Return all that a fit left behind. `need` says what for, if the rows are missing."""
+    inference_model(estimator)
+    if not isinstance(fitted := estimator._fitted, Fitted):
+        raise MissingRowsError(need)
+    return fitted
 
 
 def as_progress(progress: StageProgress | None) -> StageProgress:

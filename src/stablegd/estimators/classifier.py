@@ -12,6 +12,7 @@ from stablegd.base.arrays import Floats, Mask
 from stablegd.base.errors import InputError
 from stablegd.estimators.base import StableEstimator
 from stablegd.estimators.fitted import Fitted
+from stablegd.estimators.inference import InferenceModel
 from stablegd.estimators.intervals import class_sets, warn_if_too_few
 from stablegd.heldout.conformal import as_level
 from stablegd.heldout.target import Target
@@ -23,7 +24,7 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
     Args:
         width: The number of hidden neurons, which must be even.
         activation: "auto" for the blend. "tanh", "sigmoid", "erf", "softplus" or "gelu" trains that
-            one network, and keeps no training inputs.
+            one network.
         weight_decay: The networks', a number of at least 0. "auto" chooses.
         max_steps: The most steps of descent for each network.
         neighbours: The number of stratified folds; "loo" to leave out one row (or group) at a time;
@@ -68,7 +69,7 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             X: Rows with the columns given to `fit`, or what `encode` returned.
         """
         inputs = self._encoded(X).inputs
-        return self._fitted.target.probabilities(self._fitted.predictor.predict(inputs))
+        return self._model.target.probabilities(self._model.function.predict(inputs))
 
     def predict_set(self, X: Any, confidence: float = 0.9) -> Mask:
         """Return each row's plausible labels, as booleans (n, classes) in the order of `classes_`.
@@ -81,8 +82,8 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             confidence: The estimated share of each class's new rows whose set holds their label.
         """
         level, rows = as_level(confidence), self._encoded(X)
-        warn_if_too_few(self._fitted, level, "The sets hold every class")
-        return class_sets(self._fitted, rows, level)
+        warn_if_too_few(self._model, level, "The sets hold every class")
+        return class_sets(self._model, rows, level)
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         for row, label in enumerate(y):
@@ -93,11 +94,16 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
                 )
         return Target.of_labels(y, weights)
 
-    def _adopt(self, fitted: Fitted) -> None:
-        super()._adopt(fitted)
-        held, self.classes_ = self.held_out_, np.asarray(fitted.target.classes)
-        self.held_out_probabilities_ = self._by_row(held.predictions)
-        self.held_out_predictions_ = self.classes_[self.held_out_probabilities_.argmax(axis=1)]
-        if not held.folds.tested.all():
-            self.held_out_predictions_ = self.held_out_predictions_.astype(object)
-            self.held_out_predictions_[~held.folds.tested] = None
+    def _adopt(self, model: InferenceModel, fitted: Fitted | None) -> None:
+        super()._adopt(model, fitted)
+        self.classes_ = np.asarray(model.target.classes)
+
+    @property
+    def held_out_probabilities_(self) -> Floats:
+        return self._by_row(self._with_rows("held_out_probabilities_").predictions)
+
+    @property
+    def held_out_predictions_(self) -> NDArray[Any]:
+        tested = self._with_rows("held_out_predictions_").folds.tested
+        labels = np.asarray(self.classes_[self.held_out_probabilities_.argmax(axis=1)])
+        return labels if tested.all() else np.where(tested, labels.astype(object), np.array(None))

@@ -22,7 +22,7 @@ MIN_CLASS_ROWS = 5
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """The state of a fitted estimator, and the contents of a model file.
+    """The state of a fitted estimator with its rows, and a model file's contents with `rows=True`.
 
     Attributes:
         distinct_of_row: (n,). Which of the m distinct rows each given row is.
@@ -81,12 +81,12 @@ class Fitted:
             values = -target.log_probabilities(self.outputs)[np.arange(len(given)), given]
             strata = [rows & (given == place) for place in range(len(target.classes))]
         if self.measured is None:
-            return (Scores(values[rows], self.weights[rows], int(rows.sum())),)
+            return (Scores(values[rows], self.weights[rows], int(rows.sum()), int(rows.sum())),)
         # The errors within a window of time go together, as those within a group do.
         units = self.folds.of_row if any(map(len, self.folds.unused)) else self.folds.units
-        counts = (len(np.unique(units[own])) for own in strata)
         return tuple(
-            Scores(values[r], self.weights[r], n) for r, n in zip(strata, counts, strict=True)
+            Scores(values[own], self.weights[own], int(own.sum()), len(set(units[own]))).binned()
+            for own in strata
         )
 
     @property

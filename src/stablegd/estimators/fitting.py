@@ -10,10 +10,12 @@ from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.base.errors import DataWarning, InputError, Notice, warn
 from stablegd.base.threads import single_threaded_blas
 from stablegd.base.weighted import totals
+from stablegd.estimators.distillation import distil
 from stablegd.estimators.encoding.columns import NumberEncoder
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.encoding.frames import weight_warnings
 from stablegd.estimators.fitted import MIN_CLASS_ROWS, Fitted, unlearnt_classes
+from stablegd.estimators.inference import InferenceModel
 from stablegd.estimators.intervals import fit_spread, held_out_intervals
 from stablegd.estimators.members.member import Context
 from stablegd.estimators.members.networks import Hyperparameters
@@ -102,6 +104,8 @@ def _train(
     nested = to_keep and needs_nesting(data.folds)
     with single_threaded_blas():
         predictor = fit_predictor(data, settings, nested, stage, progress, folder)
+        if to_keep:
+            predictor = distil(predictor, data, nested, settings.seed, settings.n_jobs)
         outputs = predictor.predict_held_out(inputs, folds.of_row)
     spread, spreads = None, np.ones_like(weights)
     if target.classes is None and to_keep:
@@ -126,6 +130,33 @@ def _in_training_order(folds: Folds, used: Mask) -> Folds:
         )
     tests = sorted(folds.tests, key=lambda test: test[used[test]][0])
     return folds if folds.unused else replace(folds, tests=tuple(tests))
+
+
+def for_inference(fitted: Fitted) -> InferenceModel:
+    """Return the part of a fit that predicts new rows."""
+    held, target, predictor = held_out(fitted), fitted.target, fitted.predictor
+    sample = fitted.distinct_of_row, target, fitted.weights, fitted.folds
+    notices = [*fitted.structure, *fitted.encoder.notices, *sample_warnings(*sample)]
+    if repeated := held.folds.n - fitted.folds.n:
+        text = f"{repeated:,} row(s) repeat another row, and were held out together with it."
+        notices.append(Notice(text))
+    sizes: Floats = np.empty(0)
+    if target.classes is not None:
+        sizes = totals(target.class_numbers[fitted.used], fitted.weights[fitted.used])
+    return InferenceModel(
+        encoder=fitted.encoder,
+        target=replace(target, values=target.values[:0], given=None),
+        function=predictor.full,
+        spread=fitted.spread,
+        scores=fitted.scores,
+        limits=fitted.limits,
+        shares=sizes / fitted.weights.sum(),
+        measured=fitted.measured,
+        seed=fitted.seed,
+        search=predictor.search,
+        held_out=held,
+        notices=notices,
+    )
 
 
 def held_out(fitted: Fitted) -> HeldOut:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 from fractions import Fraction
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, Indices, Mask, chunks
-from stablegd.base.errors import DataWarning
+from stablegd.base.arrays import Floats, Mask, chunks
+from stablegd.base.errors import DataWarning, warn
 from stablegd.estimators.blend import Blend
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.fitted import Fitted
+from stablegd.estimators.inference import InferenceModel
 from stablegd.estimators.members.member import Context
 from stablegd.estimators.members.trees import Boosting, boost
 from stablegd.estimators.new_ground import allowance
-from stablegd.estimators.predictor import CrossFitted, Function
+from stablegd.estimators.predictor import Function
 from stablegd.heldout.conformal import (
     as_level,
     from_the_top,
@@ -54,22 +54,17 @@ def fit_spread(
     return models.full, spreads
 
 
-def intervals(fitted: Fitted, rows: Encoded, level: Fraction) -> Floats:
+def intervals(model: InferenceModel, rows: Encoded, level: Fraction) -> Floats:
     """Return f(x) ± √((q·σ(x))² + (z·e(x))²) as (n, 2), in the target's units.
 
     σ is the model of the spread, and q the conformal quantile of the held-out |y − f|/σ. e is the
     error that new ground adds, and z its normal quantile.
     """
-    if fitted.spread is None:
-        own = fitted.scored
-        held_out = fitted.folds.of_row[own], np.abs(fitted.residuals[own]), fitted.weights[own]
-        return fitted.target.in_units(cv_plus(fitted.predictor, *held_out, rows.inputs, level))
-    outputs = fitted.predictor.predict(rows.inputs)
-    spreads = np.exp(fitted.spread.predict(np.hstack([rows.inputs[:, :-1], outputs])))
-    margins = np.hypot(
-        fitted.scores[0].quantile(level) * spreads, allowance(fitted, rows, outputs, level)
-    )
-    return _around(fitted, outputs, margins)
+    assert model.spread is not None
+    outputs = model.function.predict(rows.inputs)
+    spreads = np.exp(model.spread.predict(np.hstack([rows.inputs[:, :-1], outputs])))
+    usual = model.scores[0].quantile(level) * spreads
+    return _around(model, outputs, np.hypot(usual, allowance(model, rows, outputs, level)))
 
 
 def held_out_intervals(fitted: Fitted, confidence: float) -> Floats:
@@ -78,49 +73,41 @@ def held_out_intervals(fitted: Fitted, confidence: float) -> Floats:
     return _around(fitted, fitted.outputs, margins)
 
 
-def _around(fitted: Fitted, outputs: Floats, margins: Floats) -> Floats:
-    ends, (floor, ceiling) = outputs + margins * [-1, 1], fitted.limits
+def _around(model: Fitted | InferenceModel, outputs: Floats, margins: Floats) -> Floats:
+    ends, (floor, ceiling) = outputs + margins * [-1, 1], model.limits
     if floor is None or np.isinf(margins).any():
-        return fitted.target.in_units(ends)
-    return np.where(ends <= floor, 0.0, fitted.target.in_units(ends.clip(floor, ceiling)))
+        return model.target.in_units(ends)
+    return np.where(ends <= floor, 0.0, model.target.in_units(ends.clip(floor, ceiling)))
 
 
-def class_sets(fitted: Fitted, rows: Encoded, level: Fraction) -> Mask:
+def class_sets(model: InferenceModel, rows: Encoded, level: Fraction) -> Mask:
     """Return (n, classes): each class that is as likely as for most of its own held-out rows.
 
     This is Mondrian conformal prediction (Vovk 2012). The likeliest class is always in the set, and
     so is one with too few rows to rank.
     """
-    outputs = fitted.predictor.predict(rows.inputs)
-    surprise = -fitted.target.log_probabilities(outputs)
-    most = np.array([scores.quantile(level) for scores in fitted.scores])
-    members = surprise - allowance(fitted, rows, outputs, level) <= most
-    if fitted.measured is not None:
+    outputs = model.function.predict(rows.inputs)
+    surprise = -model.target.log_probabilities(outputs)
+    most = np.array([scores.quantile(level) for scores in model.scores])
+    members = surprise - allowance(model, rows, outputs, level) <= most
+    if model.measured is not None:
         members[np.arange(len(members)), surprise.argmin(axis=1)] = True
     return np.asarray(members)
 
 
-def warn_if_too_few(fitted: Fitted, level: Fraction, consequence: str) -> None:
-    """Warn, at the line that called the caller, that no score is high enough."""
-    if (count := fitted.scored.sum()) < rows_needed(level):
-        warnings.warn(
+def warn_if_too_few(model: InferenceModel, level: Fraction, consequence: str) -> None:
+    """Warn that no score is high enough."""
+    if (count := sum(scores.rows for scores in model.scores)) < rows_needed(level):
+        text = (
             f"{consequence}: a confidence of {float(level)} needs at least "
             f"{rows_needed(level):,} distinct training rows, and there were {count:,}. "
-            "Lower the confidence or add rows.",
-            DataWarning,
-            stacklevel=3,
+            "Lower the confidence or add rows."
         )
+        warn([DataWarning(text)])
 
 
-def cv_plus(
-    predictor: CrossFitted,
-    folds: Indices,
-    residuals: Floats,
-    weights: Floats,
-    inputs: Floats,
-    level: Fraction,
-) -> Floats:
-    """Return intervals (n, 2) at inputs (n, d), from m held-out rows with positive weights.
+def cv_plus(fitted: Fitted, inputs: Floats, level: Fraction) -> Floats:
+    """Return intervals (n, 2) at inputs (n, d), from the m held-out rows that have weight.
 
     Row i, with the absolute residual rᵢ under the model fᵢ of its fold, proposes fᵢ(x) ± rᵢ. The
     upper end is the least proposal that has a share level·(m + 1)/m of the weight at or below it.
@@ -128,10 +115,11 @@ def cv_plus(
     This is CV+, or with one row in a fold jackknife+ (Barber, Candès, Ramdas & Tibshirani 2021).
     A model from a file of format 1 has no model of the spread, and keeps these intervals.
     """
-    m = len(residuals)
-    if m < rows_needed(level):
+    own, predictor = fitted.scored, fitted.predictor
+    folds, residuals = fitted.folds.of_row[own], np.abs(fitted.residuals[own])
+    if (m := len(residuals)) < rows_needed(level):
         return np.tile([-np.inf, np.inf], (len(inputs), 1))
-    weights, spare = spare_weight(weights, level, m)
+    weights, spare = spare_weight(fitted.weights[own], level, m)
     ends, n_folds = np.empty((len(inputs), 2)), predictor.n_folds
     # Two sizes of chunk: a model is called on many rows, and few are ranked at a time.
     for rows in chunks(len(inputs), n_folds):
@@ -141,4 +129,4 @@ def cv_plus(
             ends[rows][part, 0] = -from_the_top(residuals - by_row, weights, spare)
             ends[rows][part, 1] = from_the_top(residuals + by_row, weights, spare)
     # Below a level of ½ the ends can cross.
-    return np.sort(ends, axis=1)
+    return fitted.target.in_units(np.sort(ends, axis=1))

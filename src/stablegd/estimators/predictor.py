@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
@@ -90,17 +90,10 @@ class SearchResult:
 class Function(ABC):
     """One trained model, from encoded inputs (n, d) to outputs (n, k) on the scale of the loss."""
 
-    _holds_inputs: ClassVar[bool] = False
-
     @property
     def parts(self) -> tuple[Function, ...]:
         """The models that this one is made of."""
         return ()
-
-    @property
-    def holds_inputs(self) -> bool:
-        """Whether the inputs of training rows can be read from it."""
-        return self._holds_inputs or any(part.holds_inputs for part in self.parts)
 
     @property
     def cost(self) -> int:
@@ -165,10 +158,6 @@ class Predictor(CrossFitted):
     @property
     def cost(self) -> int:
         return self.full.cost
-
-    @property
-    def holds_inputs(self) -> bool:
-        return any(function.holds_inputs for function in (self.full, *self.by_fold))
 
     def predict_swapped(
         self,

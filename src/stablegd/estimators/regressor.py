@@ -11,9 +11,10 @@ from sklearn.base import RegressorMixin
 from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError
 from stablegd.base.weighted import totals
-from stablegd.estimators.base import StableEstimator
+from stablegd.estimators.base import StableEstimator, fitted_state
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.intervals import intervals, warn_if_too_few
+from stablegd.estimators.inference import InferenceModel
+from stablegd.estimators.intervals import cv_plus, intervals, warn_if_too_few
 from stablegd.heldout.conformal import as_level
 from stablegd.heldout.target import NumericScale, Target
 from stablegd.models.losses import Squared
@@ -25,7 +26,7 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
     Args:
         width: The number of hidden neurons, which must be even.
         activation: "auto" for the blend. "tanh", "sigmoid", "erf", "softplus" or "gelu" trains that
-            one network, and keeps no training inputs.
+            one network.
         weight_decay: The networks', a number of at least 0. "auto" chooses.
         max_steps: The most steps of descent for each network.
         neighbours: The number of folds; "loo" to leave out one row (or group) at a time;
@@ -61,7 +62,7 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
             X: Rows with the columns given to `fit`, or what `encode` returned.
         """
         inputs = self._encoded(X).inputs
-        return self._fitted.target.in_units(self._fitted.predictor.predict(inputs)[:, 0])
+        return self._model.target.in_units(self._model.function.predict(inputs)[:, 0])
 
     def predict_interval(self, X: Any, confidence: float = 0.9) -> Floats:
         """Return intervals (n, 2) in the target's units, which are wider where errors are larger.
@@ -73,8 +74,10 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
             confidence: The share of new targets that they are estimated to cover.
         """
         level, rows = as_level(confidence), self._encoded(X)
-        warn_if_too_few(self._fitted, level, "The intervals are infinite")
-        return intervals(self._fitted, rows, level)
+        warn_if_too_few(self._model, level, "The intervals are infinite")
+        if self._model.spread is None:
+            return cv_plus(fitted_state(self), rows.inputs, level)
+        return intervals(self._model, rows, level)
 
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         if y.dtype.kind in "mM":
@@ -84,8 +87,11 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
         scale = NumericScale.standard(distinct, totals(place, weights[used]))
         return Target(scale.apply(values)[:, None], Squared(), scale, given=values)
 
-    def _adopt(self, fitted: Fitted) -> None:
-        super()._adopt(fitted)
+    def _adopt(self, model: InferenceModel, fitted: Fitted | None) -> None:
+        super()._adopt(model, fitted)
         score = self.held_out_.score
-        self.held_out_predictions_ = self._by_row(self.held_out_.predictions)
         self.held_out_rmse_, self.held_out_rmse_se_ = score.error, score.error_se
+
+    @property
+    def held_out_predictions_(self) -> Floats:
+        return self._by_row(self._with_rows("held_out_predictions_").predictions)

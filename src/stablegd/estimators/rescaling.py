@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, Mask
-from stablegd.base.weighted import weighted_median
+from stablegd.base.weighted import rounded_range, weighted_median
 from stablegd.estimators.encoding.encoder import CONSTANT_INPUT
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
 from stablegd.estimators.training_set import TrainingSet
@@ -33,7 +33,7 @@ class Clipped(Function):
     @classmethod
     def around(cls, inner: Function, inputs: Floats) -> Clipped:
         """Allow inputs well beyond the training rows (m, d), since a trend may go on."""
-        low, high = inputs.min(axis=0), inputs.max(axis=0)
+        low, high = rounded_range(inputs)
         return cls(inner, low - _REACH * (high - low), high + _REACH * (high - low))
 
     @property
@@ -119,12 +119,12 @@ class Exponential(Function):
 def on_log_scale(data: TrainingSet) -> tuple[TrainingSet, Callable[[CrossFitted], CrossFitted]]:
     """Return the data with ln y for a target y ≥ 0, and a way to turn its models into models of y.
 
-    If there are zeros, the least positive target is added first. The exponential of a mean
+    If there are zeros, about the least positive target is added first. The exponential of a mean
     logarithm is below the mean, so each fold's model gets a factor, from the other folds' outputs.
     """
     folds, zero = data.folds, data.target.zero
     sizes = data.target.values[:, 0] - zero
-    lift = 0.0 if sizes.min() > 0 else float(sizes[sizes > 0].min())
+    lift = 0.0 if sizes.min() > 0 else float(np.exp2(np.round(np.log2(sizes[sizes > 0].min()))))
     sizes = sizes + lift
     scale = NumericScale.standard(logs := np.log(sizes), data.weights)
     target = replace(data.target, values=scale.apply(logs)[:, None], scale=scale)
@@ -133,7 +133,7 @@ def on_log_scale(data: TrainingSet) -> tuple[TrainingSet, Callable[[CrossFitted]
         held_out = models.predict_held_out(data.inputs, folds.of_row)
 
         def wrapped(inner: Function, fold: int | None) -> Function:
-            top = float(logs[folds.trained(fold)].max()) + _HEADROOM
+            top = float(rounded_range(logs[folds.trained(fold)])[1]) + _HEADROOM
             plain = Exponential(inner, scale.centre, scale.spread, top, 1.0, 0.0)
             rows = ~np.isnan(held_out[:, 0]) & folds.trained(fold)
             predicted = data.weights[rows] @ plain.undo(held_out[rows, 0])

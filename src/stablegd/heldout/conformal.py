@@ -9,15 +9,26 @@ import numpy as np
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
+from stablegd.base.weighted import totals
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Held-out scores (m,) with their weights, which stand for `count` independent observations."""
+    """Held-out scores of some `rows`, with weights. They are `count` independent observations."""
 
     values: Floats
     weights: Floats
+    rows: int
     count: int
+
+    def binned(self) -> "Scores":
+        """Return them rounded up by under 1%, sorted and merged, so that none tells of its row."""
+        fractions, exponents = np.frexp(self.values)
+        values, places = np.unique(
+            np.ldexp(np.ceil(256 * fractions) / 256, exponents), return_inverse=True
+        )
+        weights = self.weights if len(set(self.weights)) > 1 else np.ones(self.rows)
+        return Scores(values, totals(places, weights), self.rows, self.count)
 
     def quantile(self, level: Fraction) -> float:
         """Return the least score with a share level·(count + 1)/count of the weight at or below it.
@@ -25,9 +36,9 @@ class Scores:
         For m equal rows that is the ⌈level·(m + 1)⌉-th smallest. With too few it is infinite.
         Groups that are too few for that rank count as twice the least that would do.
         """
-        if len(self.values) < rows_needed(level):
+        if self.rows < rows_needed(level):
             return math.inf
-        count = min(len(self.values), max(self.count, 2 * rows_needed(level)))
+        count = min(self.rows, max(self.count, 2 * rows_needed(level)))
         return float(from_the_top(self.values[None], *spare_weight(self.weights, level, count))[0])
 
 

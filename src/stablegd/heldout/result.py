@@ -7,14 +7,14 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
 from stablegd.base.arrays import Floats, Indices, Mask
-from stablegd.base.errors import InputError
+from stablegd.base.errors import InputError, MissingRowsError
 from stablegd.base.weighted import mean_of_steps, weighted_median
 from stablegd.heldout.calibration import LEVEL, coverage, reliability
 from stablegd.heldout.conformal import Scores, as_level
@@ -217,7 +217,7 @@ class HeldOut:
         if (ends := self.intervals) is None:
             sizes = np.abs(self.outputs - target.values)[used, 0]
             count = len(np.unique(self.folds.units[self.rows[used]]))
-            margin = Scores(sizes, self.weights[used], count).quantile(as_level(LEVEL))
+            margin = Scores(sizes, self.weights[used], len(sizes), count).quantile(as_level(LEVEL))
             ends = target.in_units(self.outputs + margin * np.array([-1, 1]))
         given = target.in_units(target.values) if target.given is None else target.given
         predicted = target.in_units(self.outputs[used, 0])
@@ -235,6 +235,7 @@ class HeldOut:
         """
         from stablegd.report.page import write_page
 
+        self.suspects()  # A template would hide the error of a result without rows.
         return write_page(path, "HeldOut.report", "held_out.html", lambda: {"held": self})
 
     def __repr__(self) -> str:
@@ -278,6 +279,16 @@ class HeldOut:
         scaled = sizes / np.maximum(np.divide(medians, special.ndtri(0.75)), least)
         meaning = "the held-out residual's size, in robust standard deviations"
         return np.sqrt(np.square(scaled).mean(axis=1)), meaning
+
+
+class StoredHeldOut(HeldOut):
+    """The `score` and `description` of a result whose rows were not stored."""
+
+    def __init__(self, score: Score, description: str) -> None:
+        vars(self).update(score=score, description=description, risk=np.array([score.risk]))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise MissingRowsError(name)
 
 
 def _flat(values: NDArray[Any]) -> NDArray[Any]:

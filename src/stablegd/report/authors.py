@@ -1,4 +1,4 @@
-"""Which command wrote a file. Several use the same names, and must not replace each other's."""
+"""Which command wrote a file. A command replaces only its own."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ _MARKS = {
         rb": stablegd model</title>",
         rb'\n  "held_out_risk_se": ',
         rb"\Astep,train_risk,held_out_risk,gap\r?\n",
-        rb"\A(line|row),.*given,held_out_prediction,suspicion",
+        rb"\A(line|row),.*given,held_out_prediction,suspicion(,\"?probability_.*)?\r?\n",
         rb"(?s)\APK.{28}model\.json",
     ),
     "stablegd analyse": (
@@ -17,7 +17,10 @@ _MARKS = {
         rb'\n  "stop_reason": ',
         rb"\Astep,train_risk,.*,safe_train_risk,",
     ),
-    "stablegd predict": (rb"\A(.*,)?prediction,(lower,upper|\"?probability_)",),
+    "stablegd predict": (
+        rb"\A([^,\n]*,|\".*\",)?prediction,"
+        rb"(lower,upper|\"?probability_.*,prediction_set)(,new_ground)?\r?\n",
+    ),
     "stablegd study": (rb"\Aseed,.*_measured",),
     "Run.report": (rb"<title>A training run: stablegd</title>",),
     "HeldOut.report": (rb"<title>Held-out results: stablegd</title>",),

@@ -1,25 +1,23 @@
 """The output folder: check it before the work, format its CSV and JSON, and write them whole."""
 
-import errno
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from stablegd.base.errors import InputError
-from stablegd.base.files import Content, probe, write_atomically
+from stablegd.base.files import NO_ROOM, Content, locked, probe, write_atomically
 from stablegd.report.authors import author_of
 from stablegd.report.words import argument
 
 MODEL_NAME = "model.stablegd"
 FIT_REPORT = ("summary.json", "curves.csv", "rows.csv", "report.html")
 _SUMMARY_VERSION = 1
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 Column = tuple[str, Iterable[Any]]
 
@@ -56,15 +54,42 @@ def check_folder(folder: Path, names: Iterable[str], source: Path | None = None)
             probe(path if existing == folder else existing / folder.name)
 
 
-def protect_others(paths: Iterable[Path], author: str, remedy: str | None = None) -> None:
-    """Refuse to replace a file that another command than `author` wrote."""
+def protect_others(paths: Iterable[Path], author: str, place: str = "folder") -> None:
+    """Refuse to replace anything that `author` did not write. An empty file has nothing to lose."""
     for path in paths:
-        if (other := author_of(path)) not in (None, author):
-            usual = (
-                f"Give {argument('overwrite', True)} to replace it, or give {argument('folder')} "
-                "another folder."
+        if os.path.isfile(path) and os.path.getsize(path) and (other := author_of(path)) != author:
+            whose = f"was written by `{other}`" if other else f"exists, and is not from `{author}`"
+            raise InputError(
+                f"{path} {whose}. Give {argument('overwrite', True)} to replace it, or give "
+                f"{argument('folder')} another {place}."
             )
-            raise InputError(f"{path} was written by `{other}`. {remedy or usual}")
+
+
+@contextmanager
+def working_in(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder. If it was made for this and stays empty, it goes."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = folder / ".stablegd.lock"
+    busy = (
+        f"Another stablegd command is working in {folder}. Wait for it to end, or give "
+        f"{argument('folder')} another folder."
+    )
+    with ExitStack() as stack:
+        for path in reversed(made):
+            stack.callback(_quietly, path.rmdir)
+        with _explained(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(lock, busy))
+        # The holder deletes the file before letting go, so a lock on a deleted one is none.
+        if not lock.exists():
+            raise InputError(busy)
+        stack.callback(_quietly, lock.unlink)
+        yield
+
+
+def _quietly(remove: Callable[[], None]) -> None:
+    with suppress(OSError):
+        remove()
 
 
 def check_file(path: Path, sources: Iterable[Path]) -> Path:
@@ -101,7 +126,7 @@ def _explained(place: Path) -> Iterator[None]:
         if isinstance(error, PermissionError):
             remedy = "Close any program that has it open, check its permissions, or give"
         else:
-            remedy = "Free some space, or give" if error.errno in _NO_ROOM else "Give"
+            remedy = "Free some space, or give" if error.errno in NO_ROOM else "Give"
         if error.filename and Path(error.filename).parent == place:
             place = Path(error.filename)
         raise InputError(

@@ -10,7 +10,7 @@ from stablegd.base.archive import write_file
 from stablegd.base.errors import InputError
 from stablegd.base.files import probe
 from stablegd.report import figures, words
-from stablegd.report.folder import protect_others
+from stablegd.report.authors import author_of
 
 
 def render_page(template: str, values: Mapping[str, object]) -> str:
@@ -37,7 +37,8 @@ def write_page(
     path = Path(path)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
-    protect_others([path], author, "Name another file.")
+    if (other := author_of(path)) not in (None, author):
+        raise InputError(f"{path} was written by `{other}`. Name another file.")
     try:
         probe(path)
     except OSError as error:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stablegd.base.errors import InputError
-from stablegd.report.folder import write_files
+from stablegd.report.folder import check_folder, protect_others, working_in, write_files
 
 # Each file's name, and the function that makes its contents
 Makers = Mapping[str, Callable[[], str | bytes]]
@@ -105,10 +105,19 @@ class Results:
             yield Path(tempfile.gettempdir()), 0o700
 
 
-def write_results(folder: Path, makers: Makers, *, overwrite: bool = True) -> None:
+def write_report(folder: Path, makers: Makers, author: str, overwrite: bool) -> None:
+    """Check a folder, take its lock, and write files together."""
+    check_folder(folder, makers)
+    with working_in(folder):
+        if not overwrite:
+            protect_others((folder / name for name in makers), author)
+        write_results(folder, makers)
+
+
+def write_results(folder: Path, makers: Makers) -> None:
     """Write files together. If one fails, keep the others and raise an InputError that names it."""
     results = Results(folder)
-    results.write(makers, overwrite=overwrite)
+    results.write(makers)
     results.finish()
 
 

@@ -142,14 +142,17 @@ class Run(Trajectory[ModelT]):
 
         return write_page(path, "Run.report", "run.html", partial(page_values, self, controls))
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the run for `load_run`, with its training rows unless they are a Dataset.
+    def save(
+        self, path: str | os.PathLike[str], *, rows: bool = False, overwrite: bool = False
+    ) -> None:
+        """Write the run for `load_run`. It holds the targets, and by default no inputs.
 
         The file holds no code, and appears whole or not at all. It has the controls if
         `stability_table` or `report` has trained them.
 
         Args:
             path: The file to write.
+            rows: Whether to keep the inputs too, unless they are a Dataset.
             overwrite: Whether to replace a file that is already there.
 
         Raises:
@@ -157,7 +160,7 @@ class Run(Trajectory[ModelT]):
         """
         from stablegd.runs.run_file import save_run
 
-        save_run(self, path, overwrite)
+        save_run(self, path, rows, overwrite)
 
     def resume(
         self,
@@ -212,12 +215,16 @@ def trained(recipe: Recipe, *controls: Any) -> Run[Any]:
 
 
 def load_run(
-    path: str | os.PathLike[str], model: object = None, *, loss: LossLike | None = None
+    path: str | os.PathLike[str],
+    model: object = None,
+    *,
+    loss: LossLike | None = None,
+    X: object = None,
 ) -> Run[Any]:
     """Return the Run that `Run.save` wrote. No code from the file is run.
 
     Its tables, plot, suspects and report need nothing but the file. Built-in models and losses come
-    back whole. A PyTorch optimiser, a Dataset and the test rows are not restored.
+    back whole. A PyTorch optimiser and the test rows are not restored.
 
     Args:
         path: The run file.
@@ -226,11 +233,13 @@ def load_run(
             All weights and buffers come from the file.
         loss: Your own loss function, if the run had one. Only curvature, theory and further
             training need it.
+        X: The inputs as `train` got them, for the same purposes, if the file holds none. They are
+            checked against its hash of them.
 
     Raises:
         InputError: The file is missing, damaged, of another kind, or from a newer version; or the
-            model or the loss is not the run's.
+            model, the loss or X is not the run's.
     """
     from stablegd.runs.run_file import read_run
 
-    return Run(**vars(read_run(path, model, loss)))
+    return Run(**vars(read_run(path, model, loss, X)))

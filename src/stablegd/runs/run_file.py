@@ -1,7 +1,7 @@
 """Save a run as one file, and load it without running any code from it.
 
 Every key is spelt out here, so that renaming a field cannot change the format. Format 2 adds the
-folds and the rules for stopping.
+folds and the rules for stopping, and may hold a hash of the inputs in their place.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ import numpy as np
 
 from stablegd.backends.pytorch.entry import any_loss
 from stablegd.base.archive import Archive, Arrays, Document, ReadArray, require_fit, write_file
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, frozen
 from stablegd.base.errors import InputError
-from stablegd.base.rows import is_lazy
+from stablegd.base.rows import Packed, as_rows, digest_of, is_lazy
 from stablegd.heldout.schemes import ReplaceOne
 from stablegd.heldout.target import Target
 from stablegd.models.examples import read_examples, read_inputs
@@ -27,12 +27,12 @@ from stablegd.stability.controls import Controls
 from stablegd.training.facts import Facts
 from stablegd.training.problem import Problem
 from stablegd.training.recipe import Missing, Recipe
-from stablegd.training.trajectory import History, StopReason, Trajectory, held_out_of
+from stablegd.training.trajectory import History, StopReason, Trajectory, held_out_of, missing_parts
 
-RUN_FILE = Archive(
-    "run", 2, "Run.save", "train again", "Give train a Dataset, whose rows are not saved."
-)
-_PROBED_ROWS = 8
+RUN_FILE = Archive("run", 2, "Run.save", "train again", "Save it without rows=True.")
+_PROBED_ROWS, _SAMPLED_ROWS = 8, 64
+_INPUTS = Missing("its inputs (pass X= to load_run, or save with rows=True)")
+_DATASET = Missing("its Dataset (train again)")
 
 # Keys of the file, each with the attribute that holds its value. Only the right side may change.
 _HISTORY = {
@@ -59,20 +59,26 @@ _CONTROLS = {"controls/rounding": "rounding", "controls/seed": "seed"}
 _CONTROLS |= {"controls/neighbour_outputs": "neighbour_outputs"}
 
 
-def save_run(run: Trajectory[Any], path: str | os.PathLike[str], overwrite: bool) -> None:
+def save_run(
+    run: Trajectory[Any], path: str | os.PathLike[str], rows: bool, overwrite: bool
+) -> None:
     """Do `Run.save`."""
     recipe, problem = run.recipe, run.recipe.problem
     model, arrays = stored_models.store_start(run.start)
     found: dict[str, Any] = {"targets": run.y, "row_weights": run.sample_weight}
-    found["inputs"] = None if isinstance(run.X, Missing) or is_lazy(run.X) else run.X
+    if rows and isinstance(run.X, Missing) and run.X != _DATASET:
+        raise InputError(
+            f"This Run was loaded without {run.X.lack}, so rows=True cannot save them."
+        )
+    found["inputs"] = run.X if rows and not (isinstance(run.X, Missing) or is_lazy(run.X)) else None
     for part, tables in ((run.history, _HISTORY), (run.held_out, _HELD_OUT)):
         found |= {k: getattr(part, n, None) for keys in tables.values() for k, n in keys.items()}
     found |= {k: getattr(run.later.get("controls"), n, None) for k, n in _CONTROLS.items()}
     arrays = arrays | {key: array for key, array in found.items() if array is not None}
-    arrays |= run.later.get("probe") or _probe(run)
+    arrays |= _probe(run, rows)
     neighbours = None
     if problem.folds is not None:
-        neighbours, more = stored_settings.store_neighbours(run.neighbours, problem.folds)
+        neighbours, more = stored_settings.store_neighbours(run.neighbours, problem.folds, rows)
         arrays |= more
     kept = {f"checkpoint-{at}": m for at, m in enumerate(run.checkpoint_models)}
     kept |= {f"neighbour-{at}": m for at, m in enumerate(run.best_neighbours or ())}
@@ -104,11 +110,15 @@ def save_run(run: Trajectory[Any], path: str | os.PathLike[str], overwrite: bool
         "model": model,
         "buffers": {name: list(buffers_of(each)) for name, each in kept.items()},
         "arrays": list(arrays),
+        "synthetic_probe": bool(run.later.get("synthetic", True)) or not rows,
+        "inputs": run.later.get("inputs") if isinstance(run.X, Missing) else digest_of(run.X),
     }
     write_file(path, RUN_FILE.pack(document, arrays), overwrite=overwrite)
 
 
-def read_run(path: str | os.PathLike[str], model: object, loss: LossLike | None) -> Trajectory[Any]:
+def read_run(
+    path: str | os.PathLike[str], model: object, loss: LossLike | None, X: object
+) -> Trajectory[Any]:
     """Do `load_run`. The file is checked by itself first, and then the user's code against it."""
     run, document, arrays = RUN_FILE.read(path, _checked)
     start, function, inputs = run.start, run.loss, arrays["probe/inputs"]
@@ -130,7 +140,24 @@ def read_run(path: str | os.PathLike[str], model: object, loss: LossLike | None)
                 f"loss gives other values than the run's, which was {run.facts.described['loss']}. "
                 "Pass the loss that it was trained with."
             )
-    return run if model is None and loss is None else _assemble(document, arrays, start, function)
+    if X is not None:
+        arrays = arrays | {"inputs": _own_inputs(run, start, X)}
+    return _assemble(document, arrays, start, function)
+
+
+def _own_inputs(run: Trajectory[Any], start: Any, X: object) -> Packed:
+    """Read X as `train` did, and refuse any but the run's own rows."""
+    expected = run.later["inputs"] if isinstance(run.X, Missing) else digest_of(run.X)
+    if expected is None:
+        raise InputError("This file is of format 1, and cannot check a Dataset. Leave X out.")
+    absent = isinstance(start, AbsentModel)
+    inputs = as_rows(X, "X") if absent else read_inputs(start, X)[1]
+    if digest_of(inputs) != expected:
+        raise InputError(
+            f"X is not what this run was trained on. Pass the same {len(run.y):,} rows, in the "
+            f"same order, precision and scaling{', and pass model= too' * absent}."
+        )
+    return frozen(inputs)
 
 
 def _checked(document: Document, read: ReadArray) -> tuple[Trajectory[Any], Document, Arrays]:
@@ -184,6 +211,7 @@ def _assemble(document: Document, arrays: Arrays, start: Any, loss: Any) -> Traj
         (best,), step = _models(start, document, arrays, "best"), settings["best_step"]
         held_out = held_out_of(recipe, history, model=best, best_step=step, **fields(_HELD_OUT))
     later: dict[str, Any] = {"probe": {k: arrays[k] for k in arrays if k.startswith("probe/")}}
+    later |= {"inputs": document.get("inputs"), "synthetic": document.get("synthetic_probe")}
     if "controls/rounding" in arrays:
         later["controls"] = Controls(**fields({"checkpoint": _CONTROLS}))
     described = {
@@ -194,7 +222,7 @@ def _assemble(document: Document, arrays: Arrays, start: Any, loss: Any) -> Traj
 
 
 def _problem(document: Document, arrays: Arrays, start: Any, loss: Any) -> Problem:
-    X: Any = arrays.get("inputs", Missing("its Dataset (train again)"))
+    X: Any = arrays.get("inputs", _INPUTS if document.get("inputs") else _DATASET)
     dtype = np.dtype(document["settings"]["dtype"])
     problem = Problem(start, loss, dtype, X, arrays["targets"], arrays.get("row_weights"))
     if document["neighbours"] is None:
@@ -205,7 +233,7 @@ def _problem(document: Document, arrays: Arrays, start: Any, loss: Any) -> Probl
     direct, fresh = bool(document["loss"]["in_target_units"]), None
     target = Target.inferred(problem.targets, loss, start.n_outputs, direct)
     lacking = any(isinstance(part, AbsentModel | Missing) for part in (start, loss))
-    if isinstance(scheme, ReplaceOne) and not lacking:
+    if isinstance(scheme, ReplaceOne) and not (lacking or isinstance(scheme.X, Missing)):
         fresh = read_examples(start, scheme.X, scheme.y, loss)[2:]
     return replace(problem, neighbours=scheme, folds=folds, target=target, replacements=fresh)
 
@@ -243,21 +271,42 @@ def _models(start: Any, document: Document, arrays: Arrays, prefix: str) -> tupl
     return tuple(models)
 
 
-def _probe(run: Trajectory[Any]) -> Arrays:
-    """Return a few rows with their outputs and losses, to check a user's code against."""
-    rows = slice(None, None, -(-len(run.X) // _PROBED_ROWS))
-    inputs, targets = run.X[rows], run.y[rows]
+def _probe(run: Trajectory[Any], rows: bool) -> Arrays:
+    """Return a few synthetic rows with their outputs and losses, to check a user's code against."""
+    # Format 1 has real rows instead, and without the code no others can be predicted.
+    if "probe" in run.later and (rows or run.later["synthetic"]):
+        return dict(run.later["probe"])
+    if missing := missing_parts(run):
+        raise InputError(f"This Run was loaded without {missing[0]}. Save it with rows=True.")
+    inputs = run.X[:: -(-len(run.X) // _SAMPLED_ROWS)]
     if is_lazy(inputs):
         from stablegd.backends.pytorch.datasets import load
 
         inputs = load(inputs)[0]
+    targets = run.y[:: -(-len(run.y) // _PROBED_ROWS)]
+    inputs = _synthetic(inputs, len(targets), np.random.default_rng(0))
     outputs = run.model.predict(inputs)
     losses = run.loss.value(outputs.reshape(len(inputs), -1), targets.reshape(len(inputs), -1))
     found = {"inputs": inputs, "targets": targets, "outputs": outputs, "losses": losses}
     return {f"probe/{key}": array for key, array in found.items()}
 
 
+def _synthetic(inputs: Packed, count: int, generator: np.random.Generator) -> Packed:
+    """Draw each cell by itself, between its mean and most of the way to one of its extremes."""
+    drawn = np.empty((count, *inputs.shape[1:]), inputs.dtype)
+    for name in inputs.dtype.names or ():
+        drawn[name] = _synthetic(inputs[name], count, generator)
+    if not inputs.dtype.names:
+        shares, mean = generator.uniform(-0.7, 0.7, drawn.shape), inputs.mean(axis=0)
+        ends = np.where(shares > 0, inputs.max(axis=0), inputs.min(axis=0))
+        values = mean + np.abs(shares) * (ends - mean)
+        drawn[:] = values if inputs.dtype.kind == "f" else values.round()
+    return drawn
+
+
 def _agree(found: Floats, stored: Floats, dtype: str) -> bool:
     """Allow for another machine's rounding."""
-    slack = (1e-3 if dtype == "float32" else 1e-8) * np.abs(stored).max()
-    return found.shape == stored.shape and bool(np.allclose(found, stored, 0, slack))
+    slack = (1e-3 if dtype == "float32" else 1e-8) * np.abs(np.nan_to_num(stored)).max()
+    return found.shape == stored.shape and bool(
+        np.allclose(found, stored, 0, slack, equal_nan=True)
+    )

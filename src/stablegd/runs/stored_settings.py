@@ -30,7 +30,7 @@ _FOLD_SETTINGS = "name", "grouped", "shuffled", "blind", "known"
 _OPTIMIZER = Missing("its optimiser's code (build the Algorithm again, and call train)")
 
 
-def store_neighbours(scheme: object, folds: Folds) -> tuple[Document, Arrays]:
+def store_neighbours(scheme: object, folds: Folds, rows: bool) -> tuple[Document, Arrays]:
     """Return the folds themselves, and the scheme that made them if there is one."""
     document: Document = {"kind": "splits", "notices": [str(text) for text in folds.notices]}
     document |= {key: getattr(folds, key) for key in _FOLD_SETTINGS}
@@ -42,7 +42,10 @@ def store_neighbours(scheme: object, folds: Folds) -> tuple[Document, Arrays]:
         own = {key: value for key in keys if (value := getattr(scheme, key, None)) is not None}
         if type(scheme) is known and not any(map(is_lazy, own.values())):
             document |= {"kind": kind} | {key: getattr(scheme, key) for key in settings}
-            arrays |= own
+            kept = (
+                key for key in own if key != "X" or (rows and not isinstance(own[key], Missing))
+            )
+            arrays |= {key: own[key] for key in kept}
     return document, {f"neighbours/{key}": array for key, array in arrays.items()}
 
 
@@ -53,8 +56,12 @@ def restore_neighbours(
     scheme, n = None, len(arrays["targets"])
     if document["kind"] != "splits":
         kind, keys, settings = _SCHEMES[document["kind"]]
-        given = {key: arrays.get(f"neighbours/{key}") for key in keys}
-        scheme = kind(**given, **{key: document[key] for key in settings})
+        given: dict[str, Any] = {key: arrays.get(f"neighbours/{key}") for key in keys}
+        if kind is ReplaceOne and given["X"] is None:
+            scheme = kind(**given | {"X": given["y"]})
+            object.__setattr__(scheme, "X", Missing("ReplaceOne's inputs (save with rows=True)"))
+        else:
+            scheme = kind(**given, **{key: document[key] for key in settings})
         if "tests" not in document:
             return scheme, _folds_of_format_1(scheme, arrays, sizes)
     tests, unused = (

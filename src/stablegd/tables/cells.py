@@ -15,12 +15,17 @@ _NUMBER = re.compile(
     r"'?(?P<limit>[<≤>≥]?)=? ?(?P<before>[-+(]?) ?"
     r"(?P<currency>[A-Z]{0,2}\$|[€£¥₹₩₽₺]|(?:USD|EUR|GBP|CHF)\s)?\s*(?P<after>[-+(]?)"
     r"(?P<digits>[.,]?\d(?:[\d.,'’\s]*[\d.,])?)(?P<exponent>[eE][-+]?\d+)?(?P<close>\)?)\s*"
-    r"(?P<unit>[%‰$€£¥₹₩₽₺]|°[CF]?|(?<=\s)[^\W\d_][^\s\d]{0,7}[23]?|[a-zµμ]{1,4}[²³]?)?"
+    r"(?P<unit>[%‰$€£¥₹₩₽₺]|°[CF]?|(?<=\s)[^\W\d_][^\s\d]{0,7}[23]?|[a-zµμ]{1,4}[²³]?|[KMB]|MM)?"
     r"(?P<end>[-)]?)"
 )
+_PLAIN = {mark: re.compile(rf"-?\d+(?:[{mark}]\d+)?", re.ASCII) for mark in ".,"}
+_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+# Without a currency these may be kelvins, moles or metres.
+_MONEY = _POWERS | {"k": 3, "m": 6, "mm": 6, "mn": 6, "mio": 6, "b": 9, "bn": 9, "tn": 12}
 _SIGNS = {"": 1.0, "+": 1.0, "-": -1.0, "()": -1.0}
 # Groups of three, or India's groups of two before the last.
 _GROUPED = r"(\d*|[1-9]\d{0,2}(?:[,'’\s]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.(\d*))?"
+ONES = str.maketrans("23456789", "1" * 8)
 _SWAP_MARKS = str.maketrans(",.", ".,")
 # The full-width forms of East Asian keyboards, and the typesetter's minus signs.
 _TO_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x2212: 0x2D, 0x2013: 0x2D}
@@ -39,6 +44,7 @@ _DATES = [
     re.compile(form + _TIME, re.IGNORECASE)
     for form in (
         r"(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
+        r"(?P<year>(?:19|20)\d\d)(?P<month>[01]\d)(?P<day>[0-3]\d)(?=[T ])",
         rf"{_NO_VERSION}(?P<a>[0-3]?\d)(?P<mark>[-/.]) ?(?P<b>[0-3]?\d)(?P=mark) ?{_YEAR}",
         rf"{_WEEKDAY}{_DAY}[-\s/]*{_MONTH}\.?[-\s/,]*{_YEAR}",
         rf"{_WEEKDAY}{_MONTH}\.?[-\s]+{_DAY}[-\s,]+{_YEAR}",
@@ -51,6 +57,8 @@ _DATES = [
 
 def read_number(cell: str, decimal: str) -> tuple[float, str]:
     """Return the value, or NaN, and its unit: 1.234,5 €, (3), 20%, <0.5, or 1:41:40 as seconds."""
+    if _PLAIN[decimal].fullmatch(cell):
+        return float(cell.replace(",", ".")), ""
     cell = cell if cell.isascii() else cell.translate(_TO_ASCII)
     if duration := _DURATION.fullmatch(cell):
         spelt = re.sub(r"(?<=\d),", ".", f"0:{cell}" if duration["short"] else cell)
@@ -65,9 +73,13 @@ def read_number(cell: str, decimal: str) -> tuple[float, str]:
     value = sign * float(f"{whole}.{grouped[2] or 0}{parts['exponent'] or ''}")
     # Half of a detection limit is the usual stand-in for what lies below it.
     value /= 2 if parts["limit"] in ("<", "≤") and value > 0 else 1
-    unit = (parts["currency"] or "").strip() + (parts["unit"] or "")
+    currency, unit = (parts["currency"] or "").strip(), parts["unit"] or ""
+    if power := (_MONEY if currency else _POWERS).get(unit.lower()):
+        return float(f"{value * 10**power:.15g}"), currency
+    if re.search(r"\d[KMB]", cell):
+        return np.nan, ""  # 4B is a code.
     # A percentage is its fraction, so that a sheet and its CSV agree.
-    return (float(f"{value / 100:.15g}") if unit == "%" else value), unit
+    return (float(f"{value / 100:.15g}") if unit == "%" else value), currency + unit
 
 
 def read_numbers(cells: Texts, decimal: str) -> tuple[Floats, Texts]:
@@ -86,12 +98,12 @@ def is_number(cell: str) -> bool:
 
 
 def is_value(cell: str) -> bool:
-    return is_number(cell) or bool(date_parts(cell))
+    return bool(_PLAIN["."].fullmatch(cell) or is_number(cell) or date_parts(cell))
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Return each mark that some cell needs: 0,5 and 1.234,5 need the comma, and 1,234 neither."""
-    shapes = {re.sub(r"\d{4,}", "1111", cell) for cell in cells}  # Long fractions are all alike.
+    shapes = set(re.sub("[01]{5,}", "1111", "\n".join(cells).translate(ONES)).split("\n"))
     fits = ([mark for mark in ".," if read_number(c, mark)[0] > -np.inf] for c in shapes)
     return {marks[0] for marks in fits if len(marks) == 1}
 

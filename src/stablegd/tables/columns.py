@@ -12,11 +12,12 @@ from stablegd.report.words import listed
 from stablegd.tables import cells, spelling
 from stablegd.tables.dtypes import Kind, kind_of, moments_of
 from stablegd.tables.options import DAY_FIRST, MONTH_FIRST
-from stablegd.tables.spelling import TRUTH, Texts, each, fold
+from stablegd.tables.spelling import TRUTH, Texts, each, fold, tidy
 from stablegd.tables.table import Table
 
 # A bare number beside one of these is on another scale: 850 and 6.1k, or 5 and 20%.
 _SCALES = ("%", "‰", "k", "K", "M", "B", "bn", "mn")
+GAP_CODES = (-9999, -999, -99, 999, 9999, 99999)
 _CODES = ". If these are codes, give --categorical"
 # Forms that are more than a plain number. A notice shows the first cell of each.
 _FORMS = {
@@ -51,11 +52,14 @@ class Column:
     def numbers(self) -> Floats:
         """Return the numbers, with NaN for missing cells."""
         mark = self.table.options.decimal or "."
-        if (kind := self.given.dtype.kind) in "iufm":
+        # Bare numbers must still be checked against the unit of training.
+        checked = self.name in self.table.written and self.table.schema.units.get(self.trained_as)
+        if (kind := self.given.dtype.kind) in "iufm" and not checked:
             values = (self.given.dt.total_seconds() if kind == "m" else self.given).to_numpy(float)
+            self.unit = "" if self.name in self.table.written else None
         else:
             # A sheet's own numbers stand beside text, whose decimal mark is not theirs.
-            own = self.given.to_numpy(object, na_value=np.nan) != self.texts
+            own = (self.given.to_numpy(object, na_value=np.nan) != self.texts) & (not checked)
             written = np.where(own, "", self.texts)
             if self.trained_as and all(c.casefold() in TRUTH for c in filter(None, written)):
                 written = each(lambda cell: TRUTH.get(cell.casefold(), ""), written, object)
@@ -69,10 +73,12 @@ class Column:
         if self.declared:
             codes = cells.read_numbers(np.array([*self.declared], object), mark)[0]
             values = np.where(np.isin(values, codes), np.nan, values)
-        coded = np.isin(values, (-9999, -999, -99, 999, 9999, 99999))
-        if coded.any() and len(others := values[~coded & ~np.isnan(values)]) >= 10:
-            code = values[coded][0]
-            if abs(code) >= 3 * np.abs(others).max() or code < 0 <= others.min():
+        known = values[~np.isnan(values)]
+        for code in {known.min(), known.max()} if len(known) else ():
+            others = known[known != code]
+            usual = code in GAP_CODES or (abs(code) >= 9 and len(known) - len(others) > 2)
+            far = len(others) >= 10 and abs(code) >= 3 * np.abs(others).max() > 0
+            if usual and (far or (len(others) >= 10 and code < 0 <= others.min())):
                 self.tell(f"read {code:g} as a number. If it marks a gap, give --missing={code:g}")
         return values
 
@@ -101,14 +107,13 @@ class Column:
         present = [cell for cell, _ in counts.most_common() if cell and fold(cell) not in words]
         if kept := [cell for cell in present if fold(cell) in spelling.MISSING_WORDS]:
             self.tell(f"kept {listed(kept)} as a label. If it is a gap, give --missing={kept[0]!r}")
-        # TRUE, yes and 1 are one boolean, "red." is "red", and as classes 1.0 is 1.
-        truth = TRUTH if all(fold(cell) in TRUTH for cell in known or present) else {}
-        spelt, usual = {c: c for c in (present if as_written else known)}, dict[str, str]()
-        for cell in [*known, *present]:
-            key = re.sub(r"(?<=\w)\.$" + r"|(?<=\d)[.,]0+$" * is_target, "", fold(cell))
-            first = usual.setdefault(truth.get(key, key), spelt.get(cell, spelling.tidy(cell)))
-            spelt.setdefault(cell, first)
-        if merged := [f"{c!r} as {to!r}" for c, to in spelt.items() if spelling.tidy(c) != to != c]:
+        if known:
+            spelt = spelling.as_trained(present, known)
+        else:
+            spelt = spelling.merged({cell: counts[cell] for cell in present}, is_target)
+            spelt = {cell: cell for cell in present} if as_written else spelt
+        shown = {c: "in training" if to.startswith("#") else repr(to) for c, to in spelt.items()}
+        if merged := [f"{c!r} as {shown[c]}" for c, to in spelt.items() if tidy(c) != to != c]:
             self.tell(f"merged {', '.join(merged[:5])}. To train on them apart, give --keep")
         return each(spelt.get, self.texts, object)
 
@@ -163,10 +168,8 @@ class Column:
         self.refuse(odd & counted, f"differs from {source} in its sign or unit. Use one unit.")
 
     def _tell_of_forms(self, values: Floats, written: Texts, mark: str) -> None:
-        lines, options = (
-            "\n" + "\n".join(np.where(np.isnan(values), "", written)),
-            self.table.options,
-        )
+        lines = "\n" + "\n".join(np.where(np.isnan(values), "", written))
+        options = self.table.options
         # Beside decimal points, 1,3 is more likely two ticked boxes.
         ticks = mark == "," and (options.decimal is None or options.separator == ",")
         for form, more in (_FORMS | ({r"\d+,\d+": _CODES} if ticks else {})).items():

@@ -3,15 +3,20 @@
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice, tee
 from typing import Any
 
 import chardet
 import clevercsv
 
+from stablegd.tables.cells import ONES
+from stablegd.tables.layout import extract
 from stablegd.tables.options import SPACES
-from stablegd.tables.spelling import fold
+from stablegd.tables.regular import read_regular
+from stablegd.tables.spelling import fold, key
 from stablegd.tables.table import LIMITS, Table
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -20,10 +25,11 @@ _CODE_PAGES = ["cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "big5
 _NO_EVIDENCE = re.compile(rb"(?<=[\t-@])[\t-~]{2,}[\0-@]\0*|(?:[\t-@]\0)+(?=[\t-@]\0)")
 _ROW = re.compile(r'(?:"[^"]*+"|\w)(?:[^\n"]++|"[^"]*+")*+')
 _NO_SEPARATOR = "\0"
+_STATA_AND_SPSS = (b"<stata_dta>", b"$FL2", b"$FL3")
 
 
-def split_text(content: bytes, table: Table) -> tuple[Iterator[tuple[int, list[str]]], int]:
-    """Return each row's line and cells, lazily, and a quick count for refusing a large file."""
+def read_text(content: bytes, table: Table) -> None:
+    """Give the table its cells."""
     text, separator = _decode(content, table), table.options.separator
     if re.match(r'\s*(?:<[?!]|<html|<table|\{\s*"|\[\s*[{\[])', text, re.IGNORECASE):
         raise table.error("holds JSON, XML or HTML. Save the table as CSV or xlsx.")
@@ -31,17 +37,22 @@ def split_text(content: bytes, table: Table) -> tuple[Iterator[tuple[int, list[s
         separator, text = separator or declared[1], text[declared.end() :]
     dialect = _dialect(text, separator, table)
     table.options = replace(table.options, separator=dialect["delimiter"])
+    with suppress(ValueError):  # Whatever is amiss is explained when each row is looked at.
+        if read_regular(text, dialect, partial(_rows, dialect=dialect, table=table), table):
+            return
     count = sum(1 for _ in islice(_ROW.finditer(text), LIMITS["rows"] + 999))
-    return _rows(text, dialect, table), count
+    extract(_rows(text, dialect, table), count, table)
 
 
 def _decode(content: bytes, table: Table) -> str:
-    sample = _NO_EVIDENCE.sub(b"", content)
+    sample = _NO_EVIDENCE.sub(b"", content[:9999] if content.isascii() else content)
     # Offered every script, chardet takes a lone °C or größe for Korean.
     known = [*_UNICODE, "cp1252", *(_CODE_PAGES if re.search(rb"[\x80-\xff]{4}", sample) else ())]
     found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=known)["encoding"]
-    if not (encoding := table.options.encoding or found):
-        raise table.error("is not text, xlsx or Parquet. Give it uncompressed, or give --encoding.")
+    if not (encoding := table.options.encoding or found) or content.startswith(_STATA_AND_SPSS):
+        raise table.error(
+            "is not text, xlsx or Parquet. Save it as CSV, uncompressed, or give --encoding."
+        )
     try:
         text = content.decode(encoding)
     except (LookupError, UnicodeError) as error:
@@ -52,21 +63,27 @@ def _decode(content: bytes, table: Table) -> str:
     table.notices += ["Read NUL bytes as spaces."] if "\0" in text else []
     # Joined files have byte-order marks inside, and MS-DOS ends a file with Ctrl-Z.
     text = text.replace("\ufeff", "").replace("\u200b", "").replace("\0", " ").rstrip("\x1a")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"\r\r?\n|\r", "\n", text) if "\r" in text else text
 
 
 def _dialect(text: str, separator: str | None, table: Table) -> dict[str, Any]:
     text = text.split("\n", (table.options.header or 1) - 1)[-1]
     lines = (found[1] for found in re.finditer(r"(?m)^(?!# ) *+(.{0,5000}\S)", text))
     # CleverCSV knows neither padding nor runs of spaces.
-    sample = re.sub(" *([,;\t| ]) *", r"\1", "\n".join(islice(lines, 200))[:40_000])
+    sample = re.sub(" +(?=[,;\t| ])|(?<=[,;\t|]) +", "", "\n".join(islice(lines, 200))[:16_000])
     # A file to predict may have one column, whose commas or spaces are then inside its cells.
     schema, first = table.schema, fold(text.lstrip()[:999].partition("\n")[0].strip('"'))
     lone = len(schema.columns) == 2 and schema.decimal == "," and re.fullmatch(r"[-\d,\n]+", sample)
-    if lone or first in map(fold, chain(schema.columns, *schema.categories.values())):
+    if (
+        lone
+        or first in map(fold, schema.columns)
+        or key(first) in map(key, chain(*schema.categories.values()))
+    ):
         separator = separator or _NO_SEPARATOR
     offered = [separator] if separator else [",", ";", "\t", "|", SPACES]
-    found = clevercsv.Detector().detect(sample or "-", offered, method="consistency")
+    found = clevercsv.Detector().detect(
+        re.sub("1{5,}", "11111", sample.translate(ONES)) or "-", offered, method="consistency"
+    )
     spaced = re.fullmatch(r"(-?\d+,\d+ )+-?\d+,\d+", sample.rpartition("\n")[2])
     if not separator and (found is None or (spaced and found.delimiter == ",")):
         raise table.error("can be split into cells in two ways. Say which, with --separator.")

@@ -1,26 +1,20 @@
-"""Decide a column's type, for the commands and the estimators alike, and read it as that type."""
+"""Decide a column's type, for the commands and the estimators alike."""
 
 import datetime
 import decimal
 import numbers
 import re
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from stablegd.base.arrays import Floats, Mask
-from stablegd.base.errors import InputError
 from stablegd.tables.cells import (
-    date_orders,
     date_parts,
     is_number,
-    read_dates,
-    read_number,
     read_numbers,
 )
-from stablegd.tables.options import DAY_FIRST
 from stablegd.tables.spelling import MISSING_WORDS, TRUTH, Texts, each, is_absent
 
 Kind = Literal["number", "date", "text"]
@@ -76,62 +70,6 @@ def _kind_of_texts(found: pd.Series) -> Kind:
     return "number" if few_words or (measured and len(words) <= MOST_CODES) else "text"
 
 
-def numbers_of(column: pd.Series) -> Floats:
-    """Return finite numbers, with NaN for missing cells. A duration or a time is in seconds."""
-    if column.dtype.kind == "c":
-        raise InputError(f"Complex data not supported: give {column.name!r} real numbers.")
-    if column.dtype.kind in "biuf":
-        values = column.to_numpy(dtype=np.float64, na_value=np.nan)
-    else:
-        values, units = np.full(len(column), np.nan), np.full(len(column), "", object)
-        for row, cell in enumerate(column.astype(object).where(column.notna(), np.nan)):
-            try:
-                values[row], units[row] = _number(cell)
-            except (TypeError, ValueError, OverflowError):
-                _refuse(column, np.arange(len(column)) == row, "a number")
-        if len(marked := units[np.abs(values) > 0]):
-            _refuse(column, (units != marked[0]) & (np.abs(values) > 0), "the unit of the rest")
-    _refuse(column, np.isinf(values), "a finite number")
-    return values
-
-
-def _number(cell: Any) -> tuple[float, str]:
-    """Return a cell's value and its unit."""
-    if isinstance(cell, datetime.timedelta | np.timedelta64 | datetime.time):
-        return pd.Timedelta(
-            str(cell) if isinstance(cell, datetime.time) else cell
-        ).total_seconds(), ""
-    if not isinstance(cell, str):
-        return float(cell), ""
-    value, unit = read_number(cell.strip(), ".")
-    if np.isnan(value) and not is_absent(cell.strip()):
-        raise ValueError(cell)
-    return value, unit.strip(":")
-
-
-def date_order(column: pd.Series) -> str | None:
-    """Return whether dates that are text have the day or the month first, if they have either."""
-    texts = [] if column.dtype.kind == "M" else [cell.strip() for cell in set(texts_of(column))]
-    if not any("a" in date_parts(cell) for cell in texts):
-        return None
-    if len(orders := date_orders(texts)) != 1:
-        raise InputError(
-            f"The dates in {column.name!r} may have the day or the month first. Convert them with "
-            "pandas.to_datetime, and give its format."
-        )
-    return orders.pop()
-
-
-def seconds_of(column: pd.Series, order: str | None = None) -> Floats:
-    """Return seconds since 1970, with NaN for missing cells. A time without a zone is in UTC."""
-    if (missing := np.isnat(moments := moments_of(column))).any():
-        texts = each(str.strip, texts_of(column), object)
-        readable = missing & each(lambda cell: order or "a" not in date_parts(cell), texts)
-        moments[readable] = read_dates(texts[readable], order or DAY_FIRST)
-        _refuse(column, (missing := np.isnat(moments)) & ~each(is_absent, texts), "a date")
-    return np.where(missing, np.nan, moments.astype(np.int64) / 1e6)
-
-
 def texts_of(column: pd.Series) -> Texts:
     """Return strings, with "" for missing cells."""
     cells = np.where(column.isna(), "", column.to_numpy(object))
@@ -151,12 +89,3 @@ def moments_of(cells: pd.Series) -> np.ndarray:
         cells = pd.Series([str(c).strip() if isinstance(c, (str, *_DATES)) else "" for c in kept])
     moments = pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
     return moments.dt.tz_localize(None).to_numpy().astype("datetime64[us]")
-
-
-def _refuse(column: pd.Series, wrong: Mask, wanted: str) -> None:
-    for row in np.flatnonzero(wrong)[:1]:
-        raise InputError(
-            f"Column {column.name!r} has {str(column.iloc[row])!r} in row {row} (counting from 0), "
-            f"where it needs {wanted}. Correct the cell or mark it as missing. For categories, "
-            "give the column that dtype."
-        )

@@ -8,10 +8,10 @@ import pandas as pd
 
 from stablegd.base.arrays import Floats
 from stablegd.tables.cells import is_number
-from stablegd.tables.columns import Column
-from stablegd.tables.dtypes import MOST_CODES, kind_of, numbers_of, texts_of
+from stablegd.tables.columns import GAP_CODES, Column
+from stablegd.tables.dtypes import MOST_CODES
 from stablegd.tables.spelling import Texts, each
-from stablegd.tables.table import LIMITS
+from stablegd.tables.table import LIMITS, Table
 
 ROW_NUMBER, IDENTIFIER, INDEX = "it is a row number", "it is an identifier", "it is the index"
 
@@ -25,9 +25,17 @@ _MEASURES = (
     "age|t|time|date|period|(second|minute|hour|day|week|month|quarter|year|cycle)s?|dose|temp|"
     "temperature|angle|depth|distance|height|length|weight|mass|size|speed|count|score|percent"
 )
-_TEXT_NAME = r"(.* )?(comments?|notes?|remarks?|descriptions?)"
 _NEARLY_ALL = 0.9
-_FEWEST_ROWS = 10
+
+
+def plain_measurements(table: Table) -> set[str]:
+    """Return, all at once, the typed columns that `read_input` would pass on unchanged."""
+    values = (numbers := table.cells.select_dtypes("float64")).to_numpy()
+    ends = [values == np.fmin.reduce(values), values == np.fmax.reduce(values)]
+    coded = (np.sum(ends, axis=(0, 1)) > 2) | np.isin(values, GAP_CODES).any(axis=0)
+    plain = (values > np.floor(values)).any(axis=0) & ~np.isinf(values).any(axis=0)
+    plain &= ~coded & (np.isfinite(values).sum(axis=0) > 1) & (not table.options.missing)
+    return set(numbers.columns[plain]) - set(table.stored_index)
 
 
 def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarray, str | None]:
@@ -54,38 +62,12 @@ def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarra
             word = f"{found[odd][0]!r} on line {table.lines[present][odd][0]}"
             column.tell(f"read numbers as categories, beside {word}. If a gap, give --missing")
     # The only input of a table is meant as one, even if it runs 1, 2, 3.
-    elif (
-        kind == "number"
-        and table.cells.shape[1] > 2
-        and not column.unit
-        and ":" not in column.texts[0]
-    ):
-        why = _why_not_numbers(name, found, name == table.cells.columns[0])
+    elif kind == "number" and table.cells.shape[1] > 2 and not column.unit:
+        timed = column.given.dtype.kind not in "iuf" and ":" in column.texts[0]
+        why = None if timed else why_not_numbers(name, found, name == table.cells.columns[0])
     if why is not None:
         table.notices[told:] = [f"Set {name!r} aside: {why}." + " See --keep." * (count > 1)]
     return values, why
-
-
-def identifiers_in(frame: pd.DataFrame, by_name_only: bool = False) -> dict[str, str]:
-    """Return the columns of a caller's X that the reader would take for identifiers, with why."""
-    found = {}
-    for place, (name, cells) in enumerate(frame.items()):
-        name, kind, why = str(name), kind_of(cells), None
-        if (
-            kind == "number"
-            and ":" not in str(cells.iloc[0])
-            and len(values := numbers_of(cells)) >= _FEWEST_ROWS
-        ):
-            values = values[~np.isnan(values)]
-            if names_an_id(name) and not (values % 1).any() and len(set(values)) > MOST_CODES:
-                why = IDENTIFIER
-            elif frame.shape[1] > 1 and len(values) >= _FEWEST_ROWS and not by_name_only:
-                why = _why_not_numbers(name, values, place == 0)
-        elif kind == "text" and len(cells) >= _FEWEST_ROWS and any(texts := texts_of(cells)):
-            why = why_not_categories(name, np.where(texts == "", np.array(None), texts))
-        if why in (IDENTIFIER, ROW_NUMBER):
-            found[name] = why
-    return found
 
 
 def words(name: str) -> str:
@@ -98,7 +80,7 @@ def names_an_id(name: str) -> bool:
     return bool(re.fullmatch(_ID_NAME, words(name)))
 
 
-def _why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
+def why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
     """Return why whole numbers are no measurement, if they are not.
 
     Measured integers that are all different are spread thinly. Row numbers fill most of their
@@ -112,7 +94,11 @@ def _why_not_numbers(name: str, values: Floats, is_first: bool) -> str | None:
     reason = ROW_NUMBER if low <= 1 and fullness > 0.5 else IDENTIFIER
     if distinct < _NEARLY_ALL * len(values):
         return None
-    if re.fullmatch(_COUNTER, words(name)):
+    # NO may be nitric oxide, so the values must agree with the name.
+    ordered = (np.diff(values) > 0).mean() > _NEARLY_ALL
+    if re.fullmatch(_COUNTER, words(name)) and (
+        ordered or low >= 1000 or fullness > 0.7 or "unnamed" in words(name)
+    ):
         return reason
     if distinct < len(values) or re.search(rf"\b({_MEASURES})\b", words(name)):
         return None
@@ -137,8 +123,7 @@ def why_not_categories(name: str, texts: Texts) -> str | None:
     length = sum(text.count(" ") + 1 for text in counts) / len(counts)
     lone = sum(count == 1 for count in counts.values())
     scattered = len(counts) > len(texts) / 2 or lone > max(10, _NEARLY_ALL * counts.total())
-    sentences = length >= 4 and (scattered or (lone > 2 and 3 * lone > len(counts)))
-    if sentences or (re.fullmatch(_TEXT_NAME, words(name)) and (length >= 3 or scattered)):
+    if length >= 3 and (scattered or (lone > 2 and 3 * lone > len(counts))):
         return "it is free text"
     if len(counts) >= _NEARLY_ALL * len(texts) or (names_an_id(name) and scattered):
         return IDENTIFIER

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, takewhile
+from functools import cache
+from itertools import dropwhile, islice, takewhile
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from stablegd.tables.spelling import MISSING_MARKS, fold, is_absent, tidy
 from stablegd.tables.table import Table
 
 Row = list[str]
+_COMMENTS = ("#", "//", "%", "```")
 _HEAD, _FOOT = 400, 30  # The header is sought among the first rows, and notes among the last.
 
 
@@ -27,41 +29,54 @@ class Profile:
     """
 
     def __init__(self, head: list[Row], missing: Sequence[str]) -> None:
+        # Comments may outnumber the rows below them.
+        head = [*dropwhile(lambda row: row[0].startswith(_COMMENTS), head)] or head
         widths = Counter(map(len, head[len(head) // 2 :]))
         # Titles and comments are short, so a long row counts for more.
         self.width = max(widths, key=lambda width: (widths[width] * min(width, 3), width))
         self.rows = [row for row in head[len(head) // 2 :] if len(row) == self.width]
         self.filled = sorted(sum(map(bool, row)) for row in self.rows)[len(self.rows) // 2]
         self.missing, self.valued, self.labels = set(map(fold, missing)), [], {}
+        self.is_value = cache(is_value)
         for place, column in enumerate(zip(*self.rows, strict=True)):
-            if 2 * sum(map(is_value, present := self.present(column[:25]))) > len(present):
+            if 2 * sum(map(self.is_value, present := self.present(column[:25]))) > len(present):
                 self.valued.append(place)
             elif present and 2 * len(set(column)) <= len(column):
                 self.labels[place] = set(column) - {""}
 
     def present(self, cells: Sequence[str]) -> Row:
-        return [cell for cell in cells if not is_absent(cell) and fold(cell) not in self.missing]
+        found = [cell for cell in cells if cell[-1:].isdecimal() or not is_absent(cell)]
+        return [cell for cell in found if fold(cell) not in self.missing] if self.missing else found
 
     def count(self, row: Row) -> tuple[int, int, int]:
         """Count the values and the words in the columns for values, and the familiar labels."""
         cells = self.present([row[j] for j in self.valued if j < len(row)])
         known = sum(j < len(row) and row[j] in labels for j, labels in self.labels.items())
-        return (values := sum(map(is_value, cells))), len(cells) - values, known
+        return (values := sum(map(self.is_value, cells))), len(cells) - values, known
 
     def spans(self, row: Row) -> bool:
         """Whether the row reaches across the table, as a title or a note does not."""
         return 2 * sum(map(bool, row)) > self.filled and len(row) >= self.width - 1
 
     def is_comment(self, row: Row) -> bool:
-        if not row[0].startswith(("#", "//", "%", "```")) or fold(row[0]) in MISSING_MARKS:
+        if not row[0].startswith(_COMMENTS) or fold(row[0]) in MISSING_MARKS:
             return False
         values, _, known = self.count(row)
         whole = len(row) == self.width and self.spans(row)
         return not (values or known or (whole and not self.valued))
 
+    def is_remark(self, row: Row) -> bool:
+        """Whether it is a few words among far fuller rows, where no name of a row could stand."""
+        if " " not in row[0] or self.spans(row) or self.filled < 3 or any(map(is_value, row)):
+            return False
+        return len(row) < self.width or 0 in self.valued
+
     def describes_columns(self, row: Row) -> bool:
         """Whether a row below the header is no data: units, a rule, or a second row of names."""
         values, words, known = self.count(row)
+        # Widths with types, such as 5s 15s 20d
+        if [all(re.fullmatch(r"\d+[a-z]", c) for c in r) for r in (row, self.rows[-1])] == [1, 0]:
+            return len(row) > 1
         if known or (values > row.count("1") and 3 * values >= words):
             return False
         labels = [row[j] for j in self.labels if j < len(row)]
@@ -98,6 +113,7 @@ def extract(found: Iterator[tuple[int, Row]], count: int, table: Table) -> list[
     skip((at for at, row in rows.items() if profile.is_comment(row)), "as comments")
     foot = [*rows][1:][: -_FOOT - 1 : -1]
     skip(takewhile(lambda at: _is_note(rows[at], at - 1 not in rows, profile), foot), "as notes")
+    skip((at for at, row in rows.items() if profile.is_remark(row)), "as remarks")
     if not rows:
         raise table.error("has a header but no rows. If that line is data, give --header none.")
     # R writes no name above its row names.
@@ -200,6 +216,8 @@ def _are_numbers_names(row: Row, profile: Profile, target: str) -> bool | None:
     if steps == {1} and series[0] in (0, 1) and len(series) == sum(map(bool, row)):
         fractions = bool((others % 1 > 0).any()) and (len(series) > 2 or series[0] == 0)
         return fractions or (rare and len(series) > 3) or (named and len(series) > 2)
+    if named and steps == {1} and len(series) > 2 and not known:
+        return True
     if monotone[0] and (words or (profile.labels and not known and rare)):
         return named or (rare and (len(steps) == 1 or len(series) > 6)) or None
     # Years or wavelengths lie far from the values below them.

@@ -7,6 +7,8 @@ from stablegd.base.errors import InputError
 
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
 SPACES = " "  # As a separator, a space stands for any run of spaces and tabs.
+_MARKS = {"comma": ",", "point": ".", "dot": ".", "semicolon": ";", "pipe": "|"}
+_MARKS |= {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class ReadOptions:
     training: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("separator", "decimal"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, _MARKS.get(str(given).lower(), given))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise InputError(f"--separator is {self.separator!r}. Give one character, or its name.")
         if self.decimal not in (None, ".", ","):

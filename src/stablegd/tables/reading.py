@@ -15,8 +15,7 @@ from stablegd.report.words import listed
 from stablegd.tables.cells import date_orders, decimal_marks
 from stablegd.tables.columns import Column, as_frame
 from stablegd.tables.dtypes import kind_of
-from stablegd.tables.identifiers import read_input
-from stablegd.tables.layout import extract
+from stablegd.tables.identifiers import plain_measurements, read_input
 from stablegd.tables.options import ReadOptions, TrainingSchema
 from stablegd.tables.spelling import fold, is_absent
 from stablegd.tables.table import LIMITS, Table
@@ -42,8 +41,8 @@ def read_table(
         target: The column to predict, read as a quantity or as classes. Its name tells the header.
         categorical: Columns to read as categories, although they hold numbers or dates.
         keep: Columns to keep as written, although they look like IDs or free text.
-        **options: `separator`, `encoding`, `sheet`, `header` (a line, or 0), `decimal` ("." or
-            ","), `dates` and `missing` (a list), which act as the commands' flags do.
+        **options: `separator`, `encoding`, `sheet`, `header` (a line, or 0), `decimal`, `dates`
+            and `missing` (a list), which act as the commands' flags do.
 
     Raises:
         InputError: The file cannot be read, or can be read in two ways.
@@ -51,7 +50,8 @@ def read_table(
     table = read_file(Path(path), ReadOptions(target=target, **options))
     as_text, kept, found = table.find_all(categorical), table.find_all(keep), {}
     target = target and table.find(target)
-    for name in table.names:
+    plain = plain_measurements(table) - {target, *as_text}
+    for name in (name for name in table.names if name not in plain):
         column = Column(table, name)
         if name == target:
             task: Task | None = "classification" if name in as_text else None
@@ -60,7 +60,8 @@ def read_table(
             found[name] = read[0]
     for notice in table.notices:
         warnings.warn(notice, DataWarning, stacklevel=2)
-    return as_frame(found, table)
+    names = [name for name in table.names if name in found or name in plain]
+    return table.cells[list(plain)].join(as_frame(found, table))[names].rename_axis("line")
 
 
 def read_file(path: Path, options: ReadOptions, schema: TrainingSchema | None = None) -> Table:
@@ -83,9 +84,9 @@ def read_file(path: Path, options: ReadOptions, schema: TrainingSchema | None = 
         read_parquet(content, table)
         return _with_habits(table)
     else:
-        from stablegd.tables.delimited import split_text  # CleverCSV is slow to import.
+        from stablegd.tables.delimited import read_text  # CleverCSV is slow to import.
 
-        extract(*split_text(content, table), table)
+        read_text(content, table)
     _tell_of_gaps(table)
     drop_totals(_with_habits(table))
     return table
@@ -126,7 +127,8 @@ def _tell_of_gaps(table: Table) -> None:
 
 def _with_habits(table: Table) -> Table:
     """Note the decimal mark, the order of dates and the missing words that its columns show."""
-    marks, orders, options, schema = set[Any](), set[Any](), table.options, table.schema
+    options, schema = table.options, table.schema
+    marks, orders = set[Any](table.marks), set[Any]()
     for name in table.cells.select_dtypes(["object", "string"]):
         if (kind := kind_of(column := table.cells[name], in_file=True)) != "text":
             texts = [cell for cell in column.unique()[:2000] if isinstance(cell, str)]

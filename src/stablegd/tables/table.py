@@ -1,7 +1,7 @@
 """A table as the user wrote it, and the largest that is taken."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
@@ -27,6 +27,8 @@ class Table:
         cells: Stripped text, or the file's own types. The index is each row's line.
         options: What was asked for, and what the file as a whole settled.
         missing_words: The folded words that stand for missing cells in its numeric columns.
+        written: For each column of a text file that pandas parsed, a way to get its text by line.
+        marks: The decimal marks that such columns show.
         stored_index: The columns that were a DataFrame's index.
     """
 
@@ -36,6 +38,8 @@ class Table:
     schema: TrainingSchema = field(default_factory=TrainingSchema)
     notices: list[str] = field(default_factory=list)
     missing_words: set[str] = field(default_factory=set)
+    written: dict[str, Callable[[], "pd.Series[str]"]] = field(default_factory=dict)
+    marks: set[str] = field(default_factory=set)
     stored_index: list[str] = field(default_factory=list)
 
     @property
@@ -63,6 +67,8 @@ class Table:
         require_memory(120 * rows * columns, f"Reading {self.source}", "Use fewer rows.")
 
     def text(self, name: str) -> Texts:
+        if name in self.written:
+            return texts_of(self.written[name]().reindex(self.cells.index))
         column, dated = self.cells[name], self.cells[name].dtype.kind == "M"
         # These two print with no spurious digits or midnights only in their own dtype.
         column = column.astype(str).astype(float) if column.dtype == "float32" else column

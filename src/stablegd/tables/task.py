@@ -138,11 +138,7 @@ def prepare(
         aside,
         notices,
         TrainingSchema(table.names, name, categories, *habits),
-        pd.Series(_times(Column(table, time_name)), name=time_name)
-        if time_name
-        else False
-        if no_time
-        else None,
+        _times(Column(table, time_name)) if time_name else False if no_time else None,
         {c: table.text(c) for c, why in aside.items() if c not in dropped and c != group_name},
     )
 
@@ -170,9 +166,9 @@ def _group_numbers(column: Column) -> Indices:
     return numbers
 
 
-def _times(column: Column) -> np.ndarray:
+def _times(column: Column) -> "pd.Series[Any]":
     if column.kind == "text":
         raise column.table.error(f"has text in {column.name!r}, and --time needs dates or numbers.")
     if blank := listed(column.table.lines[pd.isna(times := column.read(column.kind))]):
         raise column.table.error(f"has no {column.name!r} on line(s) {blank}. --time needs one.")
-    return times
+    return pd.Series(times, name=column.name)

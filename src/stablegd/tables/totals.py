@@ -22,17 +22,18 @@ _LABEL = re.compile(
 def drop_totals(table: Table) -> None:
     """Skip rows that sum the others or a block of them, or that give the statistic they name."""
     lines, columns, named = table.lines, [], np.full(len(table.lines), "", object)
-    for texts in map(table.text, table.names if len(lines) > 3 else ()):
-        numbers = read_numbers(texts, table.options.decimal or ".")[0]
-        columns.append(np.where(np.abs(numbers) < 1e150, numbers, np.nan))
+    typed = table.cells.select_dtypes("number", exclude="timedelta")
+    for texts in map(table.text, table.cells.columns.drop(typed.columns)):
+        columns.append(numbers := read_numbers(texts, table.options.decimal or ".")[0])
         words = np.where(np.isnan(numbers), texts, "")
         found = each(lambda cell: getattr(_LABEL.fullmatch(cell), "lastgroup", ""), words, object)
         # Among categories, `max` and `average` are real ones, which recur.
         real = pd.Series(found).duplicated(keep=False) & (found != "sum")
         named = np.where((found == "") | real, named, found)
-    if not (columns := [column for column in columns if np.isfinite(column).sum() > 3]):
+    values, sums = np.column_stack([typed.to_numpy(float), *columns]), named == "sum"
+    values[np.abs(values) > 1e150] = np.nan
+    if not (values := values[:, np.isfinite(values).sum(axis=0) > 3]).size:
         return
-    values, sums = np.column_stack(columns), named == "sum"
     totals = _subtotals(values, sums) | _subtotals(values[::-1], sums[::-1])[::-1]
     plain = pd.DataFrame(values[~totals & (named == "")])
     for row in np.flatnonzero((named != "") & ~totals & (len(plain) > 2))[-30:]:

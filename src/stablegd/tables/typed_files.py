@@ -10,6 +10,7 @@ import pyarrow as pa
 import python_calamine as calamine
 from pyarrow import parquet
 
+from stablegd.base.memory import require_memory
 from stablegd.report.words import listed
 from stablegd.tables.dtypes import text_of
 from stablegd.tables.layout import extract, name_columns
@@ -108,3 +109,5 @@ def _check_unpacked_size(file: Any, table: Table) -> None:
             rows = 1 + 60_000_000 // max(1, *(chunk.total_uncompressed_size for chunk in chunks))
             for batch in file.iter_batches(rows, columns=[leaf.path]):
                 table.check((size := size + batch.nbytes) / 1e6, "MB", " once unpacked")
+    # Text is copied several times on its way to a category.
+    require_memory(8 * size, f"Reading {table.source}", "Use fewer rows, or drop its long texts.")

@@ -12,19 +12,18 @@ import weakref
 import zipfile
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import numpy as np
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
-from stablegd.base.errors import InputError
-from stablegd.base.files import remove_partial_files, write_atomically
+from stablegd.base.errors import CheckpointWarning, InputError, warn
+from stablegd.base.files import NO_ROOM, locked, remove_partial_files, write_atomically
 from stablegd.base.signals import ctrl_c_held
 from stablegd.heldout.schemes import KFold
 from stablegd.heldout.splitting import stored_k_folds
@@ -54,14 +53,22 @@ class CheckpointFolder:
         self.path = Path(folder).absolute()
         self._file, self._engine = self.path / FILE_NAME, engine
         self._identity = identify(engine)
-        self._due = 0.0
+        self._due, self._failed = 0.0, False
 
     def __enter__(self) -> Self:
+        busy = (
+            f"Another run is using the checkpoint folder {self.path}. Wait for it to end, or "
+            "choose another folder."
+        )
         with ExitStack() as stack:
             with self._explained("write to"):
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(self._lock())
-                remove_partial_files(self.path)
+                try:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(locked(self._file.with_suffix(".lock"), busy))
+                    remove_partial_files(self.path)
+                except OSError as error:
+                    if error.errno not in NO_ROOM:  # The first save tells of a full disk.
+                        raise
             with self._explained("read"):
                 if self._file.exists():
                     self._resume()
@@ -76,9 +83,18 @@ class CheckpointFolder:
     def save_if_due(self) -> None:
         """Save, unless that would bring saving above a tenth of the time."""
         if (began := time.perf_counter()) >= self._due:
-            self.save()
+            self.try_to_save()
             ended = time.perf_counter()
             self._due = ended + _WORK_PER_SAVE * (ended - began)
+
+    def try_to_save(self) -> None:
+        """Save, or else say once that it cannot be done. A full disk must not cost the training."""
+        try:
+            self.save()
+        except InputError as error:
+            if not self._failed:
+                warn([CheckpointWarning(f"{error} Training goes on, and will try again.")])
+            self._failed = True
 
     def save(self) -> None:
         """Replace the checkpoint in one step, so that a crash leaves the old one or the new."""
@@ -130,16 +146,6 @@ class CheckpointFolder:
                 f"The checkpoint in {self.path} is of another job: {difference}. Repeat that job "
                 "to resume it, or choose another checkpoint folder."
             )
-
-    def _lock(self) -> AbstractContextManager[object]:
-        """Take the folder's lock. The system drops it when its process dies, so none is left."""
-        try:
-            return filelock.FileLock(self._file.with_suffix(".lock")).acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(
-                f"Another run is using the checkpoint folder {self.path}. Wait for it to end, or "
-                "choose another folder."
-            ) from None
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

@@ -54,7 +54,7 @@ def execute(
     if progress is not None and not callable(progress):
         raise InputError(f"progress is {progress!r}. Pass a function of (steps taken, most steps).")
     if folder is not None:
-        # Importing the file lock is slow, and most runs have no folder.
+        # Most runs have no folder.
         from stablegd.training.checkpoint import CheckpointFolder, as_saved
 
         recipe = recipe if shorter else as_saved(recipe, folder)
@@ -77,7 +77,7 @@ def execute(
                     announce(engine, workers, n_bytes)
                 engine.run(workers, after_round)
             if saved is not None:
-                saved.save()
+                saved.try_to_save()
             return _result(engine)
         except Diverged as failure:
             raise DivergenceError(failure.step, _step_to_suggest(recipe)) from None

@@ -214,7 +214,7 @@ def replace_one(scheme: object, to_full: Floats | None, between: Floats | None) 
 
 def missing_parts(run: Trajectory[Any], *, to_train: bool = False) -> list[str]:
     """Name what a run from a file lacks for measuring, or for taking steps, with the remedies."""
-    parts = [getattr(run.start, "code", None), run.loss, run.X]
+    parts = [getattr(run.start, "code", None), run.loss, run.X, getattr(run.neighbours, "X", None)]
     parts += [run.algorithm.optimizer] * to_train
     return [part.lack for part in parts if isinstance(part, Missing)]
 

@@ -17,9 +17,9 @@ from stablegd.apps.analyse.dataset import AnalysedData
 from stablegd.apps.analyse.runs import AnalysedRun
 from stablegd.base.arrays import Floats, Indices
 from stablegd.heldout.score import Score
-from stablegd.report.folder import check_folder, protect_others, sheet, summary_json
+from stablegd.report.folder import sheet, summary_json
 from stablegd.report.page import render_page
-from stablegd.report.results import Makers, write_results
+from stablegd.report.results import Makers, write_report
 from stablegd.report.words import argument, number, with_range
 from stablegd.spectrum.hessian import Curvature
 from stablegd.stability.estimate import LeaveOneOutEstimate
@@ -89,16 +89,12 @@ class Analysis:
         Args:
             folder: It is made if need be. An earlier analysis in it is replaced, once the new one
                 is complete.
-            overwrite: Whether to replace what another command wrote, such as a fit's report.
+            overwrite: Whether to replace files that are no analysis's, such as a fit's report.
 
         Raises:
             InputError: A file cannot be made or written. The message says where the others are.
         """
-        folder, files = Path(folder), report_files(self)
-        check_folder(folder, files)
-        if not overwrite:
-            protect_others((folder / name for name in files), "stablegd analyse")
-        write_results(folder, files)
+        write_report(Path(folder), report_files(self), "stablegd analyse", overwrite)
 
     def __repr__(self) -> str:
         return "\n\n".join([*self.findings, *(f"Note: {notice}" for notice in self.notices)])

@@ -11,13 +11,14 @@ import pandas as pd
 
 from stablegd.base.arrays import Floats, as_floats, without_tensor
 from stablegd.base.errors import InputError
+from stablegd.estimators.encoding.values import date_order, numbers_of, seconds_of
 from stablegd.estimators.structure.layout import Layout, lay_out
 from stablegd.heldout.indexing import require_aligned
 from stablegd.heldout.target import NumericScale, Target
 from stablegd.models.losses import Logistic, Squared
 from stablegd.report.words import argument
 from stablegd.tables.cells import is_number, read_numbers
-from stablegd.tables.dtypes import date_order, kind_of, numbers_of, seconds_of
+from stablegd.tables.dtypes import kind_of
 from stablegd.tables.target import Task
 from stablegd.tables.task import Prepared
 

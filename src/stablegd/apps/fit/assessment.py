@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from stablegd.apps.baselines import baselines
 from stablegd.apps.fit import findings
-from stablegd.apps.fit.classes import by_class, rarest_class, threshold_table
+from stablegd.apps.fit.classes import by_class, threshold_table
 from stablegd.apps.fit.comparison import compare
 from stablegd.apps.fit.effects import main_effects
 from stablegd.apps.fit.files import report_files
@@ -28,7 +28,7 @@ from stablegd.base.arrays import Floats, as_floats
 from stablegd.base.errors import InputError, Notice
 from stablegd.base.threads import single_threaded_blas
 from stablegd.base.workers import Workers
-from stablegd.estimators.base import as_progress, fitted_state
+from stablegd.estimators.base import as_progress, fitted_state, inference_model
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.encoding.frames import as_target
 from stablegd.estimators.fitted import Fitted
@@ -37,8 +37,8 @@ from stablegd.estimators.predictor import Stage, StageProgress
 from stablegd.heldout.calibration import margin
 from stablegd.heldout.indexing import require_aligned
 from stablegd.heldout.result import HeldOut
-from stablegd.report.folder import MODEL_NAME, check_folder, protect_others
-from stablegd.report.results import write_results
+from stablegd.report.folder import MODEL_NAME
+from stablegd.report.results import write_report
 from stablegd.tables.task import Prepared
 
 
@@ -106,7 +106,7 @@ class Assessment(Measurements):
         Args:
             folder: It is made if need be. An earlier fit's files in it are replaced.
             with_model: Whether to write or replace model.stablegd too, for `stablegd predict`.
-            overwrite: Whether to replace what another command wrote, such as an analysis.
+            overwrite: Whether to replace files that are no fit's, such as an analysis.
 
         Raises:
             InputError: A file cannot be made or written. The message says where the others are.
@@ -116,10 +116,7 @@ class Assessment(Measurements):
         if with_model:
             # It is moved into place last, so a folder that has a new model has its report too.
             files[MODEL_NAME] = partial(model_bytes, self.estimator, *read)
-        check_folder(folder, files)
-        if not overwrite:
-            protect_others((folder / name for name in files), "stablegd fit")
-        write_results(folder, files)
+        write_report(folder, files, "stablegd fit", overwrite)
         if not with_model and _holds_another_fit(folder / MODEL_NAME, self.estimator):
             text = (
                 f"{folder / MODEL_NAME} is not the model that this report describes. Pass "
@@ -162,7 +159,7 @@ def assess(
     _require_training_data(fitted, inputs, given)
     # Logistic regression's default penalty suits columns of variance 1.
     columns, target = inputs[:, :-1] * fitted.encoder.norm, fitted.target[fitted.distinct_of_row]
-    rare = None if held.classes is None else rarest_class(fitted)
+    rare = None if held.classes is None else inference_model(estimator).rarest_class
 
     with Workers(estimator.n_jobs, at_most=2) as workers:
         progress(Stage("Fitting the baselines", 0, 0.5), 0, None)
@@ -207,10 +204,10 @@ def assess(
 
 def _holds_another_fit(path: Path, estimator: Estimator) -> bool:
     try:
-        saved = fitted_state(load_model(path))
+        saved = load_model(path)
     except InputError:
         return path.exists()
-    return not np.array_equal(saved.outputs, fitted_state(estimator).outputs, equal_nan=True)
+    return saved.held_out_risk_ != estimator.held_out_risk_
 
 
 def _of_classes(held: HeldOut, rare: int) -> dict[str, Any]:

@@ -5,23 +5,10 @@ import pandas as pd
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from stablegd.base.arrays import Floats, Indices
-from stablegd.estimators.fitted import Fitted
 
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
 # Added for a class whose share is below the second number
 _LOW_THRESHOLDS = {0.001: 0.005, 0.005: 0.02, 0.01: 0.05, 0.02: 0.1}
-
-
-def class_shares(fitted: Fitted) -> Floats:
-    """Return each class's share of the training weight."""
-    sizes = np.bincount(fitted.target.class_numbers[fitted.used], fitted.weights[fitted.used])
-    return np.asarray(sizes / sizes.sum())
-
-
-def rarest_class(fitted: Fitted) -> int:
-    """Return its place among the classes. Of equally rare ones it is the last, such as 1 or yes."""
-    shares = class_shares(fitted)
-    return len(shares) - 1 - int(shares[::-1].argmin())
 
 
 def with_threshold(probabilities: Floats, rare: int, threshold: float) -> Indices:

@@ -199,7 +199,7 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
             "train_risk": search.train_risk[estimator.best_step_],
         },
         "log_scale": search.log_scale,
-        "model_holds_inputs": fitted.predictor.holds_inputs,
+        "model_holds_inputs": "--rows" in (command or ()),
         "version": __version__,
         "command": None if command is None else _settings_typed(command),
     }

@@ -53,15 +53,6 @@ def headlines(found: Measurements) -> list[str]:
     return lines + ([f"The most suspect rows: {kind}(s) {'; '.join(parts)}."] if parts else [])
 
 
-def what_the_model_holds(found: Measurements) -> str | None:
-    if not fitted_state(found.estimator).predictor.holds_inputs:
-        return None
-    return (
-        "The model file holds the inputs of training rows, so share it only as you would the "
-        f"table. To avoid that, train one network, with {argument('activation', 'gelu')}."
-    )
-
-
 def name_set(columns: Sequence[str]) -> str:
     """Name a column with those that go with it."""
     return f"{columns[0]} ({companions(columns)})" if columns[1:] else columns[0]

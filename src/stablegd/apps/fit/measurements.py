@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stablegd.apps.fit.classes import class_shares, rarest_class
 from stablegd.apps.fit.effects import Effect
 from stablegd.base.arrays import Indices
 from stablegd.base.errors import Notice
-from stablegd.estimators.base import fitted_state
+from stablegd.estimators.base import fitted_state, inference_model
 from stablegd.estimators.model_file import Estimator
 from stablegd.heldout.score import Score
 from stablegd.tables.task import Prepared
@@ -73,12 +72,12 @@ class Measurements:
 def has_uneven_classes(found: Measurements) -> bool:
     if found.by_class is None:
         return False
-    shares = class_shares(fitted_state(found.estimator))
+    shares = inference_model(found.estimator).shares
     return bool(shares.min() < _UNEVEN * shares.max())
 
 
 def rarest_label(found: Measurements) -> str:
-    return str(found.estimator.classes_[rarest_class(fitted_state(found.estimator))])
+    return str(found.estimator.classes_[inference_model(found.estimator).rarest_class])
 
 
 def listed_suspects(found: Measurements) -> list[Indices]:

@@ -26,6 +26,7 @@ def fit_table(
     out: Path,
     *,
     overwrite: bool,
+    with_rows: bool,
     checkpoint: Path | None,
     part: Callable[[float, float], StageProgress],
     notices: list[Notice],
@@ -49,7 +50,8 @@ def fit_table(
             progress=part(0, 0.85),
             checkpoint_folder=checkpoint,
         )
-    results, model = Results(out), partial(model_bytes, estimator, data.schema, data.id_name)
+    model = partial(model_bytes, estimator, data.schema, data.id_name, rows=with_rows)
+    results = Results(out)
     with _model_saved(results, model, overwrite):
         with warnings_into(notices):
             assessment = assess(estimator, rows, data.y, progress=part(0.85, 0.98), table=data)
@@ -65,7 +67,7 @@ def fit_table(
 def _model_saved(results: Results, model: Callable[[], bytes], overwrite: bool) -> Iterator[None]:
     """Save the model before the report is begun, and if anything then fails, say where it is."""
     with ctrl_c_held() as pressed:
-        # Another fit may have finished there meanwhile.
+        # `save_model` takes no lock, and may have written there meanwhile.
         if (folder := results.write({MODEL_NAME: model}, overwrite=overwrite)) is None:
             raise InputError(f"{results.account()} The model could not be saved.")
         results.folder = folder

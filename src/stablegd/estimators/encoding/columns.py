@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +10,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stablegd.base.arrays import Floats
-from stablegd.base.weighted import totals, weighted_median
+from stablegd.base.weighted import rounded_range, totals, weighted_median
 from stablegd.estimators.encoding.taming import Taming, varies
+from stablegd.estimators.encoding.values import numbers_of, seconds_of
 from stablegd.heldout.target import NumericScale
-from stablegd.tables.dtypes import Kind, numbers_of, seconds_of, texts_of
+from stablegd.tables.dtypes import Kind, texts_of
+from stablegd.tables.spelling import each, pseudonym
 
 # A cell's novelty is 0, one of these, or its distance outside the training range in deviations.
 BLANK, UNSEEN = -1.0, -2.0
@@ -36,7 +38,8 @@ class NumberEncoder:
     """A scaled number, then a centred indicator of missing cells. Either may be absent.
 
     Attributes:
-        low, high: The range that training covered.
+        low, high: The range that training covered, rounded outwards.
+        median: What fills a missing cell. If it filled none, it is moved off a rare value.
         missing: The missing cells' share of the training weight.
         scale: None if the cells that were present were all equal.
         order: Whether dates written as text have the day or the month first.
@@ -77,10 +80,19 @@ class NumberEncoder:
         if varies(low, high):
             tamed = distinct if taming is None else taming.apply(distinct)
             scale = NumericScale.standard(tamed, totals(place, weights))
+            low, high = map(float, rounded_range(distinct, totals(place, weights)))
+            if not missing.any() and 0 < counts[values == median].sum() < ENOUGH_ROWS:
+                others = distinct[distinct != median]
+                median = median / 2 + float(others[np.abs(others / 2 - median / 2).argmin()]) / 2
         present, absent = totals(missing.astype(np.intp), weights, 2)
         flagged = bool(min(counts[missing].sum(), counts[~missing].sum()) >= ENOUGH_ROWS)
         share = float(absent / (present + absent))
-        return cls(kind, low, median, high, scale, share, flagged, taming, order)
+        coder = cls(kind, low, median, high, scale, share, flagged, taming, order)
+        return coder.ending_with(distinct) if kind == "date" else coder
+
+    def ending_with(self, times: Floats) -> Self:
+        """Put `high` just after the latest time, since the future starts there."""
+        return replace(self, high=float(np.nanmax(times) + (self.high - self.low) / 10_000))
 
     @property
     def width(self) -> int:
@@ -148,11 +160,13 @@ class TextEncoder:
     Attributes:
         shares: Each category's share of the training weight. If there is one more share than
             there are categories, the last indicator pools every other text.
+        hashed: Whether the categories are `pseudonym`s, as in a file that holds no rows.
     """
 
     categories: tuple[str, ...]
     shares: tuple[float, ...]
     kind: Kind = "text"
+    hashed: bool = False
 
     @classmethod
     def fit(cls, texts: NDArray[Any], weights: Floats, counts: Floats) -> Self:
@@ -184,10 +198,14 @@ class TextEncoder:
         """Return the inputs (n, width), and each cell's novelty (n,)."""
         texts, size = texts_of(column), len(self.categories)
         numbers = {category: number for number, category in enumerate(self.categories)}
-        place = np.array([numbers.get(text, size) for text in texts], np.intp)
+        known = each(pseudonym, texts, object) if self.hashed else texts
+        place = np.array([numbers.get(text, size) for text in known], np.intp)
         table = np.vstack([np.eye(self.width) - self.shares, np.zeros(self.width)])
         seldom = np.append(self.shares, 0)[place] < _SELDOM
         return table[place], np.where(texts == "", BLANK * seldom, UNSEEN * (place == self.width))
+
+    def without_texts(self) -> Self:
+        return replace(self, categories=tuple(map(pseudonym, self.categories)), hashed=True)
 
     def typical(self) -> tuple[Floats, Floats]:
         """Return the blocks (s, width) of the commonest categories, and their shares."""

@@ -16,9 +16,10 @@ from stablegd.base.errors import DataWarning, ExtrapolationWarning, InputError, 
 from stablegd.base.memory import require_memory
 from stablegd.estimators.encoding.columns import BLANK, UNSEEN, NumberEncoder, TextEncoder
 from stablegd.estimators.encoding.taming import Taming, choose_taming, find_extremes
+from stablegd.estimators.encoding.values import date_order, numbers_of, seconds_of
 from stablegd.heldout.copies import row_ids
 from stablegd.report.words import listed
-from stablegd.tables.dtypes import Kind, date_order, kind_of, numbers_of, seconds_of, texts_of
+from stablegd.tables.dtypes import Kind, kind_of, texts_of
 from stablegd.tables.identifiers import IDENTIFIER, ROW_NUMBER, names_an_id
 
 # Stands in for the neurons' biases.
@@ -26,6 +27,10 @@ CONSTANT_INPUT = 0.5
 # Of more columns with extreme values, the later ones are tamed on the log scale without a trial.
 _MOST_TRIED = 8
 _RECURRING = 3
+
+
+class ExtremeValueWarning(DataWarning):
+    """It quotes training cells, so a file that holds no rows leaves it out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -275,7 +280,7 @@ class Encoder:
                 f" The target does not follow {count:,} of them, so their rows count neither in "
                 "training nor in the error."
             )
-        self.notices.append(DataWarning(text))
+        self.notices.append(ExtremeValueWarning(text))
 
     def _add_text(self, column: pd.Series, weights: Floats, counts: Floats) -> None:
         name, texts = str(column.name), texts_of(column)

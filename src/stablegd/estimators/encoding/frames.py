@@ -131,7 +131,7 @@ def _in_training_order(estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
 
 
 def _trained_names(estimator: Any) -> list[str]:
-    return list(estimator._fitted.encoder.descriptions)
+    return list(estimator._model.encoder.descriptions)
 
 
 def _are_positions(names: list[str]) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from stablegd.base.arrays import Floats, Mask
-from stablegd.base.weighted import totals, weighted_median
+from stablegd.base.weighted import rounded_range, totals, weighted_median
 from stablegd.estimators.quick_model import MOST_ROWS, QuickModel
 
 # An extreme cell is over this many times as far from the median as any cell that is not.
@@ -101,6 +101,8 @@ def find_extremes(values: Floats, counts: Floats) -> Taming | None:
         few = within[-1] - within <= max(1, _EXTREME_SHARE * within[-1])
         cuts = (few & (within >= _FEWEST_USUAL))[:-1] & (distances[1:] > jumps[:-1])
         for cut in np.flatnonzero(cuts):
-            if varies(low := float(lows[cut]), high := float(highs[cut])):
-                return Taming(low, high)
+            if varies(lows[cut], highs[cut]):
+                usual = (values >= lows[cut]) & (values <= highs[cut])
+                low, high = rounded_range(np.unique(values[usual]))
+                return Taming(float(low), float(high))
     return None

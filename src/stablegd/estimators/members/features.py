@@ -60,7 +60,9 @@ def with_ramps(inputs: Floats, columns: Indices) -> tuple[Features, Families]:
     mean, gain, numbers = _standardise(inputs)
     count = int(np.clip(_RAMPS_IN_ALL // max(1, numbers.sum()), 1, _MOST_RAMPS))
     z = (inputs[:, :-1] - mean) * gain
-    knots = np.quantile(z, np.linspace(0, 1, count + 1), axis=0).T
+    # Midway between two rows, so that no knot is a cell that only one row has
+    below, z = np.linspace(0, max(0, len(z) - 2), count + 1).round().astype(int), np.sort(z, axis=0)
+    knots = (z[below] + z[np.minimum(below + 1, len(z) - 1)]).T / 2
     # Between tied quantiles there is no room for a ramp, and a single ramp adds nothing.
     rising = (np.diff(knots) > 1e-6) & numbers[:, None]
     rising &= rising.sum(axis=1, keepdims=True) > 1

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import linalg
 
 from stablegd.base.arrays import Floats, Indices, chunks
 from stablegd.base.workers import Workers
 from stablegd.estimators.blend import Blend, fit_weights
 from stablegd.estimators.members import features
+from stablegd.estimators.members.centres import synthetic_rows
 from stablegd.estimators.members.features import Families, Features
 from stablegd.estimators.members.member import Context, Fit
 from stablegd.estimators.members.relevance import Kernel, Search, cholesky, learn_kernel
 from stablegd.estimators.predictor import CrossFitted, Function
 from stablegd.estimators.training_set import TrainingSet
 
-# Up to this many rows the regression is exact. Above it, it is on a random subset of centres.
-_MOST_EXACT, _CENTRES = 3000, 1200
+# Up to this many rows the regression is exact. Above it, it is on synthetic centres from the start.
+_MOST_EXACT, _CENTRES, _CENTRES_PER_ROW = 3000, 1200, 8
 # No row counts for more than this many typical ones, or for less than one such share.
 _WEIGHT_RANGE = 1e3
 # The first folds, which may show a kernel to be hopeless, hold out at least this many rows.
@@ -32,32 +34,50 @@ class KernelRidge(Function):
     """f(x) = offset + Σᵢ αᵢ·k(φ(x), φ(xᵢ)).
 
     Attributes:
-        pool: (c, d). Inputs of training rows. Every fold's model shares this array.
-        centres: (m,). The rows of it that are this model's xᵢ.
+        pool: (c, d). Inputs of training rows, which every fold's model shares, or synthetic ones.
+        centres: (m,). The training rows that are this model's xᵢ, or None for a synthetic pool.
         coefficients: α (m, k).
         offset: (k,).
     """
 
     features: Features
     kernel: Kernel
-    pool: Floats
-    centres: Indices
+    pool: NDArray[Any]
+    centres: Indices | None
     coefficients: Floats
     offset: Floats
-
-    _holds_inputs = True
 
     @property
     def cost(self) -> int:
         p = len(self.kernel.relevance)
-        return len(self.centres) * (1 + p // 100) + p + len(self.features.mean)
+        return len(self.coefficients) * (1 + p // 100) + p + len(self.features.mean)
 
     def predict(self, inputs: Floats) -> Floats:
-        centres = self.features(self.pool[self.centres])
+        centres = self.features(self.pool if self.centres is None else self.pool[self.centres])
         outputs = np.empty((len(inputs), len(self.offset)))
         for rows in chunks(len(inputs), 4 * sum(centres.shape)):
             outputs[rows] = self.kernel(self.features(inputs[rows]), centres) @ self.coefficients
         return outputs + self.offset
+
+    def on_synthetic_centres(self, penalty: float, seed: int) -> KernelRidge:
+        """Return the g on them that minimises Σᵢ (g(xᵢ) − f(xᵢ))² + penalty·‖g − f‖².
+
+        The norm is the kernel's. In the terms of `solve_on_centres`, f's projection has the
+        weights L⁻¹f(c), and a ridge regression fits what that leaves at the training rows.
+        """
+        if self.centres is None:
+            return self
+        x = self.features(inputs := self.pool[self.centres])
+        count = max(len(x), min(_CENTRES, _CENTRES_PER_ROW * len(x)))
+        pool = _synthetic_centres(self.kernel, inputs, x, count, seed)
+        lower = _factor(self.kernel, centres := self.features(pool))
+        design = linalg.solve_triangular(lower, self.kernel(x, centres).T, lower=True)
+        normal = design.T @ design
+        left = (self.kernel(x, x) - normal) @ self.coefficients
+        normal.flat[:: len(x) + 1] += penalty
+        weights = design @ (self.coefficients + linalg.cho_solve((cholesky(normal), True), left))
+        alpha = linalg.solve_triangular(lower, weights, lower=True, trans="T")
+        return replace(self, pool=pool, centres=None, coefficients=alpha)
 
 
 @dataclass(frozen=True)
@@ -81,7 +101,7 @@ class KernelMember:
             for fold, (model, theta) in zip(folds, workers.map(fit, folds), strict=True):
                 self.thetas[fold] = theta
                 # Every fold's model then shares one copy of the training inputs.
-                models.append(replace(model, pool=models[0].pool) if models else model)
+                models.append(model if model.centres is None else replace(model, pool=data.inputs))
                 context.progress(len(models), count + 1)
 
         held_out = np.cumsum([len(test) for test in data.folds.tests])
@@ -131,14 +151,6 @@ class KernelFit:
     seed: int
     starts: Mapping[int | None, Floats] = field(default_factory=dict)
 
-    @cached_property
-    def pooled(self) -> Indices:
-        """The rows that may be centres."""
-        m = len(self.data.inputs)
-        if m <= _MOST_EXACT:
-            return np.arange(m)
-        return np.sort(np.random.default_rng(self.seed).choice(m, _CENTRES, replace=False))
-
     def __call__(self, fold: int | None) -> tuple[KernelRidge, Floats]:
         """Return the model, and its kernel's θ."""
         data, trained = self.data, self.data.folds.trained(fold)
@@ -150,23 +162,20 @@ class KernelFit:
         kernel, noise, theta = learn_kernel(
             x, y, weights, families, self.member.search, self.seed, self.starts.get(fold)
         )
-        if len(self.pooled) == len(data.inputs):
+        pool: NDArray[Any]
+        if len(data.inputs) <= _MOST_EXACT:
             pool, centres = data.inputs, np.flatnonzero(trained)
             alpha = solve_exactly(kernel, x, y, noise / weights)
         else:
-            pool, centres = data.inputs[self.pooled], np.flatnonzero(trained[self.pooled])
-            alpha = solve_on_centres(kernel, x, y, noise / weights, phi(pool[centres]))
+            some = slice(None, None, max(1, len(x) // (4 * _CENTRES)))
+            pool = _synthetic_centres(kernel, inputs[some], x[some], _CENTRES, self.seed)
+            centres, alpha = None, solve_on_centres(kernel, x, y, noise / weights, phi(pool))
         return KernelRidge(phi, kernel, pool, centres, alpha, offset), theta
 
 
 def solve_exactly(kernel: Kernel, x: Floats, y: Floats, noise: Floats) -> Floats:
     """Return α = (k(x, x) + diag(noise))⁻¹y."""
-    matrix = np.empty((len(x), len(x)))
-    for start in range(0, len(x), 128):
-        # One triangle is all that is factorised.
-        matrix[start : start + 128, start:] = kernel(x[start : start + 128], x[start:])
-    matrix.flat[:: len(x) + 1] += noise
-    return np.asarray(linalg.cho_solve((cholesky(matrix), True), y, check_finite=False))
+    return np.asarray(linalg.cho_solve((_factor(kernel, x, noise), True), y, check_finite=False))
 
 
 def solve_on_centres(
@@ -177,10 +186,7 @@ def solve_on_centres(
     This is Nyström's method. With k(c, c) = LLᵀ it is ridge regression on k(x, c)·L⁻ᵀ, which is
     well conditioned. Memory does not grow with the rows.
     """
-    m = len(centres)
-    if m == 0:
-        return np.empty((0, y.shape[1]))
-    lower = cholesky(kernel(centres, centres) + 1e-8 * np.eye(m))
+    m, lower = len(centres), _factor(kernel, centres)
     normal, right = np.eye(m), np.zeros((m, y.shape[1]))
     for start in range(0, len(x), 1024):
         rows = slice(start, start + 1024)
@@ -190,3 +196,20 @@ def solve_on_centres(
         right += part @ (y[rows] * scales[:, None])
     solution = linalg.cho_solve((cholesky(normal), True), right)
     return np.asarray(linalg.solve_triangular(lower, solution, lower=True, trans="T"))
+
+
+def _factor(kernel: Kernel, x: Floats, noise: Floats | float = 1e-8) -> Floats:
+    """Return L, where LLᵀ = k(x, x) + diag(noise)."""
+    matrix = np.empty((len(x), len(x)))
+    for start in range(0, len(x), 128):
+        # One triangle is all that is factorised.
+        matrix[start : start + 128, start:] = kernel(x[start : start + 128], x[start:])
+    matrix.flat[:: len(x) + 1] += noise
+    return cholesky(matrix)
+
+
+def _synthetic_centres(
+    kernel: Kernel, inputs: Floats, x: Floats, count: int, seed: int
+) -> NDArray[np.float32]:
+    """Cluster the rows in the kernel's own metric. Single precision halves the model file."""
+    return synthetic_rows(inputs, x * np.sqrt(kernel.relevance), count, seed).astype(np.float32)

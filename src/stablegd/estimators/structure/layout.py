@@ -13,6 +13,7 @@ from stablegd.base.errors import DataWarning, InputError, Notice
 from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.encoding.columns import NumberEncoder
 from stablegd.estimators.encoding.encoder import Encoded, Encoder
+from stablegd.estimators.encoding.values import date_order, identifiers_in, numbers_of, seconds_of
 from stablegd.estimators.structure.finding import Search, Structure
 from stablegd.heldout.folds import Folds
 from stablegd.heldout.forward import forward_folds
@@ -21,8 +22,7 @@ from stablegd.heldout.score import Score
 from stablegd.heldout.splitting import Neighbours, make_folds
 from stablegd.heldout.target import Target
 from stablegd.report.words import argument, listed, number
-from stablegd.tables.dtypes import date_order, kind_of, numbers_of, seconds_of
-from stablegd.tables.identifiers import identifiers_in
+from stablegd.tables.dtypes import kind_of
 from stablegd.tables.task import Prepared
 
 _WINDOWS = 10
@@ -171,6 +171,7 @@ def lay_out(
         aside |= dict.fromkeys(labelled, "it names the groups")
         rows = Encoder.fit(frame, weights, target.values, aside).transform(frame)
     if isinstance(coder := rows.encoder.columns.get(name), NumberEncoder):
+        coder = coder.ending_with(coder.read(frame[name])[weights > 0])
         rows.encoder.columns[name] = replace(coder, is_time=True)
     for site in found.sites.columns if found.sites else ():
         if isinstance(coder := rows.encoder.columns.get(site), NumberEncoder):
