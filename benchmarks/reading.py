@@ -45,12 +45,17 @@ def speeds(folder: Path) -> None:
     numbers = pd.DataFrame(generator.normal(size=(20_000, 20))).add_prefix("x")
     labels = {f"x{j}": generator.choice(["red", "green", "blue"], 20_000) for j in range(3)}
     mixed = numbers.assign(**labels, x3=pd.date_range("2020", periods=20_000, freq="h"))
-    print("| 20,000 × 20 | read_table, ms | pandas, ms | Ratio |\n|---|---|---|---|")
+    wide, tall = (
+        pd.DataFrame(generator.normal(size=shape)) for shape in ((200, 500), (10_000, 10))
+    )
+    print("| 20,000 × 20, or as stated | read_table, ms | pandas, ms | Ratio |\n|---|---|---|---|")
     for name, content, theirs in [
         ("Parquet, float64", numbers.to_parquet(), pd.read_parquet),
         ("Parquet, float32", numbers.astype("float32").to_parquet(), pd.read_parquet),
         ("Parquet, with 3 text columns and dates", mixed.to_parquet(), pd.read_parquet),
         ("CSV, numbers", numbers.to_csv(index=False).encode(), pd.read_csv),
+        ("CSV, 200 × 500", wide.add_prefix("x").to_csv(index=False).encode(), pd.read_csv),
+        ("CSV, 10,000 × 10", tall.add_prefix("x").to_csv(index=False).encode(), pd.read_csv),
     ]:
         (path := folder / "table").write_bytes(content)
         # In turns, so that both meet the same load
