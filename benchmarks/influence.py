@@ -189,28 +189,32 @@ def cost() -> None:
         print(f"| {name} | {loop:.3f} | {one / loop:.1f} | {many / loop:.1f} |", flush=True)
 
 
-def bound() -> None:
-    print(
-        "\n| Labels | Held-out error | Bound on a neighbour | On the full model | Its test error |"
+def bound_of(labels: Tensor, seed: int) -> tuple[float, ...]:
+    torch.manual_seed(seed)
+    X, n = DIGITS[0], 1400
+    block = lambda d: (nn.Linear(d, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2))  # noqa: E731
+    run = sg.train(
+        sg.from_torch(nn.Sequential(*block(64), *block(128), nn.Linear(128, 10))),
+        X[:n],
+        labels[:n],
+        LOSS,
+        steps=800,
+        algorithm=sg.Algorithm(OPTIMIZERS["AdamW"], batch_size=64, seed=seed),
+        neighbours=sg.KFold(5, seed),
+        evaluate_every=40,
     )
+    bounds = sg.error_bound(run), sg.error_bound(run, unlabelled=X[n:])
+    assert all(bound.applies for bound in bounds)
+    wrong = [bound.model.predict(X[n:]).argmax(axis=1) != labels[n:].numpy() for bound in bounds]
+    return bounds[0].value, wrong[0].mean(), bounds[1].value, wrong[1].mean()
+
+
+def bound() -> None:
+    print("\n| Labels | Bound on the first neighbour | Its test error | On the full model | Its |")
     print("|---" * 5 + "|")
-    (X, y), n = DIGITS, 1400
-    for name, labels in {"true": y, "random": torch.randint(10, y.shape)}.items():
-        block = lambda d: (nn.Linear(d, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Dropout(0.2))  # noqa: E731
-        run = sg.train(
-            sg.from_torch(nn.Sequential(*block(64), *block(128), nn.Linear(128, 10))),
-            X[:n],
-            labels[:n],
-            LOSS,
-            steps=800,
-            algorithm=sg.Algorithm(OPTIMIZERS["AdamW"], batch_size=64),
-            neighbours=sg.KFold(5),
-            evaluate_every=40,
-        )
-        alone, full = sg.error_bound(run), sg.error_bound(run, unlabelled=X[n:])
-        assert alone.applies and full.applies  # noqa: PT018
-        tested = np.mean(run.model.predict(X[n:]).argmax(axis=1) != labels[n:].numpy())
-        cells = alone.constants["held-out error"], alone.value, full.value, tested
+    y = DIGITS[1]
+    for name, labels, seeds in (("true", y, 5), ("random", torch.randint(10, y.shape), 1)):
+        cells = np.mean([bound_of(labels, seed) for seed in range(seeds)], axis=0)
         print(f"| {name} | " + " | ".join(f"{cell:.1%}" for cell in cells) + " |")
 
 

@@ -49,3 +49,10 @@ def convolutional(norm=False, dropout=0.0):
             nn.Dropout(dropout),
             nn.Linear(12, 3),
         ).double()
+
+
+def perceptron(norm=False, dropout=0.0):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        hidden = nn.Linear(16, 6), nn.LayerNorm(6) if norm else nn.Identity(), nn.GELU()
+        return nn.Sequential(nn.Flatten(), *hidden, nn.Dropout(dropout), nn.Linear(6, 3)).double()

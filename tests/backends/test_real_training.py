@@ -9,7 +9,7 @@ import pytest
 import torch
 from long_jobs import contents, stop_at
 from oracles import assert_close, network, sample
-from plain_loops import convolutional, images, plain_loop
+from plain_loops import convolutional, images, perceptron, plain_loop
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedules
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 from torch_cases import Wrapped, seeded
 
 import stablegd as sg
-from stablegd.backends.pytorch import groups, stepper
+from stablegd.backends.pytorch import groups
 
 X, Y = images()
 LOSS = nn.CrossEntropyLoss()
@@ -46,13 +46,11 @@ def train(module, algorithm, neighbours=BY_FOLD, steps=12, X=X, y=Y, **options):
 
 
 @pytest.fixture(params=["stacked", "looped"])
-def grouping(request, monkeypatch):
-    """Return the sizes of the stacks that took a step, which the test may check."""
-    if request.param == "looped":
-        monkeypatch.setattr(stepper, "_MOST_STACKED", 1)
+def module(request, monkeypatch):
+    """Return a way to build a perceptron, which must be stacked, or a CNN, which must not."""
     sizes, backward = set(), groups.Stack.backward
     monkeypatch.setattr(groups.Stack, "backward", lambda s, b: sizes.add(s.runs) or backward(s, b))
-    yield
+    yield perceptron if request.param == "stacked" else convolutional
     assert (3 in sizes) == (request.param == "stacked")
 
 
@@ -90,7 +88,6 @@ def assert_matches_plain_loops(module, algorithm, folds=FOLDS, X=X, y=Y, steps=1
     return run
 
 
-@pytest.mark.usefixtures("grouping")
 @pytest.mark.parametrize(
     ("norm", "algorithm", "options"),
     [
@@ -103,8 +100,8 @@ def assert_matches_plain_loops(module, algorithm, folds=FOLDS, X=X, y=Y, steps=1
     ],
     ids=["adamw", "batch norm", "clipping and weights", "whole batch", "empty", "one cycle"],
 )
-def test_the_run_and_every_fold_match_a_plain_loop(norm, algorithm, options):
-    assert_matches_plain_loops(convolutional(norm), algorithm, **options)
+def test_the_run_and_every_fold_match_a_plain_loop(module, norm, algorithm, options):
+    assert_matches_plain_loops(module(norm), algorithm, **options)
 
 
 class Centring(nn.Module):
@@ -120,7 +117,6 @@ class Centring(nn.Module):
         return inputs - self.shift
 
 
-@pytest.mark.usefixtures("grouping")
 def test_a_buffer_that_is_replaced_belongs_to_its_run():
     assert_matches_plain_loops(nn.Sequential(Centring(), convolutional()), SGD)
 
@@ -184,28 +180,26 @@ class Augmented(torch.utils.data.Dataset):
         return image, int(self.y[index])
 
 
-def noisy_run(X=X, y=Y, **options):
-    data = {"X": Augmented(X, y), "y": None}
-    return train(convolutional(norm=True, dropout=0.3), ADAMW, **data, **options)
+def noisy_run(module, X=X, y=Y, **options):
+    data = {"X": Augmented(X, y), "y": None, "evaluate_on": TensorDataset(X, y)}
+    return train(module(norm=True, dropout=0.3), ADAMW, **data, **options)
 
 
-@pytest.mark.usefixtures("grouping")
-def test_a_neighbour_knows_nothing_of_its_left_out_rows():
+def test_a_neighbour_knows_nothing_of_its_left_out_rows(module):
     inputs, targets = X.clone(), Y.clone()
     inputs[FOLDS[1]], targets[FOLDS[1]] = 5 * images(13, seed=2)[0], (Y[FOLDS[1]] + 1) % 3
     # The state after the last step, whichever step is the best
     first, second = (
-        noisy_run(*data).later["state"][0].runs for data in [(X, Y), (inputs, targets)]
+        noisy_run(module, *data).later["state"][0].runs for data in [(X, Y), (inputs, targets)]
     )
     np.testing.assert_equal(first[2], second[2])
     assert not np.array_equal(first[1]["weights"], second[1]["weights"])
 
 
-@pytest.mark.usefixtures("grouping")
-def test_noise_follows_the_slot_so_leaving_out_rows_of_no_weight_changes_nothing():
+def test_noise_follows_the_slot_so_leaving_out_rows_of_no_weight_changes_nothing(module):
     weights = 1.0 * (np.arange(40) % 3 != 1)
-    module = convolutional(dropout=0.5)
-    run = train(module, ADAMW, X=Augmented(), y=None, sample_weight=weights)
+    module, plain = module(dropout=0.5), TensorDataset(X, Y)
+    run = train(module, ADAMW, X=Augmented(), y=None, evaluate_on=plain, sample_weight=weights)
     assert_close(run.best_neighbours[1].parameters, run.best_model.parameters, 1e-9)
     other = train(module, replace(SGD, batch_size=None, seed=1), None)
     assert not np.allclose(
@@ -214,9 +208,8 @@ def test_noise_follows_the_slot_so_leaving_out_rows_of_no_weight_changes_nothing
     )
 
 
-@pytest.mark.usefixtures("grouping")
-def test_a_noisy_run_depends_neither_on_threads_nor_on_a_stop(tmp_path):
-    options = {"evaluate_every": 5, "test": Augmented(*images(5, seed=3))}
+def test_a_noisy_run_depends_neither_on_threads_nor_on_a_stop(module, tmp_path):
+    options = {"evaluate_every": 5, "test": TensorDataset(*images(5, seed=3)), "module": module}
     states = random.getstate(), np.random.get_state()[1].tolist()  # noqa: NPY002
     alone = noisy_run(n_jobs=1, **options)
     assert states == (random.getstate(), np.random.get_state()[1].tolist())  # noqa: NPY002
@@ -237,7 +230,7 @@ def test_a_noisy_run_depends_neither_on_threads_nor_on_a_stop(tmp_path):
         ({"algorithm": replace(ADAMW, clip_norm=1.0)}, "clip_norm"),
         ({"algorithm": replace(ADAMW, scheduler=None)}, "schedule"),
         ({"algorithm": replace(ADAMW, optimizer=SGD.optimizer)}, "optimiser differs"),
-        ({"module": convolutional(dropout=0.4)}, "training mode"),
+        ({"module": convolutional(dropout=0.4)}, "layers differ"),
         ({"evaluate_every": 2}, "evaluate_every"),
     ],
 )
@@ -308,7 +301,6 @@ def counting_backbone(dropout=0.0):
     return module, calls
 
 
-@pytest.mark.usefixtures("grouping")
 def test_a_frozen_backbone_is_computed_once_however_long_the_run():
     module, calls = counting_backbone()
     assert_matches_plain_loops(module, SGD)
@@ -393,7 +385,7 @@ MIXING = nn.Sequential(
         (lambda: {"algorithm": sg.Algorithm(batch_size=8, step_size="auto")}, "one fixed loss"),
         (lambda: {"algorithm": sg.Algorithm(batch_size=0)}, "batch_size is 0"),
         (lambda: {"module": MIXING}, "mixes the rows"),
-        (lambda: {"X": OwnNoise(), "y": None}, "generator of the Dataset's own"),
+        (lambda: {"X": OwnNoise(), "y": None}, "one of the Dataset's own"),
         (lambda: {"X": torch.utils.data.DataLoader(Augmented()), "y": None}, "loader.dataset"),
         (lambda: {"y": None}, "holds no targets"),
     ],
@@ -411,7 +403,6 @@ def test_divergence_names_the_step_and_claims_no_safe_size():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.usefixtures("grouping")
 def test_a_gpu_gives_the_run_of_the_cpu():
     here, there = (train(convolutional(norm=True).to(device), ADAMW) for device in ("cpu", "cuda"))
     assert_close(there.held_out_risk, here.held_out_risk, 1e-7)

@@ -7,7 +7,7 @@ from scipy import stats
 from sklearn.model_selection import KFold, StratifiedKFold
 
 import stablegd as sg
-from stablegd.theory.error_bound import upper_limit
+from stablegd.theory.error_bound import joint_limit, upper_limit
 
 
 def halves(n=60, seed=0, flipped=0.0):
@@ -24,17 +24,19 @@ def linear(X, y, **changes):
 
 @pytest.mark.parametrize(("loss", "low"), [("logistic", -1), ("squared", -1), ("logistic", 0)])
 def test_a_case_worked_by_hand(loss, low):
-    """One step makes no mistake, so (1 − p)²⁰ = 0.05/(2 folds · 2 steps) and p = 0.19676."""
+    """One step makes no mistake, so (1 − p)²⁰ = 0.05/2 and p = 0.16843."""
     X = np.linspace(-1, 1, 40)[:, None]
     y = np.where(X[:, 0] > 0, 1, low)
     bound = sg.error_bound(run := linear(X, y, loss=loss, steps=1, neighbours=sg.KFold(2)))
-    assert bound.value == pytest.approx(0.19676, abs=1e-5)
+    assert bound.value == pytest.approx(0.16843, abs=1e-5)
     assert bound.applies
     assert not bound.vacuous
     assert bound.vacuous_at(0)
-    # No disagreement on 100 rows: (1 − 0.00625^(1/20)) + (1 − 0.00625^(1/100)).
+    # c·(1 − ln c) = 0.025 at c = 0.003804. With no disagreement on 100 rows, all of c goes to the
+    # 20 held-out ones, and one step of the grid to the others.
     full = sg.error_bound(run, unlabelled=np.linspace(2, 3, 100)[:, None])
-    assert full.value == pytest.approx(0.22412 + 0.04949, abs=1e-5)
+    assert full.value == pytest.approx(2 - 0.003804 ** (1 / 20) - 0.003804**1e-4, abs=1e-5)
+    assert full.model is run.model
     assert full.applies
 
 
@@ -56,17 +58,32 @@ def test_the_curve_counts_the_mistakes_and_disagreements_of_plain_loops():
     assert alone.applies
     assert np.flatnonzero(np.isfinite(alone.curve)).tolist() == [0, 3, 6, 7]
 
-    def limit(wrong, level):
-        test = stats.binomtest(int(wrong.sum()), len(wrong), alternative="less")
-        return test.proportion_ci(1 - level / (3 * 4)).high
+    fold = next(KFold(3).split(X))[1]
+    for step, level in ((3, 0.05 / 3), (7, 0.05)):
+        whole, first = (plain_loop(module, X, y, algorithm, step, rows) for rows in ((), fold))
+        wrong = int((first(X[fold]).argmax(1) != y[fold]).sum())
+        other = int((first(fresh).argmax(1) != whole(fresh).argmax(1)).sum())
+        limit = stats.binomtest(wrong, len(fold), alternative="less").proportion_ci(1 - level).high
+        assert alone.curve[step] == pytest.approx(limit)
+        assert full.curve[step] == min(
+            1, joint_limit(np.array([wrong]), 31, np.array([other]), 50, level)
+        )
+    assert_allclose(alone.model.predict(fresh), first(fresh).detach())
 
-    for step in (3, 7):
-        whole, terms = plain_loop(module, X, y, algorithm, step)(fresh).argmax(1), []
-        for _, fold in KFold(3).split(X):
-            model = plain_loop(module, X, y, algorithm, step, fold)
-            wrong, other = model(X[fold]).argmax(1) != y[fold], model(fresh).argmax(1) != whole
-            terms.append([limit(wrong, 0.1), limit(wrong, 0.05) + limit(other, 0.05)])
-        assert_allclose([alone.curve[step], full.curve[step]], np.mean(terms, axis=0).clip(max=1))
+
+@pytest.mark.parametrize(("e", "d"), [(0.02, 0.02), (0.2, 0.01), (0.001, 0.3), (0.3, 0.3)])
+def test_the_joint_limit_fails_no_more_often_than_its_level(e, d):
+    x, z = (counts.ravel() for counts in np.meshgrid(np.arange(41.0), np.arange(31.0)))
+    chances = stats.binom.pmf(x, 40, e) * stats.binom.pmf(z, 30, d)
+    assert chances[joint_limit(x, 40, z, 30, 0.1) < e + d].sum() <= 0.1
+
+
+def test_a_default_step_stays_a_fault_after_resuming(tmp_path):
+    X, y = halves()
+    run = sg.train(sg.TwoLayerNet.random(2, 4), X, y, "logistic", steps=3, neighbours=sg.KFold(3))
+    run.resume(50).save(tmp_path / "run")
+    assert not sg.error_bound(run.resume(50)).applies
+    assert not sg.error_bound(sg.load_run(tmp_path / "run")).applies
 
 
 def test_it_fails_no_more_often_than_its_confidence_allows():
@@ -82,7 +99,7 @@ def test_it_fails_no_more_often_than_its_confidence_allows():
         )
         if run.best_step == 0:
             continue
-        truth = np.mean([true_error(model) for model in run.best_neighbours])
+        truth = true_error(run.best_neighbours[0])
         bound = sg.error_bound(run, 0.8).curve[run.best_step]
         full = sg.error_bound(run, 0.8, halves(200, 1000 + seed)[0]).value
         naive = np.mean(np.sign(run.held_out_predictions) != run.y)
@@ -95,7 +112,7 @@ def test_it_fails_no_more_often_than_its_confidence_allows():
 def test_patience_does_not_shrink_the_union():
     run = linear(*halves(flipped=0.5), steps=500, patience=2, evaluate_every=2)
     assert run.steps < 100
-    assert sg.error_bound(run).constants["T"] == 251
+    assert sg.error_bound(run).constants["α"] == pytest.approx(0.025 / 250)
     assert sg.error_bound(run).vacuous
 
 
@@ -145,5 +162,6 @@ def test_the_counts_survive_a_file_a_checkpoint_and_resuming_and_reach_the_repor
     for other in (sg.load_run(tmp_path / "run"), again, resumed):
         assert_array_equal(sg.error_bound(other).curve, bound.curve)
         assert sg.error_bound(other).applies
+        assert_array_equal(sg.error_bound(other.held_out).model.parameters, bound.model.parameters)
     page = run.report(tmp_path / "run.html", controls=False).read_text(encoding="utf-8")
     assert f"at most <b>{np.ceil(1000 * bound.curve[run.best_step]) / 10:g}%" in page

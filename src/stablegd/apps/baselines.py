@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import ConvergenceWarning, Notice
-from stablegd.heldout.cross_fit import MOST_LOGIT, predict_folds
-from stablegd.heldout.folds import Folds, members
+from stablegd.heldout.curve import MOST_LOGIT
+from stablegd.heldout.folds import Folds, in_order, members
 from stablegd.heldout.result import HeldOut
 from stablegd.heldout.target import Target
 from stablegd.models.losses import Logistic, Softmax
@@ -41,7 +41,8 @@ def baselines(
             return np.broadcast_to(found, (len(test), target.values.shape[1]))
 
         most = MOST_LOGIT if _has_log_loss(target) else np.inf
-        return HeldOut.of(folds, target, predict_folds(predict, splits).clip(-most, most), None)
+        outputs = in_order((predict(*split) for split in splits.split()), splits)
+        return HeldOut.of(folds, target, outputs.clip(-most, most), None)
 
     def linear(inputs: Floats, part: Target, new: Floats) -> Floats:
         if not _has_log_loss(part):

@@ -16,6 +16,9 @@ from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
 from stablegd.optim.optimizers import Optimizer, RunState
 
+# Of a row with more logits than this, over all its tokens, only the loss is kept.
+MANY_OUTPUTS = 1 << 14
+
 
 def no_rows() -> Indices:
     """Return an empty list of row numbers."""
@@ -32,6 +35,7 @@ class Rows:
         weights: (N,), each row's weight over the full sample's total weight.
         test_inputs: The last rows' inputs, if a module has test rows. They are then not in
             `inputs`, since they may be padded to another length.
+        losses_only: Whether a row's loss stands in for its outputs, as its one prediction.
     """
 
     inputs: Floats
@@ -39,6 +43,7 @@ class Rows:
     weights: Floats
     loss: Loss
     test_inputs: Floats | None = None
+    losses_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ def require_torch() -> None:
 
 
 def without_tensor(values: Any) -> Any:
-    """Turn a PyTorch tensor on any device into an array, and leave anything else as it is."""
+    """Turn a PyTorch tensor on any device into an array. A masked array is refused."""
+    if np.ma.is_masked(values):
+        raise InputError("An array has masked entries. Fill them in, or drop their rows.")
     torch = sys.modules.get("torch")
     tensor: type[Any] | None = getattr(torch, "Tensor", None)
     if tensor is None or not isinstance(values, tensor):

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+# The remedy for whatever the PyTorch adapter cannot serve
+OWN_LOOP = "Or keep your own training loop, and give it to cross_fit."
+
 _SILENCED: ContextVar[tuple[type, ...]] = ContextVar("silenced", default=())
 
 

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
+from scipy import stats
 from sklearn.base import clone, is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
-from stablegd.base.arrays import Floats, Indices, as_count, as_floats, without_tensor
+from stablegd.base.arrays import Floats, Indices, as_count, without_tensor
 from stablegd.base.errors import InputError, warn
-from stablegd.heldout.folds import Folds
+from stablegd.heldout.copies import row_ids
+from stablegd.heldout.curve import (
+    Metric,
+    as_logits,
+    best_point,
+    losses_of,
+    read_outputs,
+    read_target,
+    result,
+)
+from stablegd.heldout.folds import Folds, in_order
 from stablegd.heldout.indexing import (
     as_indexable,
     comparable,
@@ -27,13 +41,27 @@ from stablegd.heldout.indexing import (
 from stablegd.heldout.result import HeldOut
 from stablegd.heldout.schemes import KFold
 from stablegd.heldout.splitting import Neighbours, make_folds, require_neighbours
-from stablegd.heldout.target import NumericScale, Target
-from stablegd.models.losses import Squared
+from stablegd.heldout.target import Target
+from stablegd.heldout.user_function import CARRIED, Call, UserFunction, agree, predictions
 
-# Where scikit-learn's log_loss clips, so that one row cannot make the risk infinite
-_LEAST_PROBABILITY = float(np.finfo(float).eps)
-MOST_LOGIT = -float(np.log(_LEAST_PROBABILITY))
 _FIVE_FOLDS = KFold(5)
+_LONG_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """What `error_bound` needs to know of how a result came about.
+
+    Attributes:
+        classify: Gives a model's class numbers for some rows.
+        copies: The number of rows that repeat another.
+        earlier: The number of points on the first fold's curve before its last.
+    """
+
+    X: Any
+    classify: Callable[[Any, Any], Indices]
+    copies: int
+    earlier: int = 0
 
 
 def cross_fit(
@@ -45,82 +73,185 @@ def cross_fit(
     task: Literal["regression", "classification"] | None = None,
     seed: int = 0,
     n_jobs: int | None = None,
+    *,
+    metric: Metric = "loss",
+    progress: Callable[[int, int], None] | None = None,
 ) -> HeldOut:
-    """Fit a scikit-learn estimator without each fold, and on all rows, and return a `HeldOut`.
+    """Run your own training without each fold, and then on all rows, and return a `HeldOut`.
 
-    The risk is ½(f − y)², or the log-loss. For a classifier with no `predict_proba` it is the share
-    of wrong classes.
+    The risk is ½(f − y)², or the log-loss. For classes without probabilities it is the share wrong.
 
     Args:
-        fit: The estimator or pipeline, which is cloned. Its `fit` gets the groups if it takes them.
-        X: Anything that it takes and that has rows: an array, a DataFrame or a list of texts.
+        fit: A function fit(X, y) or fit(X, y, record), which gets only the rows that it may see,
+            and returns a function from rows to numbers or class probabilities. Each call of
+            record(predict) adds a step to the held-out curve, and True means stop there. Or a
+            scikit-learn estimator, which is cloned, and gets the groups if its `fit` takes them.
+        X: An array, a tensor, a DataFrame, a list, a dict of those, or a Dataset.
         y: Numbers (n,) or (n, k), or labels (n,).
         neighbours: The folds, in any form that `train` takes, such as another result's `folds`.
         groups: A label for each row. Rows with one label are held out together.
-        task: By default it is what the estimator says of itself.
-        seed: For a number of folds, and for each `random_state` that is None.
+        task: By default an estimator says it, and a function's predictions show it.
+        seed: For a number of folds; for Python, NumPy and PyTorch before each call of a function;
+            and for each `random_state` that is None.
         n_jobs: The number of folds to fit at once, through joblib. None is one, unless
             `joblib.parallel_config` says otherwise.
+        metric: What the best step is best in: "loss", "error", or a function of (y, predictions)
+            such as scikit-learn's `roc_auc_score` or `mean_absolute_error`.
+        progress: Called with the fits done and the fits in all. By default a long job logs them.
 
     Raises:
-        InputError: The data or the folds cannot be used, or a prediction is not finite.
+        InputError: The data, the folds or the predictions cannot be used, or the function carries
+            a trained model from one call to the next.
     """
-    if isinstance(fit, type) or not all(hasattr(fit, m) for m in ("fit", "predict", "get_params")):
-        raise InputError(f"fit is {fit!r}. Pass a scikit-learn estimator, such as Ridge().")
+    is_estimator = all(hasattr(fit, method) for method in ("fit", "predict", "get_params"))
+    is_function = callable(fit) and not hasattr(fit, "named_parameters")
+    if isinstance(fit, type) or not (is_estimator or is_function):
+        raise InputError(
+            f"fit is {fit!r}. Pass a function of (X, y) that trains a new model, or a scikit-learn "
+            "estimator, such as Ridge()."
+        )
     if task not in (None, "regression", "classification"):
         raise InputError(f"task is {task!r}. Use 'regression', 'classification' or None.")
+    if metric not in ("loss", "error") and not callable(metric):
+        raise InputError(
+            f"metric is {metric!r}. Use 'loss', 'error' or a function of (y, predictions)."
+        )
     require_neighbours(neighbours, replacing=False)
     require_aligned(X, y=y, groups=groups)
     X, y, seed = as_indexable(X, "X"), as_indexable(y, "y"), as_count(seed, "The seed", 0)
-    classified = is_classifier(fit) if task is None else task == "classification"
-    target = _read_target(y, count_rows(X), classified)
-    if classified and not hasattr(fit, "predict_proba"):
-        target = replace(target, link="margins")
+    if is_estimator and task is None:
+        task = "classification" if is_classifier(fit) else "regression"
+    given = _one_per_row(y, count_rows(X), task == "classification")
+    # For a function this is a first reading, which serves only to make the folds.
+    target = read_target(given, np.full(1, np.nan), task)
+    classes, inputs = target.strata, comparable(X)
+    copies = len(given) - len(set(row_ids(inputs, target.values)))
     folds = make_folds(
-        neighbours,
-        comparable(X),
-        target.values,
-        groups=groups,
-        given=(X, y),
-        classes=target.strata,
-        seed=seed,
+        neighbours, inputs, target.values, groups=groups, given=(X, y), classes=classes, seed=seed
     )
     warn(folds.notices)
+    tell = _Progress(len(folds) + 1, progress)
+    if not is_estimator:
+        return _of_function(
+            UserFunction(fit, X, y, seed), given, task, folds, metric, n_jobs, tell, copies
+        )
+    if target.classes is not None and not hasattr(fit, "predict_proba"):
+        target = replace(target, link="margins")
     unseeded = [k for k, v in fit.get_params().items() if k.endswith("random_state") and v is None]
     estimator = clone(fit).set_params(**dict.fromkeys(unseeded, seed))
-    labels = None if groups is None else np.asarray(groups)
-    job = _Estimator(estimator, X, y, labels if has_fit_parameter(fit, "groups") else None, target)
-    found = predict_folds(job.predict, folds, n_jobs)
-    if not np.isfinite(found).all():
-        row = np.flatnonzero(folds.tested)[np.isfinite(found).all(axis=1).argmin()]
-        raise InputError(f"The held-out prediction of row {row} is not finite. Check the model.")
-    known: dict[str, Any] = {"model": job.fit(np.arange(folds.n))}
-    if classified:
+    labels = np.asarray(groups) if groups is not None and has_fit_parameter(fit, "groups") else None
+    job = _Estimator(estimator, X, y, labels, target)
+    models, parts = zip(*map(tell, _each_fold(job.fold, folds, n_jobs)), strict=True)
+    found, known = in_order(parts, folds), {"model": tell(job.fit(np.arange(folds.n)))}
+    if target.classes is not None:
         found, known["chosen"] = found[:, 1:], found[:, 0].astype(np.intp)
-    if target.link == "margins":
-        known["losses"] = 1.0 * (known["chosen"] != target.class_numbers[folds.tested])
-        known["predictions"] = np.eye(len(np.asarray(target.classes)))[known["chosen"]]
-    return HeldOut.of(folds, target, found, None, **known)
+        known["fold_mistakes"] = _mistakes(known["chosen"][None], target, folds)
+    origin = CrossFit(X, job.classify, copies)
+    return result(folds, target, found, first_model=models[0], origin=origin, **known)
 
 
-def predict_folds(
-    predict: Callable[[Indices, Indices], Floats], folds: Folds, n_jobs: int | None = 1
-) -> Floats:
-    """Call predict(train, test) for each fold, and join its (rows, k) in the rows' order."""
-    if n_jobs == 1:  # in this process, whatever joblib's backend
-        parts = [predict(*split) for split in folds.split()]
-    else:
-        parts = Parallel(n_jobs)(delayed(predict)(*split) for split in folds.split())
-    return np.asarray(np.concatenate(parts)[np.argsort(np.concatenate(folds.tests))])
+def _of_function(
+    job: UserFunction,
+    y: NDArray[Any],
+    task: str | None,
+    folds: Folds,
+    metric: Metric,
+    n_jobs: int | None,
+    tell: _Progress,
+    copies: int,
+) -> HeldOut:
+    calls: list[Call] = []
+    for call in map(tell, _each_fold(job.fold, folds, n_jobs)):
+        # A fault in the predictions shows after one fold.
+        read_outputs(call.final, read_target(y, call.final, task))
+        if calls and call.final.shape[1] != calls[0].final.shape[1]:
+            raise InputError("The folds predict different classes. Give a column for every label.")
+        calls.append(call)
+    # What is returned may be more than what was last recorded, such as an average of weights.
+    altered = any(call.points and not agree(call.points[-1], call.final) for call in calls)
+    count = max(1, *(len(call.points) + altered for call in calls))
+    # A fold that ended sooner stays where it ended.
+    curves = (
+        call.points[: count - 1] + [call.final] * max(1, count - len(call.points)) for call in calls
+    )
+    target = read_target(y, found := in_order(map(np.array, curves), folds), task)
+    outputs, tested = read_outputs(found, target), target[folds.tested]
+    losses, best = losses_of(tested, outputs), best_point(tested, outputs, metric)
+    _require_fresh_starts(job, calls[0], target, folds, losses[0])
+
+    rows, stop = np.arange(folds.n), best + 1 if best + 1 < count else None
+    # A few rows are predicted at each step as in the folds, in case that changes the module's mode.
+    full = job.run(rows, rows[:2], stop, abort=altered)
+    if full.overran:
+        full = job.run(rows, rows[:2], stop, abort=True)
+    first_model = None if job.is_overwritten(calls[0], folds.tests[0]) else calls[0].model
+    known = {"model": tell(full.model), "first_model": first_model, "risk": losses.mean(axis=1)}
+    if any(call.points for call in calls):
+        known |= {"steps": np.arange(1, count + 1), "best_step": best + 1}
+    if target.classes is not None:
+        known["fold_mistakes"] = _mistakes(target.chosen(outputs), target, folds)
+    origin = CrossFit(job.X, partial(_classify, target), copies, len(calls[0].points))
+    return result(folds, target, outputs[best], origin=origin, **known)
 
 
-def as_logits(probabilities: Floats) -> Floats:
-    """Turn (n, classes) into outputs for the log-loss: one log-odds for two, or else logarithms."""
-    logs = np.log(np.maximum(probabilities, _LEAST_PROBABILITY))
-    return np.diff(logs) if logs.shape[1] == 2 else logs
+def _classify(target: Target, model: Any, X: Any) -> Indices:
+    return target.chosen(read_outputs(predictions(model, X), target))
 
 
-def _read_target(y: Any, n: int, classified: bool) -> Target:
+def _require_fresh_starts(
+    job: UserFunction, first: Call, target: Target, folds: Folds, losses: Floats
+) -> None:
+    """Refuse a function that carries its learning on, by a way that its variables do not show.
+
+    It is suspect if later calls changed the first fold's model, or if the later folds start far
+    better than the first. The first fold is then begun again, and must not have gained.
+    """
+    (train, test), own = next(iter(folds.split())), folds.of_row[folds.tested] == 0
+    shared = job.is_overwritten(first, test)
+    if shared or (
+        not own.all()
+        and stats.mannwhitneyu(losses[own], losses[~own], alternative="greater").pvalue < 0.001
+    ):
+        again = job.run(train, test, 1, True).first
+        before, after = (
+            losses_of(target[test], read_outputs(f, target)) for f in (first.first, again)
+        )
+        gain = before - after
+        if not agree(first.first, again) and (shared or gain.mean() > 2 * stats.sem(gain)):
+            raise InputError(CARRIED)
+
+
+def _each_fold(work: Callable[..., Any], folds: Folds, n_jobs: int | None) -> Any:
+    jobs = (delayed(work)(number, *split) for number, split in enumerate(folds.split()))
+    return Parallel(n_jobs, return_as="generator")(jobs)
+
+
+def _mistakes(chosen: Indices, target: Target, folds: Folds) -> Floats:
+    """Count the wrong classes among (points, rows), as (points, folds)."""
+    wrong, of_row = chosen != target.class_numbers[folds.tested], folds.of_row[folds.tested]
+    return np.array([np.bincount(of_row, each, len(folds)) for each in wrong], float)
+
+
+class _Progress:
+    """Counts each result that passes through it."""
+
+    def __init__(self, total: int, progress: Callable[[int, int], None] | None) -> None:
+        self._done, self._total, self._progress = 0, total, progress
+        self._began = self._told = time.monotonic()
+
+    def __call__(self, value: Any) -> Any:
+        self._done += 1
+        if self._progress is not None:
+            self._progress(self._done, self._total)
+        elif (now := time.monotonic()) - self._told > _LONG_SECONDS:
+            self._told, left = now, (now - self._began) * (self._total / self._done - 1)
+            # Python shows a warning even where logging was never set up.
+            text = "cross_fit: %d of %d fits are done, and about %.0f seconds are left."
+            logging.getLogger("stablegd").warning(text, self._done, self._total, left)
+        return value
+
+
+def _one_per_row(y: Any, n: int, classified: bool) -> NDArray[Any]:
     given: NDArray[Any] = np.asarray(without_tensor(y))
     given = given[:, 0] if given.shape[1:] == (1,) else given
     if given.shape[:1] != (n,) or given.ndim > 2 - classified:
@@ -130,9 +261,7 @@ def _read_target(y: Any, n: int, classified: bool) -> Target:
         )
     if (missing := pd.isna(given).reshape(n, -1).any(axis=1)).any():
         raise InputError(f"y is missing in row {missing.argmax()}. Fill it in, or drop the row.")
-    if classified:
-        return Target.of_labels(given)
-    return Target(as_floats(given, "y").reshape(n, -1), Squared(), NumericScale(0, 1), given=given)
+    return given
 
 
 @dataclass(frozen=True)
@@ -151,9 +280,17 @@ class _Estimator:
         model.fit(self._rows(train, train), take_rows(self.y, train), **extra)
         return model
 
-    def predict(self, train: Indices, test: Indices) -> Floats:
+    def fold(self, number: int, train: Indices, test: Indices) -> tuple[Any, Floats]:
+        """Only the first fold keeps its model."""
+        model = self.fit(train)
+        return None if number else model, self._predict(model, self._rows(test, train))
+
+    def classify(self, model: Any, X: Any) -> Indices:
+        return self._predict(model, X)[:, 0].astype(np.intp)
+
+    def _predict(self, model: Any, rows: Any) -> Floats:
         """Return outputs (rows, k), and before them for classes the number of the predicted one."""
-        model, rows = self.fit(train), self._rows(test, train)
+        test = range(count_rows(rows))
         if self.target.classes is None:
             return np.asarray(model.predict(rows), np.float64).reshape(len(test), -1)
         place = pd.Index(self.target.classes).get_indexer

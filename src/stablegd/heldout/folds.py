@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -140,3 +140,8 @@ def partition(folds: Folds, classes: Indices | None, most: int, seed: int) -> Fo
 def _only(folds: Folds, kept: list[int]) -> Folds:
     unused = tuple(folds.unused[fold] for fold in kept) if folds.unused else ()
     return replace(folds, tests=tuple(folds.tests[fold] for fold in kept), unused=unused)
+
+
+def in_order(parts: Iterable[Any], folds: Folds) -> Any:
+    """Join each fold's (..., rows, k), in the rows' order."""
+    return np.concatenate([*parts], axis=-2)[..., np.argsort(np.concatenate(folds.tests)), :]

@@ -46,21 +46,24 @@ class HeldOut:
         predictions: For each of `rows`, at `best_step`. From `train` and `analyse` they are the
             outputs, of the target as trained on. Else they are numbers or class probabilities.
         losses: The loss of each of those.
-        best_step: The step with the lowest `risk`. The risk there is slightly optimistic.
+        best_step: The best step, by `risk` or a metric. The score there is slightly optimistic.
         steps: The evaluated steps, each with one entry in the next three.
         risk: The mean loss on left-out rows.
         train_risk: The full run's mean loss on its training rows.
         gap: `risk` less the full run's mean loss on the same rows.
         mean_squared_distance: At each checkpoint, from the neighbours' weights to the full run's.
         stability: At each checkpoint, as a `Run` defines it. Folds give None.
-        target: That of `rows`, as trained on. The next six have one entry for each row too.
+        target: That of `rows`, as trained on. The next seven have one entry for each row too.
         outputs: The predictions as the loss takes them.
         weights: The rows' weights.
         chosen: The predicted class's number, if that need not be the likeliest.
         spreads: The expected size of the residual, if the model has one.
         intervals: The model's own 90% interval, if it has one.
         unlearnt: Whether the row's class is too small to have been learnt, and so scores 0.
+        tokens: The number of tokens that the row's loss is summed over, if it is such a sum.
         fold_mistakes: (steps, folds), the number of wrong classes, if they were counted.
+        first_model: The first fold's model at the last step, which `error_bound` is about.
+        origin: Internal: how the result came about.
     """
 
     kind: Literal["measured", "estimated"] = "measured"
@@ -83,7 +86,10 @@ class HeldOut:
     spreads: Floats | None = None
     intervals: Floats | None = None
     unlearnt: Mask | None = None
+    tokens: Floats | None = None
     fold_mistakes: Floats | None = None
+    first_model: Any = None
+    origin: Any = None
 
     @classmethod
     def of(
@@ -267,6 +273,8 @@ class HeldOut:
             what = "softmax of the margin" if target.link == "margins" else "probability"
             scores = scores if self.unlearnt is None else np.where(self.unlearnt, 0.0, scores)
             return scores, f"1 − the held-out {what} of the given class"
+        if self.tokens is not None:
+            return self.losses / np.maximum(self.tokens, 1), "the held-out loss of a mean token"
         if target.scale is None:
             return self.losses, "the held-out loss"
         # |residual|/spread, where the spread is constant unless the model has one for each row

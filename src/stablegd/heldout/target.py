@@ -196,11 +196,21 @@ class Target:
 
 
 def estimates_directly(loss: Loss, values: Floats, n_outputs: int) -> bool:
-    """Say whether outputs that equal the targets (n, k) have no loss. Logits, for one, do not."""
-    if values.shape[1] != n_outputs:
-        return False
+    """Say whether outputs estimate the targets (n, k), or their probabilities. Logits do not.
+
+    They do if outputs that equal the targets have no loss. For classes they also do if the loss
+    stops rising where the right class's output falls below 0.
+    """
     try:
         with np.errstate(all="ignore"):
-            return bool(np.allclose(loss.value(values.astype(np.float64), values), 0))
+            same = values.shape[1] == n_outputs
+            if same and np.allclose(loss.value(values.astype(np.float64), values), 0):
+                return True
+            if (target := Target.inferred(values, loss, n_outputs, False)).classes is None:
+                return False
+            row = [int(target.class_numbers.argmax())]
+            right = np.arange(n_outputs)[None] == min(target.class_numbers[row[0]], n_outputs - 1)
+            at, below = (loss.value(np.where(right, f, 0.5), values[row]) for f in (0.0, -3.0))
+            return bool(target.class_numbers.any() and not below > at)
     except InputError:  # a user's loss may refuse such outputs
         return False

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from stablegd.base.arrays import Floats, Indices, as_count, as_floats, as_positive
 from stablegd.base.errors import InputError
 from stablegd.optim.optimizers import GradientDescent, Optimizer
+from stablegd.optim.snapshot import snapshot
 
 StepSize = float | ArrayLike | Callable[[int], float]
 
@@ -91,9 +92,10 @@ class Algorithm:
         return not isinstance(self.optimizer, Optimizer)
 
     def detached(self) -> Algorithm:
-        """Return a copy for a Run to keep, whose step sizes no later change can reach."""
-        size = self.step_size
-        return replace(self, step_size=_Tabulated(size) if callable(size) else copy.deepcopy(size))
+        """Return a copy for a Run to keep, whose settings no later change can reach."""
+        size = _Tabulated(size) if callable(size := self.step_size) else copy.deepcopy(size)
+        optimizer, scheduler = map(snapshot, (self.optimizer, self.scheduler))
+        return replace(self, optimizer=optimizer, scheduler=scheduler, step_size=size)
 
     @property
     def automatic(self) -> bool:
@@ -110,6 +112,10 @@ class Algorithm:
         if self.optimizer == _PLAIN_DESCENT:
             return changed
         return ["a PyTorch optimiser" if self.uses_torch else str(self.optimizer), *changed]
+
+
+class DefaultStep(float):
+    """A step size that came from the data, which it still shows when a run is resumed."""
 
 
 def _is_function(value: object) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from stablegd.base.arrays import as_count
 from stablegd.base.errors import InputError, warn
 from stablegd.models.losses import LossLike
+from stablegd.runs.seen import remember
 from stablegd.training.recipe import Recipe
 from stablegd.training.replay import require_repeat
 from stablegd.training.train import Progress, Stopped, execute, extended, step_size_warnings
@@ -186,7 +187,7 @@ class Run(Trajectory[ModelT]):
         require_run(self, to_train=True)
         if self.test_risk is not None and self.recipe.problem.test is None:
             raise InputError("This Run was loaded without its test rows. Call train again.")
-        if "state" not in self.later:
+        if "state" not in self.later or self.algorithm.uses_torch:
             require_repeat(self)
         return trained(extended(self, steps), n_jobs, progress, checkpoint_folder, self)
 
@@ -211,6 +212,7 @@ def trained(recipe: Recipe, *controls: Any) -> Run[Any]:
     except Stopped as stop:
         raise Interrupted(str(stop), stop.step, stop.assemble) from None
     warn([*(run.held_out.folds.notices if run.held_out else ()), *step_size_warnings(run)])
+    remember(run)
     return Run(**vars(run))
 
 
@@ -242,4 +244,5 @@ def load_run(
     """
     from stablegd.runs.run_file import read_run
 
-    return Run(**vars(read_run(path, model, loss, X)))
+    remember(run := read_run(path, model, loss, X))
+    return Run(**vars(run))

@@ -52,7 +52,11 @@ _HISTORY = {
     },
 }
 _HELD_OUT = {
-    "held-out row": {"held_out_predictions": "predictions", "held_out_losses": "losses"},
+    "held-out row": {
+        "held_out_predictions": "predictions",
+        "held_out_losses": "losses",
+        "held_out_tokens": "tokens",
+    },
     "evaluation": {"held_out_risk": "risk", "gap": "gap", "fold_mistakes": "fold_mistakes"},
 }
 _CONTROLS = {"controls/rounding": "rounding", "controls/seed": "seed"}
@@ -83,6 +87,8 @@ def save_run(
     kept = {f"checkpoint-{at}": m for at, m in enumerate(run.checkpoint_models)}
     kept |= {f"neighbour-{at}": m for at, m in enumerate(run.best_neighbours or ())}
     kept |= {"start": run.start} | ({} if run.best_model is None else {"best": run.best_model})
+    if run.held_out is not None and run.held_out.first_model is not None:
+        kept["first"] = run.held_out.first_model
     for name, each in kept.items():
         # A module's weights are exact in its own precision, at half the size.
         precision = run.dtype if model["kind"] == "module" else np.float64
@@ -182,7 +188,7 @@ def _checked(document: Document, read: ReadArray) -> tuple[Trajectory[Any], Docu
     sizes = {key: lengths[each] for each, keys in _HISTORY.items() for key in keys}
     if (held := run.held_out) is not None:
         require_fit(held.best_step in run.evaluated_steps, "best_step")
-        require_fit(held.outputs.shape[1] == start.n_outputs, "held_out_predictions.npy")
+        require_fit(held.outputs.shape[1] in (1, start.n_outputs), "held_out_predictions.npy")
         lengths["held-out row"] = len(held.rows)
         sizes |= {key: lengths[each] for each, keys in _HELD_OUT.items() for key in keys}
     for key, size in (sizes | {"inputs": len(run.y), "row_weights": len(run.y)}).items():
@@ -209,7 +215,9 @@ def _assemble(document: Document, arrays: Arrays, start: Any, loss: Any) -> Traj
     recipe, held_out = _recipe(document, problem, history), None
     if problem.folds is not None:
         (best,), step = _models(start, document, arrays, "best"), settings["best_step"]
-        held_out = held_out_of(recipe, history, model=best, best_step=step, **fields(_HELD_OUT))
+        first = next(iter(_models(start, document, arrays, "first")), None)
+        known = fields(_HELD_OUT) | {"first_model": first}
+        held_out = held_out_of(recipe, history, model=best, best_step=step, **known)
     later: dict[str, Any] = {"probe": {k: arrays[k] for k in arrays if k.startswith("probe/")}}
     later |= {"inputs": document.get("inputs"), "synthetic": document.get("synthetic_probe")}
     if "controls/rounding" in arrays:
@@ -282,8 +290,9 @@ def _probe(run: Trajectory[Any], rows: bool) -> Arrays:
     if is_lazy(inputs):
         from stablegd.backends.pytorch.datasets import load
 
-        inputs = load(inputs)[0]
+        inputs = load(inputs)
     targets = run.y[:: -(-len(run.y) // _PROBED_ROWS)]
+    targets = targets[: 1 if run.recipe.problem.losses_only else None]
     inputs = _synthetic(inputs, len(targets), np.random.default_rng(0))
     outputs = run.model.predict(inputs)
     losses = run.loss.value(outputs.reshape(len(inputs), -1), targets.reshape(len(inputs), -1))

@@ -72,7 +72,7 @@ def store_start(model: Any) -> tuple[Document, Arrays]:
             return document, {f"model/{key}": getattr(model, key) for key in arrays}
     if not isinstance(model, ReadsOwnRows) or not hasattr(model, "network"):
         return document, {}
-    module, trained = model.module, model.parameter_names  # type: ignore[attr-defined]
+    module, trained = model.as_trained(), model.parameter_names  # type: ignore[attr-defined]
     tensors = _tensors(module)
     document |= {
         "kind": "module",
@@ -107,7 +107,7 @@ def adopt(document: Document, arrays: Arrays, given: Any, weights: Floats) -> An
             raise mismatch(f"the run's model is no module, and has {weights.size:,} parameters")
         return given.with_parameters(weights)
     wrapped: Any = given if isinstance(given, ReadsOwnRows) else from_torch(given)
-    module = wrapped.module
+    module = wrapped.as_trained()
     tensors = _tensors(module)
     here, there = _signature(tensors), document["tensors"]
     for name in here | there:

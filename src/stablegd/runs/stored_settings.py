@@ -13,7 +13,7 @@ from stablegd.heldout.folds import Folds, members
 from stablegd.heldout.schemes import KFold, LeaveGroupOut, LeaveOneOut, ReplaceOne, Scheme
 from stablegd.heldout.splitting import k_folds, listed_folds, stored_k_folds
 from stablegd.models.losses import LogCosh, Logistic, Loss, PseudoHuber, Softmax, Squared
-from stablegd.optim.algorithm import Algorithm
+from stablegd.optim.algorithm import Algorithm, DefaultStep
 from stablegd.optim.optimizers import GradientDescent
 from stablegd.training.recipe import Missing
 
@@ -103,7 +103,13 @@ def store_algorithm(algorithm: Algorithm) -> Document:
         }
     shared = {"batch_size": algorithm.batch_size, "clip_norm": algorithm.clip_norm}
     constant = isinstance(algorithm.step_size, float | int)
-    return {"optimizer": optimizer, **shared, "seed": algorithm.seed, "constant_step": constant}
+    return {
+        "optimizer": optimizer,
+        **shared,
+        "seed": algorithm.seed,
+        "constant_step": constant,
+        "default_step": isinstance(algorithm.step_size, DefaultStep),
+    }
 
 
 def restore_algorithm(document: Document, sizes: Floats, automatic: bool) -> Algorithm:
@@ -112,7 +118,8 @@ def restore_algorithm(document: Document, sizes: Floats, automatic: bool) -> Alg
     if rule["kind"] != "descent":
         return Algorithm(_OPTIMIZER, None, *shared)
     constant = len(sizes) and sizes[0] > 0 and document.get("constant_step", not np.ptp(sizes))
-    step_size = "auto" if automatic else float(sizes[0]) if constant else frozen(sizes)
+    kind = DefaultStep if document.get("default_step") else float
+    step_size = "auto" if automatic else kind(sizes[0]) if constant else frozen(sizes)
     descent = GradientDescent(rule["momentum"], rule["weight_decay"])
     return Algorithm(descent, None, *shared, step_size=step_size)
 

@@ -14,9 +14,10 @@ from stablegd.base.errors import InputError
 from stablegd.heldout.splitting import Neighbours
 from stablegd.models.losses import LossLike
 from stablegd.models.protocol import require_model
-from stablegd.optim.algorithm import Algorithm, StepSize
+from stablegd.optim.algorithm import Algorithm, DefaultStep, StepSize
 from stablegd.optim.optimizers import GradientDescent, Momentum
 from stablegd.runs.run import Run, trained
+from stablegd.runs.seen import require_unseen
 from stablegd.training.problem import build_problem
 from stablegd.training.recipe import Recipe
 from stablegd.training.train import Progress, default_step, follows_the_risk
@@ -40,6 +41,7 @@ def train(
     patience: int | None = None,
     stop_exponent: float | None = None,
     test: object = None,
+    evaluate_on: object = None,
     evaluate_every: int = 1,
     checkpoints: Iterable[int] | None = None,
     keep_neighbours: bool = False,
@@ -79,6 +81,8 @@ def train(
         stop_exponent: α. Stop at the last step with ηT ≤ n^α, a rule that is fixed in advance and
             so is covered by the theorems.
         test: (X_test, y_test), or a Dataset or a dict that holds both, to score the full run.
+        evaluate_on: If X is a Dataset with random augmentation, the same rows without it. Every
+            risk is measured on these.
         evaluate_every: Measure the risks every this many steps, and at the last.
         checkpoints: The steps at which to keep the model and measure stability, besides the first
             and the last. The default is 1, 2, 4, 8 and so on times `evaluate_every`.
@@ -105,9 +109,11 @@ def train(
         neighbours,
         groups=groups,
         test=test,
+        evaluate_on=evaluate_on,
         dtype=dtype,
         sample_weight=sample_weight,
     )
+    require_unseen(problem)
     if patience is not None:
         patience = as_count(patience, "patience")
         if neighbours is None:
@@ -136,7 +142,7 @@ def train(
     if algorithm.step_size is None and not algorithm.uses_torch:
         if algorithm.batch_size is not None:
             raise InputError("Batches have no default step size. Give Algorithm a step_size.")
-        algorithm = replace(algorithm, step_size=default_step(problem, steps))
+        algorithm = replace(algorithm, step_size=DefaultStep(default_step(problem, steps)))
     recipe = Recipe(
         problem,
         algorithm.detached(),

@@ -18,6 +18,7 @@ from stablegd.base.errors import InputError, MeasurementWarning
 from stablegd.base.memory import require_memory
 from stablegd.base.threads import single_threaded_blas
 from stablegd.models.examples import ReadsOwnRows, read_examples, read_inputs
+from stablegd.training.problem import by_name
 from stablegd.training.replay import outputs_without, watching
 from stablegd.training.trajectory import Trajectory, require_run
 
@@ -279,6 +280,7 @@ class _Explained:
         cls, run: Trajectory[Any], X: object, y: object, output: int | None, mean: bool
     ) -> _Explained:
         model, loss, prefix = run.start, run.loss, "mean " if mean else ""
+        X = by_name(X, run.recipe.problem.columns)
         if output is None and y is None and isinstance(model, ReadsOwnRows):
             with suppress(InputError):
                 X, y = model.split_labels(X, "X_test")

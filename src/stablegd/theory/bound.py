@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,6 +89,7 @@ class Bound:
         trivial: (steps + 1,), the level at which the bound tells nothing new.
         hypotheses: Each condition of the theorem, with its status on this run.
         constants: The constants behind the value at the last step, by symbol.
+        model: From `error_bound`, the very model that `value` is about.
     """
 
     name: str
@@ -100,6 +101,7 @@ class Bound:
     trivial: Floats
     hypotheses: Sequence[Hypothesis]
     constants: Mapping[str, float]
+    model: Any = None
 
     @property
     def value(self) -> float:

@@ -269,7 +269,7 @@ def _restore(engine: Engine, arrays: Arrays) -> None:
     if "best/step" in arrays or (step and count > 1):
         best = Best(
             best_step := whole("best/step", step),
-            array("best/predictions", (len(problem.held_rows), problem.start.n_outputs)),
+            array("best/predictions", (len(problem.held_rows), problem.n_kept)),
             whole("best/replay_step", best_step),
             runs("best/replay_runs", count if recipe.keep_neighbours else 1),
         )

@@ -264,11 +264,17 @@ class Engine:
         held_out = None
         if best is not None:
             outputs = best.predictions[np.argsort(problem.held_rows, kind="stable")]
+            targets = problem.targets[np.sort(problem.held_rows)]
             held_out = held_out_of(
                 recipe,
                 history,
-                outputs.reshape(-1, *problem.start.predict(problem.X[:1]).shape[1:]),
+                outputs[:, 0] if outputs.shape[1] == 1 and problem.y.shape[1:] != (1,) else outputs,
+                losses=problem.losses(outputs, targets),
+                tokens=problem.loss.tokens(targets) if hasattr(problem.loss, "tokens") else None,
                 model=at_best[0],
+                first_model=model_at(problem.start, state.runs[1])
+                if problem.counts_mistakes
+                else None,
                 best_step=best.step,
                 risk=records.held_out_risk[entries],
                 gap=records.gap[entries],
@@ -330,7 +336,7 @@ class Engine:
         in_a_segment = _ROUND_SECONDS / max(seconds_per_step, 1e-9)
         in_a_round = in_a_segment / math.ceil(len(self.groups) / workers.count)
         rows = len(problem.held_rows) + len(problem.splits[0].watched)
-        watched = rows * problem.start.n_outputs
+        watched = rows * problem.n_kept
         length = max(in_a_round, min(in_a_segment, _EFFICIENT_STEPS))
         return max(1, int(min(length, ROUND_PREDICTIONS / (watched + len(problem.splits)))))
 
@@ -351,7 +357,7 @@ class Engine:
     def _mean_loss(self, predictions: Floats, rows: Indices) -> Floats:
         problem = self.recipe.problem
         with np.errstate(over="ignore", invalid="ignore"):
-            losses = np.ascontiguousarray(problem.loss.value(predictions, self._rows.targets[rows]))
+            losses = np.ascontiguousarray(problem.losses(predictions, self._rows.targets[rows]))
             weights = None if problem.weights is None else self._rows.weights[rows]
             return np.asarray(np.average(losses, axis=1, weights=weights))
 

@@ -58,7 +58,7 @@ def _beyond_plain_descent(recipe: Recipe) -> str | None:
 def _algorithm(recipe: Recipe, sizes: Floats) -> str:
     algorithm, start = recipe.algorithm, recipe.problem.start
     if callable(algorithm.optimizer):
-        module = start.module if hasattr(start, "module") else start.to_torch()  # type: ignore[attr-defined]
+        module = start.as_trained() if hasattr(start, "as_trained") else start.to_torch()  # type: ignore[attr-defined]
         optimizer = algorithm.optimizer(module)
         shown = {k: optimizer.defaults.get(k) for k in ("momentum", "betas", "weight_decay")}
         parts = [type(optimizer).__name__, *(f"{k} {v}" for k, v in shown.items() if v)]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stablegd.backends.stepper import MANY_OUTPUTS
 from stablegd.base.arrays import Floats
 from stablegd.base.rows import digest_of
 from stablegd.models.losses import RobustLoss
@@ -28,6 +29,8 @@ _PARTS = {
     "dtype": "dtype differs",
     "steps": "the number of steps differs",
     "optimizer": "the optimiser differs",
+    "options": "the optimiser's options differ",
+    "layers": "the settings of the module's layers differ",
     "settings": "the optimiser's settings or their schedule differ",
     "seed": "the seed differs",
     "batches": "the batches differ",
@@ -44,6 +47,7 @@ _PARTS = {
 }
 # These are stored only by the jobs that have them.
 _OPTIONAL_PARTS = ("optimizer", "seed", "batches", "clip_norm", "evaluate_every")
+_LATER_PARTS = ("options", "layers")
 _SHOWN = ("loss", "dtype", "steps", "patience", "keep_neighbours")
 
 # Text must agree exactly. Numbers were computed, so another machine may have rounded them apart.
@@ -105,9 +109,11 @@ def first_difference(saved: Identity, present: Identity) -> str | None:
     for part, difference in _PARTS.items():
         if part in _OPTIONAL_PARTS and (part in saved) != (part in present):
             return difference
-        if part not in present:
+        if part not in present or (part in _LATER_PARTS and part not in saved):
             continue
         there, here = saved[part], present[part]
+        if part == "optimizer" and "options" not in saved and str(there).startswith(str(here)):
+            continue  # Its description once ended with all of its options.
         if there.shape != here.shape or there.dtype.kind != here.dtype.kind:
             return difference
         if here.dtype.kind == "U":
@@ -128,7 +134,8 @@ def _probe(problem: Problem) -> tuple[Floats, Floats]:
 
     They are taken a little away from the start, where paired neurons predict 0 whatever they are.
     """
-    start, rows = problem.start.parameters, slice(0, problem.n, -(-problem.n // _PROBED_ROWS))
+    count = 1 if problem.losses_only else _PROBED_ROWS
+    start, rows = problem.start.parameters, slice(0, problem.n, -(-problem.n // count))
     # Not a random generator, whose stream may change with NumPy's version.
     nudges = (np.arange(1, len(start) + 1, dtype=np.int64) * 40503 % 65537) / 65537 - 0.5
     moved = problem.start.with_parameters(start + 0.2 * nudges * np.where(start == 0, 1.0, start))
@@ -136,7 +143,9 @@ def _probe(problem: Problem) -> tuple[Floats, Floats]:
     with np.errstate(all="ignore"):
         predictions = np.asarray(moved.predict(inputs), np.float64).reshape(len(inputs), -1)
         losses = problem.loss.value(predictions, problem.targets[rows])
-    return predictions, np.asarray(losses, np.float64)
+    return predictions[:, :MANY_OUTPUTS] if problem.losses_only else predictions, np.asarray(
+        losses, np.float64
+    )
 
 
 def _rounding(predictions: Floats) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from stablegd.backends.stepper import Rows, Split, no_rows
+from stablegd.backends.stepper import MANY_OUTPUTS, Rows, Split, no_rows
 from stablegd.base.arrays import Floats, Indices, as_weights, frozen
-from stablegd.base.errors import InputError
+from stablegd.base.errors import OWN_LOOP, InputError
 from stablegd.base.rows import Items, columns_of, form_of, in_precision, is_lazy
 from stablegd.heldout.folds import Folds
 from stablegd.heldout.schemes import KFold, LeaveOneOut, ReplaceOne, Scheme
@@ -18,6 +18,7 @@ from stablegd.heldout.target import Target, estimates_directly
 from stablegd.models.examples import HasOwnPrecision, ReadsOwnRows, read_examples
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model
+from stablegd.report.words import listed
 
 # Some inputs, and their targets (rows, k)
 Sample = tuple[Floats, Floats]
@@ -36,6 +37,7 @@ class Problem:
         neighbours: The scheme that made the folds, or the folds if that is all there is to say.
         target: What kind `y` is. It is known only if there are folds.
         replacements: The fresh example that each neighbour of `ReplaceOne` has.
+        columns: The names of X's, if it was a DataFrame.
     """
 
     start: Model
@@ -49,6 +51,22 @@ class Problem:
     target: Target | None = None
     replacements: Sample | None = None
     test: Sample | None = None
+    columns: tuple[Any, ...] | None = None
+
+    @property
+    def losses_only(self) -> bool:
+        """Whether each row's loss is kept in place of its outputs, which are too many."""
+        tokens = hasattr(type(self.loss), "per_token") and self.loss.per_token  # type: ignore[attr-defined]
+        return tokens and self.start.n_outputs > MANY_OUTPUTS
+
+    @property
+    def n_kept(self) -> int:
+        """The number of predictions that are kept of a row."""
+        return 1 if self.losses_only else self.start.n_outputs
+
+    def losses(self, predictions: Floats, targets: Floats) -> Floats:
+        """Return each row's loss, from what is kept of it."""
+        return predictions[..., 0] if self.losses_only else self.loss.value(predictions, targets)
 
     @property
     def n(self) -> int:
@@ -107,7 +125,14 @@ class Problem:
         if self.weights is not None:
             replaced = self.held_rows if self.replacements else no_rows()
             weights = np.r_[self.weights, self.weights[replaced], np.ones(len(self.test_rows))]
-        return Rows(in_precision(inputs, self.dtype), targets, weights, self.loss, test_inputs)
+        return Rows(
+            in_precision(inputs, self.dtype),
+            targets,
+            weights,
+            self.loss,
+            test_inputs,
+            self.losses_only,
+        )
 
 
 def build_problem(
@@ -119,6 +144,7 @@ def build_problem(
     *,
     groups: ArrayLike | None = None,
     test: object = None,
+    evaluate_on: object = None,
     dtype: DTypeLike = "float64",
     sample_weight: ArrayLike | None = None,
 ) -> Problem:
@@ -128,11 +154,22 @@ def build_problem(
         if not is_module or isinstance(test, tuple | list) or hasattr(test, "__array__"):
             raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
         test = test, None  # a Dataset, or a dict with labels
-    model, loss, inputs, targets = read_examples(model, X, y, loss)
+    columns = tuple(X.columns) if hasattr(X, "columns") else None
+    model, loss, inputs, targets = read_examples(
+        model, X if evaluate_on is None else evaluate_on, y, loss
+    )
+    _require_plain(inputs, "X" if evaluate_on is None else "evaluate_on")
+    if evaluate_on is not None:
+        if not is_lazy(inputs):
+            raise InputError("evaluate_on is for a module and a random Dataset. Pass a Dataset.")
+        from stablegd.backends.pytorch.datasets import augmented_by
+
+        inputs = augmented_by(inputs, X)
     inputs, targets, n = frozen(inputs), frozen(targets), len(targets)
 
     def more(given: Any, owner: str, checked: str) -> Sample:
-        found = read_examples(model, given[0], given[1], loss, owner)[2:]
+        found = read_examples(model, by_name(given[0], columns), given[1], loss, owner)[2:]
+        _require_plain(found[0], f"{owner}X")
         for name, new, old in zip("Xy", found, (inputs, targets), strict=True):
             if name in checked and form_of(new) != form_of(old):
                 raise InputError(
@@ -169,7 +206,27 @@ def build_problem(
     # Given again, KFold alone would forget the groups.
     whole = isinstance(neighbours, Scheme) and (groups is None or not isinstance(neighbours, KFold))
     split = neighbours if whole and isinstance(neighbours, Scheme) else folds, folds, target
-    return Problem(model, loss, precision, inputs, targets, weights, *split, replacements, tested)
+    return Problem(
+        model, loss, precision, inputs, targets, weights, *split, replacements, tested, columns
+    )
+
+
+def by_name(X: Any, columns: tuple[Any, ...] | None) -> Any:
+    """Give a DataFrame the order of the training columns."""
+    if columns is None or not hasattr(X, "columns") or tuple(X.columns) == columns:
+        return X
+    if set(X.columns) != set(columns):
+        raise InputError(f"These rows have other columns than X's, {listed(columns)}. Give those.")
+    return X[list(columns)]
+
+
+def _require_plain(inputs: Floats, name: str) -> None:
+    if is_lazy(inputs) and inputs[0].random:
+        remedy = "Pass the same rows without it as evaluate_on" if name == "X" else "Leave it out"
+        raise InputError(
+            f"{name} is a Dataset with random items, so rows would be scored with their "
+            f"augmentation. {remedy}. {OWN_LOOP}"
+        )
 
 
 def _for_a_splitter(X: Any, y: Any, inputs: Floats, target: Target) -> tuple[Any, Any]:

@@ -197,6 +197,7 @@ def held_out_of(recipe: Recipe, history: History, predictions: Floats, **known: 
         outputs,
         problem.weights,
         predictions=predictions,
+        origin=(recipe, history),
         steps=np.append(np.arange(0, steps, recipe.evaluate_every), steps),
         train_risk=history.train_risk,
         mean_squared_distance=history.mean_squared_distance,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _NormBase
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -44,60 +44,11 @@ def skip_rows(module: nn.Module, kept: Mask) -> None:
             wrap(layer)
 
 
-def weight_rows(module: nn.Module, weights: Mask) -> None:
-    """The same for BatchNorm by weighted sums, which `vmap` and autograd can follow."""
-
-    def wrap(layer: _BatchNorm) -> None:
-        forward = layer.forward
-
-        def weighted(inputs: Tensor) -> Tensor:
-            row_weights = weights() if layer.training else None
-            if row_weights is None:
-                return forward(inputs)
-            each = row_weights.repeat_interleave(len(inputs) // len(row_weights))
-            return weighted_batch_norm(layer, inputs, each.to(inputs.dtype))
-
-        vars(layer)["forward"] = weighted
-
-    for layer in module.modules():
-        if type(layer) in _PLAIN and isinstance(layer, _BatchNorm) and layer.training:
-            wrap(layer)
-
-
-def weighted_batch_norm(layer: _BatchNorm, inputs: Tensor, weights: Tensor) -> Tensor:
-    """Normalise (rows, channels, ...) by μ = Σ a_i·x_i/m and σ² = Σ a_i·(x_i − μ)²/m, m = Σ a_i.
-
-    The sums run over rows and positions. The running variance takes σ²·m/(m − 1), as in PyTorch.
-    """
-    values = inputs.reshape(*inputs.shape[:2], -1)
-    old_mean, old_variance = layer.running_mean, layer.running_var
-    batches = layer.num_batches_tracked
-    assert old_mean is not None
-    assert old_variance is not None
-    assert batches is not None
-    count = weights.sum() * values.shape[2]
-    enough = count > 1
-    shares = weights / torch.where(enough, count, 2)
-    mean = torch.where(enough, shares @ values.sum(2), old_mean.clone())
-    # σ² is stationary in μ, and this form makes the fewest arrays of the inputs' size.
-    squares = torch.linalg.vector_norm(values - mean.detach()[:, None], dim=2) ** 2
-    variance = torch.where(enough, shares @ squares, old_variance.clone())
-    with torch.no_grad():
-        batches.add_(enough.long())
-        rate = 1 / batches.clamp(min=1).to(mean.dtype) if layer.momentum is None else layer.momentum
-        unbiased = variance * torch.where(enough, count / (count - 1), 1)
-        old_mean.add_(rate * (mean - old_mean))
-        old_variance.add_(rate * (unbiased - old_variance))
-    scale = (variance + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)
-    shift = (0 if layer.bias is None else layer.bias) - mean * scale
-    return (values * scale[:, None]).add_(shift[:, None]).view(inputs.shape)
-
-
 class DifferentiableNorms:
     """A module's BatchNorm layers that train, as functions of the rows' weights and of a state.
 
-    The formulas are those of `weighted_batch_norm`, but exact to any order, and the running
-    statistics are tensors in the graph, since they reach every later prediction.
+    With weights aᵢ and m = Σ aᵢ over rows and positions, μ = Σ aᵢxᵢ/m and σ² = Σ aᵢ(xᵢ − μ)²/m. The
+    running statistics are tensors in the graph, since they reach every later prediction.
     """
 
     def __init__(self, module: nn.Module) -> None:

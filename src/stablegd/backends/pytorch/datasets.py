@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from stablegd.backends.pytorch.settings import seed_generators, seeded
 from stablegd.base.arrays import without_tensor
-from stablegd.base.errors import InputError
+from stablegd.base.errors import OWN_LOOP, InputError
 from stablegd.base.rows import LazyRow, Packed, as_rows, converted, digest_of, form_of
 
 LABEL_KEYS = ("labels", "label")
-_REREAD_ROWS = 8
+_REREAD_ROWS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,15 +25,19 @@ class DatasetRow(LazyRow):
 
     Attributes:
         labelled: Whether it holds its target as well as its inputs.
-        gives_target: Whether that target is the one to train on, as no y was given.
+        target: A hash of that target, if it is the one to train on, as no y was given.
+        random: Whether the Dataset's items change from one read to the next.
         reading: How its inputs are converted, as `converted` takes it.
+        augmented: The Dataset whose item is trained on in this one's place.
     """
 
     dataset: Any
     index: int
     labelled: bool
-    gives_target: bool
+    target: str | None
+    random: bool = False
     reading: tuple[bool, bool] = False, False
+    augmented: Any = None
 
 
 def is_dataset(X: object) -> bool:
@@ -41,7 +45,7 @@ def is_dataset(X: object) -> bool:
     if isinstance(X, DataLoader | IterableDataset):
         raise InputError(
             f"X is a {type(X).__name__}, whose rows cannot be left out singly. Pass a map-style "
-            "Dataset, such as loader.dataset, and give the batch size to Algorithm."
+            "Dataset, such as loader.dataset, and give the batch size to Algorithm. " + OWN_LOOP
         )
     indexed = hasattr(X, "__getitem__") and hasattr(X, "__len__")
     array_like = isinstance(X, Mapping | Sequence) or hasattr(X, "__array__") or hasattr(X, "nnz")
@@ -69,26 +73,50 @@ def read_dataset(
 ) -> tuple[Packed, Packed | None]:
     """Pass over a Dataset once, and return its lazy rows and any targets."""
     n, gives_targets = len(dataset), labelled and gives_targets
-    rows, targets = np.empty(n, object), []
+    rows, targets, some = np.empty(n, object), [], range(0, n, -(-n // _REREAD_ROWS))
+
+    def hashes(index: int, seed: int) -> tuple[str, str | None]:
+        return _hashed(dataset, index, labelled, gives_targets, seed)[:2]
+
     with seeded(0):
+        random = any(hashes(index, index) != hashes(index, n + index) for index in some)
         for index in range(n):
-            seed_generators(index)
-            inputs, target = _item(dataset, index, labelled, gives_targets)
-            form = form_of(inputs) if not index else rows[0].form
-            _require_form(inputs, form, index)
-            place = dataset, index, labelled, gives_targets
-            rows[index] = DatasetRow(digest_of(inputs), form, *place)
+            digest, label, inputs, target = _hashed(dataset, index, labelled, gives_targets, index)
+            _require_form(inputs, form := rows[0].form if index else form_of(inputs), index)
+            rows[index] = DatasetRow(digest, form, dataset, index, labelled, label, random)
             targets.append(target)
-    for row in rows[:: -(-n // _REREAD_ROWS)]:
-        inputs, target = load([row])
-        same_target = target is None or np.array_equal(target, targets[row.index])
-        if digest_of(inputs) != row.digest or not same_target:
-            raise InputError(
-                f"Item {row.index} of the Dataset differs between two reads with one seed, so runs "
-                "could not share their noise. Draw from the global generators of torch, NumPy or "
-                "random, and not from a generator of the Dataset's own."
-            )
+    if random:
+        require_unchanged(rows[some])
     return rows, _joined(targets) if gives_targets else None
+
+
+def require_unchanged(rows: Any) -> None:
+    """Read the items again, under the same seeds."""
+    with seeded(0):
+        for row in rows:
+            place = row.dataset, row.index, row.labelled, row.target is not None, row.index
+            if _hashed(*place)[:2] != (row.digest, row.target):
+                raise InputError(
+                    f"Item {row.index} of the Dataset differs between two reads with one seed. If "
+                    "you have edited it, call train again. Draw any noise from the global "
+                    "generators of torch, NumPy or random, and not from one of the Dataset's own."
+                )
+
+
+def augmented_by(rows: Any, dataset: Any) -> Packed:
+    """Return plain rows that are trained on as a Dataset's random items. Targets must not vary."""
+    if not is_dataset(dataset) or len(dataset) != len(rows):
+        raise InputError("X and evaluate_on must be Datasets of the same rows, in the same order.")
+    with seeded(0):
+        for row in rows[:: -(-len(rows) // _REREAD_ROWS)]:
+            place = dataset, row.index, row.labelled, row.target is not None, row.index
+            if (found := _hashed(*place)[:2]) != _hashed(*place)[:2] or found[1] != row.target:
+                raise InputError(
+                    f"Item {row.index} of X has another target than that of evaluate_on, as with "
+                    "mixup, or has noise from a generator of its own. Let X vary only each row's "
+                    f"own inputs, by the global generators. {OWN_LOOP}"
+                )
+    return np.fromiter((replace(row, augmented=dataset) for row in rows), object, len(rows))
 
 
 def read_as(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
@@ -98,17 +126,16 @@ def read_as(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
     return np.fromiter((replace(row, reading=reading) for row in rows), object, len(rows))
 
 
-def load(rows: Any, seeds: Sequence[int] | None = None) -> tuple[Packed, Packed | None]:
-    """Return the rows' inputs and any targets. By default each row has one fixed augmentation."""
-    items = []
+def load(rows: Any, seeds: Sequence[int] | None = None) -> Packed:
+    """Return the rows' inputs: to train on if there are seeds, and otherwise to evaluate."""
+    items: list[Packed] = []
     with seeded(0):
         for row, seed in zip(rows, seeds or [row.index for row in rows], strict=True):
             seed_generators(seed)
-            items.append(_item(row.dataset, row.index, row.labelled, row.gives_target))
-            _require_form(items[-1][0], row.form, row.index)
-    inputs, targets = zip(*items, strict=True)
-    batch = converted(np.concatenate(inputs), *rows[0].reading)
-    return batch, _joined(targets) if all(row.gives_target for row in rows) else None
+            source = row.augmented if seeds and row.augmented is not None else row.dataset
+            items.append(one_row(_parts(source, row.index, row.labelled)[0], f"Item {row.index}"))
+            _require_form(items[-1], form_of(items[0]), row.index)
+    return converted(np.concatenate(items), *rows[0].reading)
 
 
 def one_row(value: Any, name: str) -> Packed:
@@ -116,10 +143,15 @@ def one_row(value: Any, name: str) -> Packed:
     return as_rows(_with_row_axis(value), name, keep_bytes=True)
 
 
-def _item(dataset: Any, index: int, labelled: bool, gives_target: bool) -> tuple[Packed, Any]:
-    inputs, target = _parts(dataset, index, labelled)
-    name = f"Item {index} of the Dataset"
-    return one_row(inputs, name), as_rows(_with_row_axis(target), name) if gives_target else None
+def _hashed(
+    dataset: Any, index: int, labelled: bool, gives_target: bool, seed: int
+) -> tuple[str, str | None, Packed, Any]:
+    """Return the hashes of an item's inputs and target, and then those. Call it inside `seeded`."""
+    seed_generators(seed)
+    (inputs, target), name = _parts(dataset, index, labelled), f"Item {index} of the Dataset"
+    inputs = one_row(inputs, name)
+    target = as_rows(_with_row_axis(target), name) if gives_target else None
+    return digest_of(inputs), None if target is None else digest_of(target), inputs, target
 
 
 def _parts(dataset: Any, index: int, labelled: bool) -> tuple[Any, Any]:
@@ -153,7 +185,7 @@ def _require_form(inputs: Packed, form: object, index: int) -> None:
     if form_of(inputs) != form:
         raise InputError(
             f"Item {index} of the Dataset is {inputs.dtype} shaped {inputs.shape[1:]}, unlike the "
-            "first. Pad or crop every item to one shape."
+            "first. Pad or crop every item to one shape. " + OWN_LOOP
         )
 
 

@@ -142,7 +142,7 @@ class FrozenPart:
     def _same(self, first: Any, second: Any) -> bool:
         ones, others = ([x for x in tree_leaves(tree) if x is not None] for tree in (first, second))
         return len(ones) == len(others) and all(
-            agree(as_array(one.double()), as_array(other.double()), self._network.dtype)
+            agree(as_array(one.cpu().double()), as_array(other.cpu().double()), self._network.dtype)
             for one, other in zip(ones, others, strict=True)
         )
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,13 @@ from stablegd.optim.optimizers import BUFFER, RunState
 
 
 class Table:
-    """Rows of one form on the device, or in a Dataset. Any thread may read it."""
+    """Rows of one form on the device, or in a Dataset. Any thread may read it.
+
+    Attributes:
+        losses_from: If a row's loss is kept in place of its outputs, the first row's target.
+    """
+
+    losses_from: int | None = None
 
     def __init__(
         self, network: Network, layout: Layout, inputs: Packed, frozen: FrozenPart | None
@@ -49,21 +56,20 @@ class Table:
         batch = self._network.batch(self._rows[distinct])
         return rows_of(batch, self.index(places.reshape(rows.shape)))
 
-    def examples(self, rows: Indices, seed: int) -> tuple[Batch, Packed | None]:
-        """Return the inputs to train on, and the targets if a Dataset gives them with those."""
+    def examples(self, rows: Indices, seed: int) -> Batch:
+        """Return the inputs to train on. A Dataset's are drawn under a seed for each slot."""
         if self._batch is not None:
-            return self.inputs(rows), None
+            return self.inputs(rows)
         slots = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
         filled = np.stack([rows.ravel(), slots.ravel()])
         pairs, places = np.unique(filled, axis=1, return_inverse=True)
         seeds = [derive_seed(seed, -1 - slot) for slot in pairs[1].tolist()]
-        inputs, targets = datasets.load(self._rows[pairs[0]], seeds)
-        batch = rows_of(self._network.batch(inputs), self.index(places.reshape(rows.shape)))
-        return batch, None if targets is None else targets[places.ravel()]
+        batch = self._network.batch(datasets.load(self._rows[pairs[0]], seeds))
+        return rows_of(batch, self.index(places.reshape(rows.shape)))
 
     def index(self, rows: NDArray[Any]) -> Tensor:
         """Copy row numbers or a mask to the device."""
-        return torch.from_numpy(np.array(rows)).to(self._network.device, non_blocking=True)
+        return torch.from_numpy(np.array(rows)).to(self._network.device)
 
 
 @dataclass(frozen=True)
@@ -98,10 +104,7 @@ class Shared:
         """Seed the global generators, if the module draws from them."""
         return seeded(seed, self.network.device) if self.layout.training.random else nullcontext()
 
-    def targets(self, rows: Indices, given: Packed | None) -> Tensor:
-        """Return the rows' targets, or those that a Dataset gave with their inputs."""
-        if given is not None:
-            return self.loss.read(given)
+    def targets(self, rows: Indices) -> Tensor:
         return self.loss.targets[self.table.index(rows.ravel())]
 
     def training_chunks(self, rows: int) -> Iterator[slice]:
@@ -122,21 +125,12 @@ class Group(ABC):
     def __init__(self, shared: Shared, runs: int) -> None:
         self.shared, self.runs, self.module = shared, runs, shared.network.copy(shared.optimised)
         self._trained = shared.network.weights_of(self.module)
-        self._start_buffers = {name: b.clone() for name, b in self._live_buffers().items()}
-        # What the layers that were altered need to know of the pass that is under way
-        self._mask: Tensor | None = None
-        self._lookup: tuple[Features, Tensor] = {}, torch.zeros(0)
-        if shared.frozen is not None:
-            shared.frozen.attach(self.module, lambda: self._lookup)
+        self._start_buffers = {name: b.clone() for name, b in self.buffers().items()}
 
     @property
     def optimised(self) -> list[Tensor]:
         """The weights that the optimiser moves."""
         return [weight for weight in self.weights if weight.requires_grad]
-
-    @abstractmethod
-    def buffers(self) -> dict[str, Tensor]:
-        """Return the buffers that training may change. A stack's have a first axis for the runs."""
 
     @abstractmethod
     def backward(self, slots: Slots) -> Tensor:
@@ -154,18 +148,14 @@ class Group(ABC):
         for weight, part in zip(self.weights, parts, strict=True):
             weight.copy_(part.reshape(weight.shape))
         for name, buffer in self.buffers().items():
-            if BUFFER + name in states[0]:
-                stored = torch.tensor(np.array([state[BUFFER + name] for state in states]))
-                buffer.copy_(stored.reshape(buffer.shape))
-            else:
-                buffer.copy_(self._start_buffers[name])
+            stored = states[0].get(BUFFER + name)
+            buffer.copy_(self._start_buffers[name] if stored is None else torch.tensor(stored))
 
     def states(self) -> list[RunState]:
         """Bring the runs' weights and buffers back from the device."""
         arrays = {"weights": flattened(self.weights, self.runs).numpy(force=True)}
         for name, buffer in self.buffers().items():
-            shape = self.runs, *self._start_buffers[name].shape
-            arrays[BUFFER + name] = buffer.reshape(shape).numpy(force=True)
+            arrays[BUFFER + name] = buffer[None].numpy(force=True)
         return [{key: a[run].copy() for key, a in arrays.items()} for run in range(self.runs)]
 
     def clip(self, most: float) -> None:
@@ -177,8 +167,8 @@ class Group(ABC):
             for part in gradients:
                 part.mul_(factors.view(-1, *[1] * (part.ndim - 1)) if self.runs > 1 else factors[0])
 
-    def _live_buffers(self) -> dict[str, Tensor]:
-        """A layer in evaluation mode was shown to leave its buffers alone."""
+    def buffers(self) -> dict[str, Tensor]:
+        """Return those that training may change. A stack has none."""
         return {
             name: buffer
             for prefix, layer in self.module.named_modules()
@@ -197,11 +187,9 @@ class Group(ABC):
             totals.sum().backward()  # type: ignore[no-untyped-call]
         return totals.detach()
 
-    def _losses(
-        self, outputs: Tensor, rows: Indices, given: Packed | None, weights: Floats
-    ) -> Tensor:
+    def _losses(self, outputs: Tensor, rows: Indices, weights: Floats) -> Tensor:
         """Return Σ weight·loss for each run, from outputs (runs, slots, ...)."""
-        loss, targets = self.shared.loss, self.shared.targets(rows, given)
+        loss, targets = self.shared.loss, self.shared.targets(rows)
         if len(targets) < weights.size:
             targets = targets.repeat(self.runs, *[1] * (targets.ndim - 1))
         each = loss.by_row(outputs.reshape(weights.size, -1), targets).view(weights.shape)
@@ -214,10 +202,12 @@ class OneRun(Group):
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared, 1)
         self.weights = self._trained
+        # What the layers that were altered need to know of the pass that is under way
+        self._mask: Tensor | None = None
+        self._lookup: tuple[Features, Tensor] = {}, torch.zeros(0)
         batch_norm.skip_rows(self.module, lambda: self._mask)
-
-    def buffers(self) -> dict[str, Tensor]:
-        return self._live_buffers()
+        if shared.frozen is not None:
+            shared.frozen.attach(self.module, lambda: self._lookup)
 
     def backward(self, slots: Slots, stand_in: int = 0) -> Tensor:
         """A left-out row is dropped, or if noise is drawn by slot, a kept row stands in for it."""
@@ -230,10 +220,9 @@ class OneRun(Group):
             rows, mask = np.where(kept, rows, rows[kept][stand_in]), kept
         elif not kept.all():
             rows, weights = rows[kept], weights[kept]
-        inputs, given = shared.table.examples(rows, slots.seed)
+        inputs = shared.table.examples(rows, slots.seed)
         if mask is not None and not training.random:
             inputs = rows_of(inputs, shared.table.index(kept))
-            given = None if given is None else given[kept]
             rows, weights, mask = rows[kept], weights[kept], None
         self._mask = shared.table.index(mask) if mask is not None and training.uses_batch else None
         parts = []
@@ -241,8 +230,7 @@ class OneRun(Group):
 
             def losses(chunk: slice = chunk) -> Tensor:
                 outputs = self._outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
-                targets = None if given is None else given[chunk]
-                return self._losses(outputs, rows[chunk], targets, weights[None, chunk])
+                return self._losses(outputs, rows[chunk], weights[None, chunk])
 
             parts.append(self._descend(derive_seed(slots.seed, chunk.start), losses))
         self._mask = None
@@ -253,8 +241,11 @@ class OneRun(Group):
         with evaluating(self.module):
             for chunk in slices(rows.shape[1], table.chunk_rows):
                 chosen = rows[0, chunk]
-                outputs = self._outputs(table, chosen, table.inputs(chosen))
-                parts.append(outputs.detach().reshape(len(chosen), -1))
+                outputs = self._outputs(table, chosen, table.inputs(chosen)).detach()
+                if table.losses_from is not None:
+                    targets = self.shared.targets(chosen + table.losses_from)
+                    outputs = self.shared.loss.by_row(outputs, targets)
+                parts.append(outputs.reshape(len(chosen), -1))
         return torch.cat(parts)[None]
 
     def _outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
@@ -280,27 +271,20 @@ class Stack(Group):
     def __init__(self, shared: Shared, runs: int) -> None:
         super().__init__(shared, runs)
 
-        def stacked(tensor: Tensor) -> Tensor:
-            copies = tensor.detach().expand(runs, *tensor.shape).clone()
-            return copies.requires_grad_(tensor.requires_grad)
+        def stacked(weight: Tensor) -> Tensor:
+            copies = weight.detach().repeat(runs, *[1] * weight.ndim).contiguous()
+            return copies.requires_grad_(weight.requires_grad)
 
         self.weights = [stacked(weight) for weight in self._trained]
-        self._buffers = {name: stacked(buffer) for name, buffer in self._live_buffers().items()}
-        self._tensors = self._buffers | shared.network.by_name(self.weights)
-        batch_norm.weight_rows(self.module, lambda: self._mask)
-
-    def buffers(self) -> dict[str, Tensor]:
-        return self._buffers
+        self._tensors = shared.network.by_name(self.weights)
 
     def backward(self, slots: Slots) -> Tensor:
-        """A left-out row passes through with a weight of 0, in the loss and in BatchNorm."""
-        table = self.shared.table
+        """A left-out row passes through with a weight of 0."""
         rows = slots.rows[0] if (slots.rows == slots.rows[0]).all() else slots.rows
-        inputs, given = table.examples(rows, slots.seed)
+        inputs = self.shared.table.examples(rows, slots.seed)
 
         def losses() -> Tensor:
-            outputs = self._outputs(table, rows, inputs, table.index(slots.kept))
-            return self._losses(outputs, rows, given, slots.weights)
+            return self._losses(self._outputs(rows, inputs), rows, slots.weights)
 
         return self._descend(derive_seed(slots.seed, 0), losses)
 
@@ -310,22 +294,12 @@ class Stack(Group):
             for chunk in slices(rows.shape[1], max(1, table.chunk_rows // self.runs)):
                 part = rows[:, chunk]
                 chosen = part[0] if (part == part[0]).all() else part
-                outputs = self._outputs(table, chosen, table.inputs(chosen), None)
+                outputs = self._outputs(chosen, table.inputs(chosen))
                 parts.append(outputs.detach().reshape(*part.shape, -1))
         return torch.cat(parts, dim=1)
 
-    def _outputs(self, table: Table, rows: Indices, inputs: Batch, kept: Tensor | None) -> Tensor:
-        def of_one_run(tensors: Any, index: Tensor, batch: Batch, mask: Tensor | None) -> Tensor:
-            self._lookup, self._mask = (table.features, index), mask
-            given = dict(tensors)
-            outputs = self.shared.network.call(self.module, batch, tensors)
-            for name in self._buffers:
-                if tensors[name] is not given[name]:  # the module assigned a new one
-                    given[name].copy_(tensors[name].detach())
-            return outputs
-
-        axis = 0 if rows.ndim == 2 else None
-        axes = 0, axis, axis, None if kept is None else 0
-        mapped = torch.vmap(of_one_run, axes, randomness="same")
-        outputs: Tensor = mapped(self._tensors, table.index(rows), inputs, kept)
+    def _outputs(self, rows: Indices, inputs: Batch) -> Tensor:
+        of_one_run = partial(self.shared.network.call, self.module)
+        mapped = torch.vmap(of_one_run, (0 if rows.ndim == 2 else None, 0), randomness="same")
+        outputs: Tensor = mapped(inputs, self._tensors)
         return outputs

@@ -1,6 +1,5 @@
 """Show by experiment that a copy of a module depends on its own tensors, and alters no others."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +8,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stablegd.backends.pytorch.network import Batch, Network, evaluating
+from stablegd.backends.pytorch.network import Batch, Network
 from stablegd.backends.pytorch.settings import seeded
 from stablegd.base.errors import InputError
-
-# Beyond this, nothing is gained by batching a module's calls with torch.func.
-_SWAPPED_BYTES = 16 << 20
 
 
 def require_self_contained(network: Network, module: nn.Module, batch: Batch) -> None:
@@ -33,42 +29,6 @@ def require_self_contained(network: Network, module: nn.Module, batch: Batch) ->
             "or only in a plain list. Make that layer an attribute, or part of an nn.ModuleList, "
             "and call it through self. If it is meant to stay fixed, freeze it and call its eval()."
         )
-
-
-def takes_other_weights(network: Network, batch: Batch) -> bool:
-    """Say whether `functional_call` gives the gradient of a module that really has those weights.
-
-    It does not if the backward pass runs layers again, as activation checkpointing does, or if a
-    parameter has a hook or is reached by another way than its name.
-    """
-    if network.parameter_bytes > _SWAPPED_BYTES:
-        return False
-    real, blank = network.copy(), network.copy()
-    weights = network.weights_of(real)
-    given = [weight.detach().clone().requires_grad_() for weight in weights]
-    for weight in network.weights_of(blank):
-        weight.detach().fill_(torch.nan)
-
-    def gradient(outputs: Callable[[], Tensor], leaves: list[Tensor]) -> list[Tensor]:
-        with seeded(0, network.device):
-            found = outputs()
-            slopes = torch.autograd.grad(found, leaves, torch.rand_like(found), allow_unused=True)
-        return [found, *(slope.to_dense() for slope in slopes if slope is not None)]
-
-    def same() -> bool:
-        ones = gradient(lambda: network.call(real, batch), weights)
-        others = gradient(lambda: network.call(blank, batch, network.by_name(given)), given)
-        return len(ones) == len(others) and all(
-            (a - b).norm() <= 1e-4 * a.norm() for a, b in zip(ones, others, strict=True)
-        )
-
-    try:
-        if any(layer.training for layer in real.modules()) and not same():
-            return False
-        with evaluating(real), evaluating(blank), network.plain_recurrence():
-            return same() and not any(weight._backward_hooks for weight in weights)
-    except (InputError, RuntimeError):
-        return False
 
 
 class _ForeignTensors(TorchFunctionMode):

@@ -21,6 +21,7 @@ from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
 from stablegd.backends.pytorch.network import Network, as_array, pull_back
 from stablegd.backends.pytorch.probe import agree, kinks_behind
 from stablegd.backends.pytorch.settings import recording
+from stablegd.backends.stepper import MANY_OUTPUTS
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
@@ -43,6 +44,7 @@ class TorchLoss(Loss):
         ignored_class: A target that the function's own mean would not have counted.
         output_shape, target_shape: Of one row, as the function takes them.
         target_kind: "i" or "b" if targets reach the function as integers or booleans, else "f".
+        padding: A target for which a token has no loss, if there is one.
         kinks: The function's operations that are not smooth.
         wrong_derivatives: Whether finite differences contradict its first or second derivative.
     """
@@ -59,6 +61,7 @@ class TorchLoss(Loss):
     target_kind: str = "f"
     dtype: torch.dtype = torch.float64
     device: str = "cpu"
+    padding: int | None = None
     kinks: tuple[str, ...] = ()
     wrong_derivatives: bool = False
 
@@ -113,6 +116,7 @@ class TorchLoss(Loss):
         )
         flat = given.reshape(len(given), -1)
         rows = [0, len(flat) // 2, int(flat[:, 0].argmin()), int(flat[:, 0].argmax()), -1]
+        rows = rows[2:3] if model.n_outputs > MANY_OUTPUTS else rows
         predictions = model.predict(inputs[rows]).reshape(len(rows), -1)
         shapes = [output_shape] if flat.shape[1] == model.n_outputs else []
         shapes += [given.shape[1:], *([()] if flat.shape[1] == 1 else [])]
@@ -135,6 +139,17 @@ class TorchLoss(Loss):
                 "is no mean over rows. Drop those rows, or give the loss reduction='none'."
             )
         return given
+
+    @property
+    def per_token(self) -> bool:
+        """Whether a row has several tokens, each with a class, as for a language model."""
+        return self.target_kind == "i" and len(self.output_shape) > 1 and self.target_shape != ()
+
+    def tokens(self, y: Floats) -> Floats | None:
+        """Count the tokens that each row's loss is the sum over, if it is such a sum."""
+        return (
+            1.0 * (y != self.padding).sum(axis=1) if self.per_token and not self.averaged else None
+        )
 
     def value(self, f: Floats, y: Floats) -> Floats:
         return self._by_batch(f, y, None, 0).reshape(f.shape[:-1])
@@ -219,7 +234,7 @@ class TorchLoss(Loss):
                     f"The loss has no gradient in the outputs ({error}). Write it with "
                     "differentiable PyTorch operations."
                 ) from error
-        alone = np.concatenate([self.value(f[[row]], y[[row]]) for row in range(len(f))])
+        alone = np.concatenate([self.value(f[row, None], y[row, None]) for row in range(len(f))])
         if not agree(as_array(losses), alone, self.dtype):
             raise InputError(
                 "The loss of a row alone differs from its loss in a batch, so it mixes rows or "
@@ -232,8 +247,13 @@ class TorchLoss(Loss):
 
         kinks = kinks_behind(losses)
         with recording():
-            wrong = any(is_wrong(order, subject_in, self.dtype, not kinks) for order in (1, 2))
-        return replace(self, kinks=kinks, wrong_derivatives=wrong)
+            orders = (1, 2) if f.shape[1] <= MANY_OUTPUTS else ()
+            wrong = any(is_wrong(order, subject_in, self.dtype, not kinks) for order in orders)
+        candidates = (_IGNORED_CLASS, *np.unique(y[:, [0, -1]]).tolist()) if self.per_token else ()
+        silent = (c for c in candidates if (y == c).any() and not self.value(f, 0 * y + c).any())
+        return replace(
+            self, padding=next(silent, _IGNORED_CLASS), kinks=kinks, wrong_derivatives=wrong
+        )
 
 
 class _Broadcasts(TorchFunctionMode):
@@ -269,20 +289,17 @@ class DeviceLoss:
         targets: Of all rows.
     """
 
-    def __init__(self, loss: Loss, targets: Floats, network: Network, n_outputs: int) -> None:
-        self._loss, self._network, self._n_outputs = loss, network, n_outputs
-        self.targets = self._tensor(targets)
+    def __init__(self, loss: Loss, targets: Floats, network: Network) -> None:
+        self._loss = loss
+        self.targets = (
+            loss._targets(targets) if isinstance(loss, TorchLoss) else network.tensor(targets)
+        )
 
     @property
     def has_second_derivative(self) -> bool:
         """Whether autograd can differentiate `by_row` twice."""
         built_in = Squared, Logistic, Softmax, PseudoHuber, LogCosh
         return isinstance(self._loss, TorchLoss) or type(self._loss) in built_in
-
-    def read(self, y: Packed) -> Tensor:
-        """Check one batch's targets, as a Dataset gave them."""
-        flat = y.reshape(len(y), -1) if y.ndim > 2 and not isinstance(self._loss, TorchLoss) else y
-        return self._tensor(self._loss.targets(flat, len(y), self._n_outputs))
 
     def by_row(self, f: Tensor, y: Tensor) -> Tensor:
         """Return each row's loss, for outputs (rows, k). Types are matched exactly."""
@@ -307,10 +324,6 @@ class DeviceLoss:
             linear_term = (slopes * (f - f.detach())).sum(dim=1)
             return f.new_tensor(loss.value(fitted, targets)) + linear_term
         return entries.sum(dim=1)
-
-    def _tensor(self, y: Floats) -> Tensor:
-        loss = self._loss
-        return loss._targets(y) if isinstance(loss, TorchLoss) else self._network.tensor(y)
 
 
 def _one_per_row(y: object, n_rows: int, name: str) -> Packed:

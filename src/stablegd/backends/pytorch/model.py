@@ -60,7 +60,11 @@ class TorchModel(Model):
 
     @property
     def module(self) -> nn.Module:
-        """A new module with this model's weights, in the mode that the original was in."""
+        """A new module with this model's weights, in evaluation mode and so ready to predict."""
+        return self.as_trained().eval()
+
+    def as_trained(self) -> nn.Module:
+        """Return the same in the modes that the original was in. Not public."""
         with recording():
             return self.network.module_at(self.parameters)
 

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.copying import PickledModule, duplicate, private_copy
 from stablegd.backends.pytorch.settings import plain_recurrence, recording
+from stablegd.backends.pytorch.stacking import is_stackable
 from stablegd.base.arrays import Floats, as_floats, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, is_lazy, position_name
@@ -36,7 +37,7 @@ class Network:
         buffers: Those whose values differ from the original module's, by name.
         layouts: What probing has found for each form of rows.
         originals: The parameters of the user's module, which no copy may reach.
-        swappable: False once it is known that other tensors cannot stand in for a copy's own.
+        stackable: Whether other tensors can stand in for a copy's own.
         key_orders: The order in which the user gave each set of keys. Packed rows sort them.
     """
 
@@ -61,6 +62,7 @@ class Network:
             isinstance(layer, nn.RNNBase) for layer in self._module.modules()
         )
         self.buffers: Mapping[str, Packed] = {}
+        self.stackable = is_stackable(self._module)
         self.__setstate__({})
         self.originals.update(dict.fromkeys(module.parameters()))
 
@@ -69,7 +71,6 @@ class Network:
         return state | {"_module": PickledModule(self._module)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.swappable = True
         self.key_orders: dict[frozenset[str], list[str]] = {}
         self.layouts: dict[object, Any] = {}
         self.originals = WeakIdKeyDictionary()
@@ -158,7 +159,7 @@ class Network:
     def batch(self, rows: Packed) -> Batch:
         """Copy packed rows to the device."""
         if is_lazy(rows):
-            rows = datasets.load(rows)[0]
+            rows = datasets.load(rows)
         if names := rows.dtype.names:
             order = self.key_orders.get(frozenset(names), names)
             return {key: self.batch(rows[key].copy()) for key in order}
@@ -185,8 +186,6 @@ class Network:
         self, module: nn.Module, batch: Batch, tensors: dict[str, Tensor] | None = None
     ) -> Tensor:
         """Return a copy's outputs in its own shape. `tensors` stand in for its own, by name."""
-        if tensors is not None and not self.swappable:
-            raise InputError("The module runs only on weights of its own. Give each run a copy.")
         ordered, named = _arguments(module, batch)
         try:
             if tensors is None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from stablegd.base.arrays import Floats
-from stablegd.base.errors import InputError
+from stablegd.base.errors import OWN_LOOP, InputError
 from stablegd.optim.algorithm import Algorithm
 from stablegd.optim.optimizers import GradientDescent, RunState
 
@@ -39,8 +39,9 @@ class Recipe:
         groups: Those in each parameter group.
         stackable: Whether one optimiser can step a stack of runs.
         step_sizes: The first parameter group's learning rate at each step, for a PyTorch optimiser.
-        description: Identifies the optimiser, its groups and their settings, but for numbers.
-        settings: Those numbers, at each step.
+        description: Identifies the optimiser and its groups.
+        options: Their settings that are neither numbers nor defaults.
+        settings: Their numbers, at each step.
     """
 
     def __init__(self, algorithm: Algorithm, module: nn.Module, steps: int) -> None:
@@ -67,8 +68,11 @@ class Recipe:
         self._schedule = _tabulate(algorithm, optimizer, max(steps, 1))
         table = self._schedule or [unscheduled]
         self.step_sizes = np.resize([row[0].get("lr") for row in table], steps).astype(float)
-        plain = [{k: v for k, v in g.items() if isinstance(v, str | bool)} for g in groups]
-        self.description = f"{kind.__name__}{names}{[sorted(k for k in g if g[k]) for g in plain]}"
+        self.description, usual = f"{kind.__name__}{names}", inspect.signature(kind).parameters
+        # A new release of PyTorch may add options, but not change those that were given.
+        chosen = sorted(usual.keys() - {"fused", "foreach"})
+        flags = [(k, g[k]) for g in groups for k in chosen if isinstance(g.get(k), str | bool)]
+        self.options = repr([(k, value) for k, value in flags if value != usual[k].default])
         rows = [unscheduled, *self._schedule]
         self.settings = np.array([number for row in rows for number in _numbers(row)])
 
@@ -115,7 +119,13 @@ class Recipe:
         if closure is not None and closure.default is closure.empty:
             raise InputError(
                 f"{type(optimizer).__name__} needs a closure, to evaluate the loss often within "
-                "a step, so runs could not keep in step. Use an optimiser that needs none."
+                "a step, so runs could not keep in step. Use an optimiser that needs none. "
+                + OWN_LOOP
+            )
+        if hasattr(optimizer, "eval"):
+            raise InputError(
+                f"{type(optimizer).__name__} predicts with other weights than it trains, through "
+                f"train() and eval(). Use another optimiser. {OWN_LOOP}"
             )
         own = {id(weight) for weight in module.parameters()}
         if any(id(w) not in own for group in optimizer.param_groups for w in group["params"]):
@@ -175,7 +185,10 @@ class TorchUpdate:
             if self._runs > 1 and name not in _SHARED:
                 value = np.array([state[key] for state in states])
             device = weight.device if kind == "tensor" else "cpu"
-            restored = value.item() if kind == "number" else torch.tensor(value, device=device)
+            restored: Any = value.item() if kind == "number" else torch.tensor(value, device=device)
+            if kind == "tensor" and restored.shape == weight.shape:
+                # Fused kernels take the state to have the weight's strides.
+                restored = torch.empty_like(weight, dtype=restored.dtype).copy_(restored)
             optimizer.state[weight][name] = restored
 
     def step(self, step: int, step_size: float) -> None:
@@ -239,7 +252,8 @@ def _tabulate(algorithm: Algorithm, optimizer: optim.Optimizer, steps: int) -> l
     except TypeError:
         raise InputError(
             f"{name} needs a metric, so the learning rate would depend on rows that a neighbour "
-            "must not see. Use a schedule that is fixed in advance, and stop with patience."
+            "must not see. Use a schedule that is fixed in advance, and stop with patience. "
+            + OWN_LOOP
         ) from None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # that no optimiser's step came first

@@ -1,6 +1,5 @@
 """A module's derivatives: products with its Jacobian and Hessian, and its tangent kernel."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -200,13 +199,10 @@ def _jacobian(passes: Passes, rows: Packed) -> Floats:
     def of_one_row(values: Sequence[Tensor], row: Batch) -> Tensor:
         return network.call(module, rows_of(row, None), network.by_name(values)).reshape(k)
 
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            constants = [weight.detach() for weight in weights]
-            parts = torch.func.vmap(torch.func.jacrev(of_one_row), (None, 0))(constants, batch)
-    except (InputError, RuntimeError):
-        # torch.func cannot follow every module, such as one that branches on its input.
+    if network.stackable:
+        constants = [weight.detach() for weight in weights]
+        parts = torch.func.vmap(torch.func.jacrev(of_one_row), (None, 0))(constants, batch)
+    else:
         gradients = []
         for row in range(len(rows)):
             outputs = network.call(module, rows_of(batch, slice(row, row + 1))).reshape(k)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 
 from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
-from stablegd.backends.pytorch.isolation import require_self_contained, takes_other_weights
+from stablegd.backends.pytorch.isolation import require_self_contained
 from stablegd.backends.pytorch.network import Network, as_array
 from stablegd.backends.pytorch.settings import (
     full_precision,
@@ -26,6 +26,7 @@ from stablegd.backends.pytorch.settings import (
     recording,
     seeded,
 )
+from stablegd.backends.stepper import MANY_OUTPUTS
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, columns_of, converted, form_of, is_lazy
@@ -202,7 +203,7 @@ def _converted(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
 
 def _sample(rows: Packed) -> Packed:
     few = rows[np.linspace(0, len(rows) - 1, _PROBED_ROWS).astype(np.intp)]
-    return datasets.load(few)[0] if is_lazy(few) else few
+    return datasets.load(few) if is_lazy(few) else few
 
 
 def _readings(rows: Packed) -> Iterator[tuple[bool, bool]]:
@@ -220,7 +221,7 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
             with network.plain_recurrence():
                 trial = network.function_at(parameters)
                 require_self_contained(network, trial, network.batch(sample))
-            outputs, kept = _watched_pass(network, module, sample)
+            outputs, kept, output_shape = _watched_pass(network, module, sample)
             break
         except InputError as failure:
             failures.append(failure)
@@ -228,24 +229,25 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
         raise failures[0]
 
     alone = [_watched_pass(network, module, sample[row : row + 1], False) for row in (0, 2, 4)]
-    apart = np.concatenate([as_array(output).ravel() for output, _ in alone])
+    apart = np.concatenate([as_array(output).ravel() for output, *_ in alone])
     if not agree(as_array(outputs[::2]).ravel(), apart, network.dtype):
         raise InputError(
             f"The module gives other outputs for rows alone than for the same rows together, "
             f"{COUPLED} Mix rows only in training mode, and give sequence layers batch_first=True."
         )
     n_features = sum(part.shape[1] for part in columns_of(sample))
-    least = 8 * (n_features + outputs[0].numel())
+    least = 8 * (n_features + math.prod(output_shape))
     row_bytes = max(least, (kept - alone[0][1]) // (_PROBED_ROWS - 1))
     budget = _CHUNK_BYTES if network.device.type == "cpu" else _DEVICE_CHUNK_BYTES
     # Each chunk makes a whole gradient, which should be a small part of its work.
     chunk_rows = network.chunk_rows or max(1, max(budget, 4 * network.parameter_bytes) // row_bytes)
-    output_shape = tuple(outputs.shape[1:])
     kinks, training = kinks_behind(outputs), _training_mode(network, parameters, sample, outputs)
-    network.swappable = network.swappable and takes_other_weights(network, network.batch(sample))
     # A module may alter its gradient only in training mode, which can be checked if it is fixed.
     own_modes = not (training.random or training.changes_buffers)
-    subject_in = partial(_subject, network, parameters, sample, False, own_modes)
+    few = sample[
+        : 1 if math.prod(output_shape) > MANY_OUTPUTS and not training.uses_batch else None
+    ]
+    subject_in = partial(_subject, network, parameters, few, False, own_modes)
     with seeded(0, network.device):
         alters_gradient = is_wrong(1, subject_in, network.dtype, not kinks)
     layout = Layout(*reading, n_features, output_shape, row_bytes, chunk_rows, kinks, training)
@@ -277,7 +279,7 @@ def _subject(
 
     def outputs() -> Tensor:
         with network.plain_recurrence():
-            return network.call(module, batch)
+            return _thinned(network.call(module, batch))
 
     return Subject(network.weights_of(module), outputs, padding)
 
@@ -293,7 +295,7 @@ def _training_mode(
     watcher = _RecomputationWatcher()  # type: ignore[no-untyped-call]
     with seeded(0, device):
         before = generator_states(device)
-        outputs = network.call(module, network.batch(rows))
+        outputs = _thinned(network.call(module, network.batch(rows)))
         random = generator_states(device) != before
         if random and outputs.requires_grad:
             with watcher:
@@ -305,7 +307,7 @@ def _training_mode(
             if isinstance(layer, _BatchNorm):
                 layer.training = False
         with seeded(0, device):
-            return as_array(network.call(other, network.batch(batch))[::2])
+            return as_array(_thinned(network.call(other, network.batch(batch)))[::2])
 
     by_hand = not agree(without_norms(rows), without_norms(rows[[0, 0, 2, 2, 4]]), network.dtype)
     norms = any(isinstance(layer, _BatchNorm) and layer.training for layer in module.modules())
@@ -314,7 +316,7 @@ def _training_mode(
         norms or by_hand,
         any(n in buffers and not _unchanged(buffers[n], b) for n, b in module.named_buffers()),
         not agree(as_array(outputs), as_array(evaluated), network.dtype),
-        watcher.recomputes or device.type != "cpu",  # a device's backward pass has its own thread
+        watcher.recomputes,
         any(isinstance(layer, _NormBase) and layer.training for layer in module.modules()),
         by_hand,
     )
@@ -332,8 +334,8 @@ class _RecomputationWatcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 def _watched_pass(
     network: Network, module: nn.Module, rows: Packed, check_shape: bool = True
-) -> tuple[Tensor, int]:
-    """Return the outputs and the bytes saved for the backward pass, or refuse side effects."""
+) -> tuple[Tensor, int, tuple[int, ...]]:
+    """Return outputs, the bytes saved for the backward pass and a row's shape, or refuse."""
     saved: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -361,7 +363,13 @@ def _watched_pass(
             f"The module returns shape {tuple(outputs.shape)} for {len(rows)} rows. Make it "
             "return one output for each row, along the first axis."
         )
-    return outputs, sum(saved.values())
+    return _thinned(outputs), sum(saved.values()), tuple(outputs.shape[1:])
+
+
+def _thinned(outputs: Tensor) -> Tensor:
+    """Return only some of a language model's logits, since the checks make many copies."""
+    step = math.prod(outputs.shape[1:]) // MANY_OUTPUTS
+    return outputs.flatten(1)[:, ::step].clone() if step > 1 else outputs
 
 
 def _unchanged(before: Tensor, after: Tensor) -> bool:

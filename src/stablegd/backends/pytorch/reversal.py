@@ -132,8 +132,8 @@ class TorchReversal(Reversal):
         """Take a step, and with `row_weights` keep its graph, from them and from the state."""
         shared, slots, graph = self._shared, self._slots(step), row_weights is not None
         (rows,) = slots.rows
-        inputs, given = shared.table.examples(rows, slots.seed)
-        targets, factors = shared.targets(rows, given), self._network.tensor(slots.weights[0])
+        inputs = shared.table.examples(rows, slots.seed)
+        targets, factors = shared.targets(rows), self._network.tensor(slots.weights[0])
         factors = factors if row_weights is None else factors * row_weights
         self._point_at(state.arrays[0])
         self._norms.begin(state.arrays[-1], state.batches, row_weights)

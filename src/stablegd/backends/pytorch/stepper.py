@@ -6,7 +6,6 @@ goes to the device at the start of a segment and comes back at its end.
 """
 
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,8 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.frozen import FrozenPart
 from stablegd.backends.pytorch.groups import Group, OneRun, Shared, Slots, Stack, Table
 from stablegd.backends.pytorch.loss import DeviceLoss
@@ -27,7 +27,7 @@ from stablegd.backends.pytorch.probe import agree
 from stablegd.backends.pytorch.settings import derive_seed, one_thread, recording
 from stablegd.backends.stepper import Rows, Segment, SegmentResult, Split, Stepper
 from stablegd.base.arrays import Floats, Indices
-from stablegd.base.errors import InputError
+from stablegd.base.errors import OWN_LOOP, InputError
 from stablegd.base.memory import available_bytes
 from stablegd.base.rows import is_lazy
 from stablegd.optim.algorithm import Algorithm
@@ -48,7 +48,9 @@ class TorchStepper(Stepper):
 
     def __init__(self, model: TorchModel, rows: Rows, algorithm: Algorithm, steps: int) -> None:
         self.model, self.rows, self.algorithm = model, rows, algorithm
-        self._steps = steps
+        self._steps, self._n_kept = steps, 1 if rows.losses_only else model.n_outputs
+        if is_lazy(rows.inputs):
+            datasets.require_unchanged(rows.inputs)
         self.__setstate__({})
         with self._working():
             self.recipe = Recipe(algorithm, model.network.copy(), steps)
@@ -83,10 +85,14 @@ class TorchStepper(Stepper):
         algorithm, parts = self.algorithm, dict[str, Any]()
         if algorithm.uses_torch:
             parts |= {"optimizer": self.recipe.description, "settings": self.recipe.settings}
+            parts["options"] = self.recipe.options
         if self.model.training_effects or algorithm.uses_torch or is_lazy(self.rows.inputs):
             with self._working():
-                parts["training_losses"] = self._trial(self._split([]), 1, [1])[0].risks[:1]
+                parts["training_losses"] = self._trial([1]).risks[:1]
             parts["seed"] = str(algorithm.seed)
+            # Such as dropout's rate, which may have no effect at the start
+            found = _counters(self.model.network.copy())
+            parts["layers"] = np.array([v for _, v in sorted(found.items()) if type(v) is float])
         return parts
 
     def advance(
@@ -109,7 +115,7 @@ class TorchStepper(Stepper):
         self, group: Group, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
     ) -> list[SegmentResult]:
         steps, evaluated, slots = len(segment.step_sizes), segment.offsets, self.slots(splits)
-        k = self.model.n_outputs
+        k = self._n_kept
         results = [SegmentResult.blank(steps, len(evaluated), split, k) for split in splits]
         group.load(states)
         update = self.recipe.build(group.module, group.optimised, states) if steps else None
@@ -126,7 +132,7 @@ class TorchStepper(Stepper):
             update.step(step, float(segment.step_sizes[offset]))
             if before is not None:
                 before, move = (after := flattened(group.weights, group.runs)), after - before
-                lengths.append(move.double().norm(dim=1))
+                lengths.append((move if move.is_mps else move.double()).norm(dim=1))
         if update is None:
             return [replace(r, state=state) for r, state in zip(results, states, strict=True)]
         batch_losses = np.abs(as_array(torch.stack(losses, dim=1)))
@@ -178,7 +184,10 @@ class TorchStepper(Stepper):
         predicted = self._predict(group, wanted)
         for split, trained, result, outputs in zip(splits, scored, results, predicted, strict=True):
             result.predictions[place] = outputs[: split.n_predicted]
-            if split.scored:
+            if split.scored and rows.losses_only:
+                result.risks[offset] = rows.weights[trained] @ outputs[len(split.watched) :, 0]
+                result.largest_slopes[offset] = np.nan
+            elif split.scored:
                 fitted, targets = outputs[len(split.watched) :], rows.targets[trained]
                 with np.errstate(over="ignore", invalid="ignore"):
                     result.risks[offset] = rows.weights[trained] @ rows.loss.value(fitted, targets)
@@ -186,7 +195,7 @@ class TorchStepper(Stepper):
 
     def _predict(self, group: Group, wanted: Sequence[Indices]) -> list[Floats]:
         """Return each run's outputs at its own rows. Short lists are padded to make one array."""
-        n, k = len(self.rows.inputs), self.model.n_outputs
+        n, k = len(self.rows.inputs), self._n_kept
         outputs: list[Floats] = [np.empty((len(rows), k)) for rows in wanted]
         for tested in (False, True):
             places = [np.flatnonzero((rows >= n) == tested) for rows in wanted]
@@ -206,7 +215,8 @@ class TorchStepper(Stepper):
                 network, inputs = model.network, rows.test_inputs if tested else rows.inputs
                 assert inputs is not None
                 table = Table(network, model.read(inputs)[0].layout, inputs, self._frozen)
-                loss = DeviceLoss(rows.loss, rows.targets, network, model.n_outputs)
+                table.losses_from = len(rows.inputs) * tested if rows.losses_only else None
+                loss = DeviceLoss(rows.loss, rows.targets, network)
                 optimised, frozen = self.recipe.optimised, self._frozen
                 self._tables[tested] = Shared(network, model.layout, table, loss, optimised, frozen)
             return self._tables[tested]
@@ -215,11 +225,8 @@ class TorchStepper(Stepper):
         """Return this thread's group of that size, since copying a module is slow."""
         groups: dict[int, Group] = vars(self._local).setdefault("groups", {})
         if runs not in groups:
-            groups[runs] = self._new_group(runs)
+            groups[runs] = OneRun(self.shared()) if runs == 1 else Stack(self.shared(), runs)
         return groups[runs]
-
-    def _new_group(self, runs: int) -> Group:
-        return OneRun(self.shared()) if runs == 1 else Stack(self.shared(), runs)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -240,41 +247,50 @@ class TorchStepper(Stepper):
         # Joining the chunks takes twice the features' size.
         return frozen if frozen.names and 4 * frozen.row_bytes * len(rows.targets) < free else None
 
-    def _split(self, left_out: Sequence[int]) -> Split:
+    def _split(self) -> Split:
         """Return a run on the first few rows, for a trial."""
         n = min(_PROBED_ROWS, len(self.rows.inputs))
-        return Split(n, np.array(left_out, np.intp) % n, watched=np.arange(n), scored=False)
+        return Split(n, watched=np.arange(n), scored=False)
 
-    def _trial(self, split: Split, runs: int, lengths: Sequence[int]) -> list[SegmentResult]:
-        """Take a few steps in segments of these lengths, each in a new group."""
-        start = self.initial_state(self.model.parameters.astype(self.model.precision))
-        first, states = 0, [start] * runs
-        results: list[SegmentResult] = []
+    def _trial(self, lengths: Sequence[int]) -> SegmentResult:
+        """Take a few steps in segments of these lengths, each in a new module."""
+        first = 0
+        state = self.initial_state(self.model.parameters.astype(self.model.precision))
         for length in lengths:
             segment = Segment(first, np.full(length, 1e-4), np.array([length]))
-            results = self._advance(self._new_group(runs), segment, [split] * runs, states)
-            first, states = first + length, [result.state for result in results]
-        return results
-
-    def _agree(self, first: SegmentResult, second: SegmentResult) -> bool:
-        """Outputs are compared, as Adam turns a gradient of pure rounding into a whole step."""
-        return agree(first.predictions, second.predictions, self.model.network.dtype)
+            (result,) = self._advance(OneRun(self.shared()), segment, [self._split()], [state])
+            first, state = first + length, result.state
+        return result
 
     def _require_no_hidden_state(self) -> None:
-        """Show by experiment that a run can be cut into segments."""
-        if self._steps > 1:
-            whole, cut = (self._trial(self._split([]), 1, parts)[0] for parts in ([2], [1, 1]))
-            if not self._agree(whole, cut):
-                raise InputError(
-                    "Two steps differ from one step, a save and another step, so the module or the "
-                    "optimiser keeps state that cannot be shared or restored. Keep it in a buffer "
-                    "or in optimizer.state, and draw noise from the global generators."
-                )
+        """Refuse state that a run's weights, buffers and optimiser do not carry between rounds."""
+        if self._steps < 2:
+            return
+        group, slots, seen = OneRun(self.shared()), self.slots([self._split()])(0), []
+        for _ in range(2):
+            group.backward(slots)
+            seen.append(_counters(group.module))
+        counting = [name for name, value in seen[0].items() if abs(seen[1][name] - value) > 1e-6]
+        whole, cut = (self._trial(parts).predictions for parts in ([2], [1, 1]))
+        # One thread of a CPU repeats itself to the last digit.
+        exact = self.model.network.device.type == "cpu"
+        same = (
+            np.allclose(whole, cut, 0, 1e-5 * np.abs(whole).max(), True)
+            if exact
+            else agree(whole, cut, torch.float32)
+        )
+        if counting or not same:
+            where = f"in the plain attribute {counting[0]}" if counting else "somewhere"
+            raise InputError(
+                f"The module or the optimiser keeps state {where}, which cannot be shared or "
+                "restored. Keep it in a buffer or in optimizer.state, and draw noise from the "
+                f"global generators. {OWN_LOOP}"
+            )
 
     def _require_separate_slots(self) -> None:
         """Show by experiment that what stands in a left-out row's slot affects nothing."""
         training, dtype = self.model.layout.training, self.model.network.dtype
-        if training.random and (n := self._split([]).n) > 2:
+        if training.random and (n := self._split().n) > 2:
             kept, seen = np.arange(n)[None] != 1, []
             for stand_in in (0, -1):
                 group = OneRun(self.shared())
@@ -286,7 +302,7 @@ class TorchStepper(Stepper):
                 raise InputError(
                     "The module's noise needs every slot of a batch filled, but it mixes the rows "
                     "other than in a BatchNorm layer, or its draws depend on them, as RReLU's do. "
-                    "A left-out row's slot would affect the rest. Replace that layer."
+                    "A left-out row's slot would affect the rest. Replace that layer. " + OWN_LOOP
                 )
 
     def _stack_size(self) -> int:
@@ -297,17 +313,15 @@ class TorchStepper(Stepper):
         each = 4 * network.parameter_bytes + rows * layout.row_bytes
         size = min(_MOST_STACKED, _STACK_BYTES[place] // each)
         small = each <= _STACKED_RUN_BYTES[place] and rows <= layout.chunk_rows
-        if not (small and self.recipe.stackable and network.swappable):
-            return 1
-        split, steps = self._split([1]), [min(2, max(1, self._steps))]
-        with warnings.catch_warnings(record=True) as slow:
-            warnings.simplefilter("always")
-            try:
-                stacked = self._trial(split, 2, steps)[1]
-            except (InputError, RuntimeError, TypeError, ValueError, AssertionError):
-                return 1  # vmap cannot follow every module
-            if slow:  # it fell back to a loop of its own
-                return 1
-            (alone,) = self._trial(split, 1, steps)
-        same = self._agree(alone, stacked) and agree(alone.risks, stacked.risks, network.dtype)
-        return size if same else 1
+        plain = self._frozen is None and not self.rows.losses_only
+        return size if small and plain and self.recipe.stackable and network.stackable else 1
+
+
+def _counters(module: nn.Module) -> dict[str, float]:
+    """Return the single numbers in the layers' plain attributes, by name."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value.item() if isinstance(value, Tensor) else value
+        for prefix, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if type(value) in (int, float) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
