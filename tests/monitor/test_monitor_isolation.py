@@ -77,7 +77,31 @@ class Global(Noisy):
         return self.transform(self.X[index] + self.noise()), index % 2
 
 
+class Jitter:
+    def __init__(self):
+        self.generator = seeded()
+
+    def draw(self):
+        return torch.rand((), generator=self.generator).item()
+
+
+def bound_methods():
+    """Each is the only way to its generator: built-in, Python's, NumPy's and the user's."""
+    standard = random.Random(1).random, random.Random(2).gauss
+    return *standard, np.random.default_rng(3).random, np.random.RandomState(4).rand, Jitter().draw
+
+
+class Bound(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.draws = bound_methods()
+
+    def __getitem__(self, index):
+        return self.X[index] + sum(draw() for draw in self.draws), index % 2
+
+
 LOADERS = {
+    "bound methods": lambda: data.DataLoader(Bound(), 8),
     "a global and a closure": lambda: data.DataLoader(data.Subset(Global(), range(24)), 8),
     "shuffled": lambda: data.DataLoader(data.Subset(Noisy(), range(20)), 8, shuffle=True),
     "own generator": lambda: data.DataLoader(Noisy(), 8, shuffle=True, generator=seeded()),
@@ -125,6 +149,17 @@ def test_training_is_bit_identical(name):
     (plain, _), (watched, monitor) = train(LOADERS[name], False), train(LOADERS[name], True)
     assert all(torch.equal(a, b) for a, b in zip(plain, watched, strict=True))
     assert monitor.table().largest_converged.tolist() == [True] * 3
+
+
+def test_generators_that_a_loss_holds_through_bound_methods_are_restored():
+    module, X, draws = nn.Linear(2, 2), torch.eye(2), bound_methods()
+
+    def loss(outputs, targets):
+        return nn.functional.mse_loss(outputs, targets + sum(draw() for draw in draws))
+
+    monitor = sg.Monitor(module, torch.optim.SGD(module.parameters()), loss, [(X, X)])
+    assert monitor.latest["largest"] == pytest.approx(1.5)
+    assert [draw() for draw in draws] == [draw() for draw in bound_methods()]
 
 
 @pytest.mark.parametrize(
