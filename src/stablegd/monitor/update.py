@@ -11,22 +11,22 @@ Without d, that is η·λmax(P^−½·(H + c)·P^−½) = 2/(a + b/(1 + β)), th
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, optim
 
+from stablegd.backends.pytorch.network import as_array
 from stablegd.base.arrays import Floats
 from stablegd.models.protocol import Operator
 
 Settings = Mapping[str, Any]
 
-# Their wrappers pass a step on unchanged, unlike one such as Lookahead.
-_FRAMEWORKS = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning"}
+_ADAMS = optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam
+_ADAPTIVE = *_ADAMS, optim.RMSprop, optim.Adagrad
+_FRAMEWORKS = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Update:
         return (a + math.sqrt(abs(a * a - 4 * b))) / 2
 
 
-def updates(optimizer: optim.Optimizer) -> list[Update]:
+def updates(optimizer: Any) -> list[Update]:
     """Return each group's present settings. A group that has no learning rate gets NaN."""
     optimizer, found = unwrapped(optimizer), []
     kind = _kind(optimizer)
@@ -70,11 +70,10 @@ def updates(optimizer: optim.Optimizer) -> list[Update]:
             found.append(Update(rate))
         elif kind is not optim.SGD:
             state: Settings = next(filter(None, map(optimizer.state.get, group["params"])), {})
-            found.append(Update(rate, _ADAPTIVE[kind][0](group, state)))
-        elif not group["momentum"]:  # SGD then ignores the dampening
-            found.append(Update(rate, 2.0, True))
+            found.append(Update(rate, _threshold(kind, group, state)))
         else:
-            beta, dampening = float(group["momentum"]), float(group["dampening"])
+            beta = float(group["momentum"])
+            dampening = float(group["dampening"]) if beta else 0.0  # SGD then ignores it
             gain = 1 + 2 * beta if group["nesterov"] else 1 - dampening
             threshold = 2 * (1 + beta) / gain if gain > 0 else math.inf
             found.append(Update(rate, threshold, True, beta, dampening, group["nesterov"]))
@@ -115,27 +114,27 @@ def margin_operator(
                 if rate * decay >= 2:
                     raise FloatingPointError("The weight decay alone is unstable.")
                 rate, decay = rate / (1 - rate * decay / 2), 0.0
-            scale += rate * lowest / update.threshold / _ADAPTIVE[kind][1](group, state)
+            scale += rate * lowest / update.threshold / _preconditioner(kind, group, state)
         scales.append(np.sqrt(scale))
         decays.append(np.full(weight.numel(), decay))
     if not stepped:
         return None
-    return partial(_scaled_product, hessian, np.concatenate(scales), np.concatenate(decays))
+    root, coupled = np.concatenate(scales), np.concatenate(decays)
+    if not np.isfinite(root).all():
+        raise FloatingPointError("The optimiser's state is not finite.")
+    return lambda vector: root * (hessian(root * vector) + coupled * root * vector)
+
+
+def in_framework(kind: type) -> bool:
+    """Say whether a class belongs to a training framework."""
+    return str(kind.__module__).partition(".")[0] in _FRAMEWORKS
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """Return the optimiser inside the wrappers of accelerate and Lightning."""
-    packages = {base.__module__.partition(".")[0] for base in type(optimizer).__mro__}
-    inner = getattr(optimizer, "optimizer", None) if packages & _FRAMEWORKS else None
+    """Return the optimiser inside a framework's wrappers, which pass a step on unchanged."""
+    wraps = any(map(in_framework, type(optimizer).__mro__))
+    inner = getattr(optimizer, "optimizer", None) if wraps else None
     return optimizer if inner is None else unwrapped(inner)
-
-
-def _scaled_product(hessian: Operator, scales: Floats, decays: Floats, vector: Floats) -> Floats:
-    direction = scales * vector
-    product = scales * (hessian(direction) + decays * direction)
-    if not np.isfinite(product).all():
-        raise FloatingPointError("The optimiser's state is not finite.")
-    return product
 
 
 def _kind(optimizer: optim.Optimizer) -> Any:
@@ -147,68 +146,38 @@ def _kind(optimizer: optim.Optimizer) -> Any:
     return next(known, None)
 
 
-def _values(tensor: Tensor) -> Floats:
-    return np.asarray(tensor.detach().cpu().to(torch.float64).numpy()).ravel()
-
-
-def _adam_threshold(group: Settings, state: Settings) -> float:
-    """a = 0 and b = 1 − β₁. The first moment's bias correction dies out, and is left out."""
-    beta = float(group["betas"][0])
-    return 2 * (1 + beta) / (1 - beta)
-
-
-def _nadam_threshold(group: Settings, state: Settings) -> float:
-    """a = 1 − μ_t and b = μ_(t+1)·(1 − β₁), where μ rises slowly from β₁/2 to β₁."""
+def _threshold(kind: type, group: Settings, state: Settings) -> float:
+    if kind not in _ADAMS:  # a = 0 and b = 1
+        return 2 * (1 + float(group.get("momentum", 0)))
     beta, step = float(group["betas"][0]), float(state.get("step", 1))
+    if kind is not optim.NAdam:  # a = 0 and b = 1 − β₁, once the bias correction has died out
+        return 2 * (1 + beta) / (1 - beta)
+    # a = 1 − μ_t and b = μ_(t+1)·(1 − β₁), where μ rises slowly from β₁/2 to β₁
     now, ahead = (beta * (1 - 0.96 ** (t * group["momentum_decay"]) / 2) for t in (step, step + 1))
     return float(2 / (1 - now + ahead * (1 - beta) / (1 + beta)))
 
 
-def _heavy_ball_threshold(group: Settings, state: Settings) -> float:
-    """a = 0 and b = 1."""
-    return 2 * (1 + float(group.get("momentum", 0)))
+def _preconditioner(kind: type, group: Settings, state: Settings) -> Any:
+    """Return the diagonal of P for one parameter."""
 
+    def values(name: str) -> Floats:
+        return as_array(state[name].cpu().double()).ravel()
 
-def _adam(group: Settings, state: Settings) -> Floats:
-    squares = _values(state["max_exp_avg_sq" if group.get("amsgrad") else "exp_avg_sq"])
-    correction = 1 - float(group["betas"][1]) ** float(state["step"])
-    return np.asarray(np.sqrt(squares / correction) + group["eps"])
-
-
-def _adamax(group: Settings, state: Settings) -> Floats:
-    return _values(state["exp_inf"])
-
-
-def _radam(group: Settings, state: Settings) -> Floats:
-    """Its first few steps are not preconditioned, and the later ones are damped."""
-    beta, step = float(group["betas"][1]), float(state["step"])
+    step, eps = float(state["step"]), group["eps"]
+    if kind is optim.Adamax:
+        return values("exp_inf")
+    if kind is optim.Adagrad:
+        return (1 + (step - 1) * group["lr_decay"]) * (np.sqrt(values("sum")) + eps)
+    if kind is optim.RMSprop:
+        mean = values("grad_avg") if group["centered"] else 0.0
+        return np.sqrt(np.maximum(values("square_avg") - mean**2, 0)) + eps
+    beta = float(group["betas"][1])
+    squares = values("max_exp_avg_sq" if group.get("amsgrad") else "exp_avg_sq")
     correction, limit = 1 - beta**step, 2 / (1 - beta) - 1
+    if kind is not optim.RAdam:
+        return np.sqrt(squares / correction) + eps
+    # Its first few steps are not preconditioned, and the later ones are damped.
     if (length := limit - 2 * step * beta**step / correction) <= 5:
-        return np.ones(1)
+        return 1.0
     damping = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
-    root = np.sqrt(_values(state["exp_avg_sq"])) + group["eps"]
-    return np.asarray(root / math.sqrt(correction * damping))
-
-
-def _rmsprop(group: Settings, state: Settings) -> Floats:
-    squares = _values(state["square_avg"])
-    if group["centered"]:
-        squares = np.maximum(squares - _values(state["grad_avg"]) ** 2, 0)
-    return np.asarray(np.sqrt(squares) + group["eps"])
-
-
-def _adagrad(group: Settings, state: Settings) -> Floats:
-    slowing = 1 + (float(state["step"]) - 1) * group["lr_decay"]
-    return np.asarray(slowing * (np.sqrt(_values(state["sum"])) + group["eps"]))
-
-
-# The threshold, and the diagonal of P, from a group's settings and a parameter's state
-_ADAPTIVE: dict[Any, tuple[Callable[..., float], Callable[..., Floats]]] = {
-    optim.Adam: (_adam_threshold, _adam),
-    optim.AdamW: (_adam_threshold, _adam),
-    optim.Adamax: (_adam_threshold, _adamax),
-    optim.NAdam: (_nadam_threshold, _adam),
-    optim.RAdam: (_adam_threshold, _radam),
-    optim.RMSprop: (_heavy_ball_threshold, _rmsprop),
-    optim.Adagrad: (_heavy_ball_threshold, _adagrad),
-}
+    return (np.sqrt(squares) + eps) / math.sqrt(correction * damping)
