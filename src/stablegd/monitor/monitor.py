@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,35 +27,8 @@ if TYPE_CHECKING:
 
     from stablegd.monitor.update import Update
 
-_NO_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|allocate memory|bad_alloc")
-
-
-@dataclass
-class _Record:
-    """A row of the table. Whatever could not be measured stays NaN."""
-
-    step: int
-    learning_rate: float
-    loss: float = math.nan
-    smallest: float = math.nan
-    largest: float = math.nan
-    margin: float = math.nan
-    threshold: float = math.nan
-    estimated_growth: float = math.nan
-    estimated_total_growth: float = math.nan
-    smallest_residual: float = math.nan
-    largest_residual: float = math.nan
-    smallest_converged: bool = False
-    largest_converged: bool = False
-    diverged: bool = False
-    products: int = 0
-    margin_residual: float = math.nan
-    margin_converged: bool = False
-    batch_statistics: bool = False
-    optional: dict[str, float] = field(default_factory=dict)
-
-    def as_row(self) -> dict[str, float]:
-        return {name: x for name, x in asdict(self).items() if name != "optional"} | self.optional
+# PyTorch's allocators for the CPU and for Apple's GPUs raise a plain RuntimeError.
+_NO_MEMORY = re.compile(r"MemoryError|DefaultCPUAllocator|out of memory|allocate memory|bad_alloc")
 
 
 class Monitor:
@@ -66,7 +39,7 @@ class Monitor:
     drawn once. Dropout is off, and BatchNorm in training uses each probe batch's statistics.
 
     The global random generators are restored, as are those that the loader and the loss function
-    reach through attributes, closures and global variables.
+    reach through attributes, bound methods, closures and global variables.
 
     Args:
         module: The network that your loop trains.
@@ -103,42 +76,28 @@ class Monitor:
         seed: int = 0,
     ) -> None:
         require_torch()
-        from stablegd.backends.pytorch.settings import recording
-        from stablegd.monitor.modes import Modes, norm_layers
-        from stablegd.monitor.probe import StepLoss, draw_batches, draw_probe
-        from stablegd.monitor.snapshot import plain_module
+        from stablegd.monitor.snapshot import Risk
         from stablegd.monitor.update import updates
 
         if optimiser is not None and optimizer is not None:
             raise InputError("optimiser and optimizer are the same argument. Pass one of them.")
-        given: Any = optimizer if optimiser is None else optimiser
-        self._optimiser = given
-        self._loss_function: Any = loss_function
+        self._optimiser: Any = optimizer if optimiser is None else optimiser
         _check(module, self._optimiser, loss_function)
         if loader is None:
             raise InputError("The loader is missing. Pass your DataLoader, or a list of batches.")
-        self._module = plain_module(module)
         self._top, self._samples = as_count(top, "top", 0), as_samples(trace)
         self._every, self._seed = as_count(every, "every"), as_count(seed, "The seed", 0)
         self._tolerance = as_positive(tolerance, "tolerance")
         self._max_products = as_count(max_products, "max_products")
         self._steps = as_count(first_step, "first_step", 0)
         rows = as_count(probe_rows, "probe_rows")
-        with recording():
-            if isinstance(self._loss_function, StepLoss):
-                self._probe: list[Any] = draw_batches(loader, rows, self._seed, self._loss_function)
-            else:
-                whole = bool(norm_layers(self._module))
-                self._probe = draw_probe(loader, rows, self._seed, whole)
-        self._modes = Modes(self._module)
-        self._layouts: dict[object, dict[object, Any]] = {}
-        self._last: _Record | None = None  # the last that was measured
-        self._records: list[_Record] = []
+        self._risk = Risk(module, self._optimiser, loss_function, loader, rows, self._seed)
+        self._last: dict[str, float] | None = None  # the last row that was measured
+        self._rows: list[dict[str, float]] = []
         self._unmeasured: list[list[Update]] = []  # each step's groups, since then
         self._vectors: list[Floats] = []
         self._eigenvectors: dict[str, Floats] = {}
         self._record(updates(self._optimiser))
-        self._modes.before_step()
 
     def step(self) -> dict[str, float] | None:
         """Count a step, and measure if it is time. Call it before the scheduler's step.
@@ -153,13 +112,13 @@ class Monitor:
         if due := self._steps % self._every == 0:
             self._record(self._unmeasured[-1])
         if (self._steps + 1) % self._every == 0:
-            self._modes.before_step()
+            self._risk.before_step()
         return self.latest if due else None
 
     @property
     def latest(self) -> dict[str, float]:
         """The last row of `table`, as a dict of plain numbers."""
-        return self._records[-1].as_row()
+        return dict(self._rows[-1])
 
     @property
     def eigenvectors(self) -> dict[str, Floats]:
@@ -198,7 +157,7 @@ class Monitor:
         """
         import pandas as pd
 
-        return pd.DataFrame([record.as_row() for record in self._records])
+        return pd.DataFrame(self._rows)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the table, and return the figure.
@@ -211,121 +170,97 @@ class Monitor:
 
         return save(draw(self.table()), path)
 
-    def _blank(self, groups: list[Update]) -> _Record:
-        optional = {f"eigenvalue_{rank + 1}": math.nan for rank in range(self._top)}
+    def _blank(self, groups: list[Update]) -> dict[str, float]:
+        """Return a row in which nothing has been measured."""
+        row = {"step": self._steps, "learning_rate": max(group.learning_rate for group in groups)}
+        row |= dict.fromkeys(["loss", "smallest", "largest", "margin"], math.nan)
+        row["threshold"] = min(group.threshold for group in groups)
+        row |= dict.fromkeys(["estimated_growth", "estimated_total_growth"], math.nan)
+        row |= dict.fromkeys(["smallest_residual", "largest_residual"], math.nan)
+        row.update(smallest_converged=False, largest_converged=False, diverged=False, products=0)
+        row.update(margin_residual=math.nan, margin_converged=False, batch_statistics=False)
         if self._top:
-            optional["top_converged"] = False
+            row |= {f"eigenvalue_{rank + 1}": math.nan for rank in range(self._top)}
+            row["top_converged"] = False
         if self._samples:
-            optional |= dict.fromkeys(["estimated_trace", "trace_standard_error"], math.nan)
-        rate = max(group.learning_rate for group in groups)
-        threshold = min(group.threshold for group in groups)
-        return _Record(self._steps, rate, threshold=threshold, optional=optional)
+            row.update(estimated_trace=math.nan, trace_standard_error=math.nan)
+        return row
 
     def _record(self, groups: list[Update]) -> None:
-        record = self._blank(groups)
-        self._eigenvectors = {}
+        row, self._eigenvectors = self._blank(groups), {}
         try:
-            self._measure(record, all(group.is_sgd for group in groups))
+            # NumPy's idle threads would take cores from PyTorch's.
+            with self._risk.snapshot() as found, single_threaded_blas(), np.errstate(all="ignore"):
+                self._measure(row, found, all(group.is_sgd for group in groups))
         except FloatingPointError:
-            record.diverged = True
+            row["diverged"] = True
         except Exception as error:
-            if not self._records and not _is_out_of_memory(error):
-                raise
-            # Hours of training are worth more than one row.
-            cause = str(error) or type(error).__name__
-            if _is_out_of_memory(error):
+            ours = isinstance(error, InputError)
+            cause = str(error) if ours else f"{type(error).__name__}: {error}"
+            if _NO_MEMORY.search(cause):
                 cause = f"It ran out of memory, so lower probe_rows. ({cause})"
-            self._records.append(self._blank(groups))
-            warnings.warn(f"Step {record.step} was not measured. {cause}", MeasurementWarning, 3)
+            elif self._risk.reruns_step:
+                cause = f"If the step cannot be run on a copy, pass loss_function. ({cause})"
+            elif not self._rows:
+                raise InputError(cause) from error
+            # Hours of training are worth more than one row.
+            self._rows.append(self._blank(groups))
+            warnings.warn(f"Step {self._steps} was not measured. {cause}", MeasurementWarning, 3)
             return
-        record.estimated_growth = max(group.growth(record.smallest) for group in groups)
-        record.estimated_total_growth = self._total_growth(record)
-        self._records.append(record)
-        self._last, self._unmeasured = record, []
+        row["estimated_growth"] = max(group.growth(row["smallest"]) for group in groups)
+        row["estimated_total_growth"] = self._total_growth(row["smallest"])
+        self._rows.append(row)
+        self._last, self._unmeasured = row, []
 
-    def _measure(self, record: _Record, is_sgd: bool) -> None:
-        from stablegd.backends.pytorch.settings import recording
-        from stablegd.monitor.generators import forked_generators
-        from stablegd.monitor.snapshot import Snapshot
+    def _measure(self, row: dict[str, float], snapshot: Any, is_sgd: bool) -> None:
         from stablegd.monitor.update import margin_operator
 
-        # NumPy's idle threads would take cores from PyTorch's.
-        quiet = np.errstate(all="ignore")
-        with forked_generators(self._loss_function), recording(), single_threaded_blas(), quiet:
-            snapshot = Snapshot(
-                self._module,
-                self._optimiser,
-                self._loss_function,
-                self._probe,
-                self._modes.in_training(),
-                self._layouts,
-            )
-            model, size = snapshot.model, snapshot.model.parameters.size
-            record.loss, record.batch_statistics = snapshot.loss(), snapshot.batch_statistics
-            if not math.isfinite(record.loss):
-                raise FloatingPointError("The loss is not finite.")
-            hessian = snapshot.hessian_operator()
-            # A new random part each time, so that no direction is slighted twice
-            seed = self._seed + self._steps
-            settings: dict[str, Any] = {
-                "tolerance": tolerance_for(model, self._tolerance),
-                "max_products": self._max_products,
-                "seed": seed,
-            }
-            # Unfreezing a layer changes the size.
-            start = [vector for vector in self._vectors if len(vector) == size]
-            low, high, record.products = extreme_eigenvalues(hessian, size, start=start, **settings)
-            self._vectors = [low.vector, high.vector]
-            record.smallest, record.largest = without_rounding(model, low.value, high.value)
-            record.smallest_residual, record.largest_residual = low.residual, high.residual
-            record.smallest_converged, record.largest_converged = low.converged, high.converged
+        hessian, weights = snapshot.hessian, snapshot.weights
+        *ends, size = accumulate(weight.numel() for weight in weights.values())
+        row.update(loss=snapshot.loss, batch_statistics=snapshot.batch_statistics)
+        # A new random part each time, so that no direction is slighted twice
+        seed, tolerance = self._seed + self._steps, tolerance_for(snapshot, self._tolerance)
+        settings: Any = {"tolerance": tolerance, "max_products": self._max_products, "seed": seed}
+        # Unfreezing a layer changes the size.
+        start = [vector for vector in self._vectors if len(vector) == size]
+        low, high, row["products"] = extreme_eigenvalues(hessian, size, start=start, **settings)
+        self._vectors = [low.vector, high.vector]
+        row["smallest"], row["largest"] = without_rounding(snapshot, low.value, high.value)
+        row.update(smallest_residual=low.residual, smallest_converged=low.converged)
+        row.update(largest_residual=high.residual, largest_converged=high.converged)
 
-            weights = snapshot.weights
-            if is_sgd:
-                record.margin = record.learning_rate * record.largest
-                record.margin_residual = record.learning_rate * high.residual
-                record.margin_converged = high.converged
-            elif scaled := margin_operator(hessian, self._optimiser, list(weights.values())):
-                _, edge, products = extreme_eigenvalues(scaled, size, only_largest=True, **settings)
-                record.margin, record.margin_converged = edge.value, edge.converged
-                record.margin_residual = edge.residual
-                record.products += products
+        if is_sgd:
+            row["margin"] = row["learning_rate"] * row["largest"]
+            row["margin_residual"] = row["learning_rate"] * high.residual
+            row["margin_converged"] = high.converged
+        elif scaled := margin_operator(hessian, self._optimiser, list(weights.values())):
+            _, edge, products = extreme_eigenvalues(scaled, size, only_largest=True, **settings)
+            row.update(margin=edge.value, margin_converged=edge.converged)
+            row.update(margin_residual=edge.residual, products=row["products"] + products)
 
-            leading, products = top_eigenvalues(hessian, (low, high), self._top, **settings)
-            record.products += products + self._samples
-            if self._samples:
-                trace, error = estimate_trace(hessian, size, self._samples, seed, leading)
-                record.optional |= {"estimated_trace": trace, "trace_standard_error": error}
+        leading, products = top_eigenvalues(hessian, (low, high), self._top, **settings)
+        row["products"] += products + self._samples
+        if self._samples:
+            trace, error = estimate_trace(hessian, size, self._samples, seed, leading)
+            row.update(estimated_trace=trace, trace_standard_error=error)
         if leading:
-            record.optional |= {f"eigenvalue_{k + 1}": pair.value for k, pair in enumerate(leading)}
-            record.optional["top_converged"] = all(pair.converged for pair in leading)
-            ends = np.cumsum([weight.numel() for weight in weights.values()])[:-1]
+            row.update({f"eigenvalue_{k + 1}": pair.value for k, pair in enumerate(leading)})
+            row["top_converged"] = all(pair.converged for pair in leading)
             parts = np.split(np.array([pair.vector for pair in leading]), ends, axis=1)
             self._eigenvectors = {
                 name: part.reshape(len(leading), *weight.shape)
                 for (name, weight), part in zip(weights.items(), parts, strict=True)
             }
 
-    def _total_growth(self, record: _Record) -> float:
+    def _total_growth(self, smallest: float) -> float:
         """Multiply the steps' growths, at their own settings and with λmin interpolated."""
         if (last := self._last) is None:
-            return math.nan if self._records else 1.0
-        total, change = last.estimated_total_growth, record.smallest - last.smallest
+            return math.nan if self._rows else 1.0
+        total, change = last["estimated_total_growth"], smallest - last["smallest"]
         for taken, groups in enumerate(self._unmeasured):
-            smallest = last.smallest + change * taken / len(self._unmeasured)
-            total *= max(group.growth(smallest) for group in groups)
+            between = last["smallest"] + change * taken / len(self._unmeasured)
+            total *= max(group.growth(between) for group in groups)
         return total
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    """PyTorch's allocators for the CPU and for Apple's GPUs raise a plain RuntimeError."""
-    import torch
-
-    if error is None:
-        return False
-    said = isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return said or typed or _is_out_of_memory(error.__cause__)
 
 
 def _check(module: object, optimiser: object, loss_function: object) -> None:

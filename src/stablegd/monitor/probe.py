@@ -5,10 +5,7 @@ persistent workers. So a copy of the sampler picks the rows, and they are fetche
 """
 
 import copy
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 from stablegd.backends.pytorch.datasets import without_labels
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
-from stablegd.monitor.generators import forked_generators
+from stablegd.monitor.isolation import forked_generators
 
 # A sampler may have no end, so rows are chosen among its first million.
 _MOST_INDICES = 1_000_000
@@ -36,60 +33,57 @@ class Batch(NamedTuple):
     keys: object
 
 
-@dataclass(frozen=True)
-class StepLoss:
+class StepLoss(NamedTuple):
     """A framework's own loss, which takes the batch in whatever form the loader gives it.
 
     Attributes:
-        compute: Takes (module, batch) and returns the batch's mean loss.
-        prepare: Makes a loader's batch ready for `compute`, as by moving it to the device.
+        compute: Takes (module, batch) and returns the loss that training descends.
+        prepare: Makes the loader's batches ready for `compute`, as by moving them to the device.
     """
 
     compute: Callable[[Any, Any], torch.Tensor]
-    prepare: Callable[[Any], Any]
+    prepare: Callable[[list[Any]], Iterable[Any]]
 
 
-def draw_probe(loader: Loader, rows: int, seed: int, whole: bool = False) -> list[Batch]:
+def draw_probe(
+    loader: Loader, rows: int, seed: int, whole: bool = False, step: StepLoss | None = None
+) -> list[Any]:
     """Return private copies of batches that hold at most `rows` rows between them.
 
     `whole` keeps to the loader's own batches, whose statistics BatchNorm uses. Then only a first
-    batch that is too large is cut.
+    batch that is too large is cut. For a `step` none is, and each is a pair (batch, its rows).
     """
-    generator = np.random.default_rng(seed)
-    probe: list[Batch] = []
-    with _reading(loader, seed):
+    generator, whole = np.random.default_rng(seed), whole or step is not None
+    if not isinstance(loader, DataLoader | Sequence):
+        raise InputError(
+            f"The loader is a {type(loader).__name__}, which reading might use up. Pass a "
+            "DataLoader, or a list of (inputs, targets) batches."
+        )
+    parts = "dataset", "collate_fn", "sampler", "batch_sampler"
+    probe: list[Any] = []
+    with forked_generators(seed, step, *(getattr(loader, name, None) for name in parts)):
         for batch in _batches(loader, rows, generator, whole):
-            inputs, targets, keys = _checked(batch)
-            if whole and probe and len(inputs) > rows:
-                break
-            kept = np.sort(generator.permutation(len(inputs))[:rows])
-            probe.append(Batch(inputs[kept], targets.detach()[kept.tolist()], keys))
-            if not (rows := rows - len(kept)):
-                break
-    if not probe:
-        raise InputError("The loader gives no rows. Pass one with at least one batch.")
-    return probe
-
-
-def draw_batches(loader: Loader, rows: int, seed: int, loss: StepLoss) -> list[tuple[Any, int]]:
-    """Return whole batches of any form with their lengths: one, or as many as fit in `rows`."""
-    probe: list[tuple[Any, int]] = []
-    with _reading(loader, seed, loss.prepare):
-        for batch in _batches(loader, rows, np.random.default_rng(seed), whole=True):
-            if not (length := _length(batch)):
+            batch = copy.deepcopy(batch) if step else _checked(batch)
+            if not (length := row_count(batch)):
                 raise InputError(
                     f"A batch is a {type(batch).__name__} with no tensor of rows. Pass loader, as "
                     "one DataLoader or a list of its batches."
                 )
-            if (rows := rows - length) < 0 and probe:
+            if whole and probe and length > rows:
                 break
-            probe.append((loss.prepare(copy.deepcopy(batch)), length))
-    if not probe:
-        raise InputError("The loader gives no rows. Pass one with at least one batch.")
-    return probe
+            if not step:
+                kept = np.sort(generator.permutation(length)[:rows])
+                batch = Batch(batch.inputs[kept], batch.targets.detach()[kept.tolist()], batch.keys)
+            probe.append(batch)
+            if (rows := rows - length) <= 0:
+                break
+        if not probe:
+            raise InputError("The loader gives no rows. Pass one with at least one batch.")
+        lengths = [row_count(batch) for batch in probe]
+        return list(zip(step.prepare(probe), lengths, strict=True)) if step else probe
 
 
-def _length(batch: Any) -> int:
+def row_count(batch: Any) -> int:
     """Return the length of the first tensor in a batch, or 0."""
     if isinstance(batch, torch.Tensor):
         return len(batch) if batch.ndim else 0
@@ -97,49 +91,25 @@ def _length(batch: Any) -> int:
         return 0
     fields = batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})
     parts = batch if isinstance(batch, list | tuple) else fields.values()
-    return next(filter(None, map(_length, parts)), 0)
-
-
-@contextmanager
-def _reading(loader: Loader, seed: int, *others: object) -> Iterator[None]:
-    if isinstance(loader, DataLoader):
-        others += (loader.dataset, loader.collate_fn, loader.sampler, loader.batch_sampler)
-    with forked_generators(*others):
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        torch.default_generator.manual_seed(seed)
-        yield
+    return next(filter(None, map(row_count, parts)), 0)
 
 
 def _batches(
     loader: Loader, rows: int, generator: np.random.Generator, whole: bool
 ) -> Iterable[Any]:
-    if isinstance(loader, DataLoader):
-        return _private_loader(loader, rows, generator, whole)
-    if not isinstance(loader, Sequence):
-        raise InputError(
-            f"The loader is a {type(loader).__name__}, which reading might use up. Pass a "
-            "DataLoader, or a list of (inputs, targets) batches."
-        )
-    return _shuffled(loader, generator)
-
-
-def _private_loader(
-    loader: DataLoader[Any], rows: int, generator: np.random.Generator, whole: bool
-) -> Iterable[Any]:
-    """Return a loader of its own, with no workers, over random rows of those the user's visits."""
+    """Return batches of random rows among those that the user's loader visits, without workers."""
+    if not isinstance(loader, DataLoader):
+        return _shuffled(loader, generator)
     dataset, collate = loader.dataset, loader.collate_fn
     if isinstance(dataset, IterableDataset):
         return DataLoader(_deep_copy(dataset), loader.batch_size, collate_fn=collate)
     sampler = loader.batch_sampler
-    if sampler is None:
-        indices = list(islice(_deep_copy(loader.sampler, dataset), _MOST_INDICES))
-        chosen = _shuffled(indices, generator)
-        return DataLoader(_shallow_copy(dataset), None, sampler=chosen, collate_fn=collate)
-    if type(sampler) is BatchSampler and not whole:
+    if sampler is None or (type(sampler) is BatchSampler and not whole):
         # Rows are chosen singly, as whole batches of sorted data would leave most classes out.
-        indices = list(islice(_deep_copy(sampler.sampler, dataset), _MOST_INDICES))
-        chosen, size = islice(_shuffled(indices, generator), rows), sampler.batch_size
+        single = loader.sampler if sampler is None else sampler.sampler
+        size = None if sampler is None else sampler.batch_size
+        indices = list(islice(_deep_copy(single, dataset), _MOST_INDICES))
+        chosen: Iterable[Any] = islice(_shuffled(indices, generator), rows)
         return DataLoader(_shallow_copy(dataset), size, sampler=chosen, collate_fn=collate)
     groups = [list(group) for group in islice(_deep_copy(sampler, dataset), _MOST_INDICES // 100)]
     chosen = _shuffled(groups, generator)

@@ -7,240 +7,229 @@ mean of single rows' losses. With BatchNorm in training, each batch has its own 
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
-from stablegd.backends.pytorch.copying import private_copy
+from stablegd.backends.pytorch import settings
+from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
 from stablegd.backends.pytorch.entry import from_torch
-from stablegd.backends.pytorch.loss import TorchLoss
-from stablegd.backends.pytorch.model import TorchModel
-from stablegd.backends.pytorch.network import as_array
+from stablegd.backends.pytorch.isolation import require_self_contained
+from stablegd.backends.pytorch.network import as_array, gradients, joined, pull_back
+from stablegd.backends.pytorch.probe import agree, kinks_behind, require_derivatives
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
-from stablegd.base.rows import Packed, form_of
+from stablegd.base.rows import form_of
 from stablegd.models.protocol import Operator
-from stablegd.monitor.modes import norm_layers
-from stablegd.monitor.probe import Batch, StepLoss
-from stablegd.spectrum.risk import graph_bytes, sum_of_parts, uses_batch
+from stablegd.monitor.isolation import Alone, forked_generators, measurable_copy
+from stablegd.monitor.probe import Batch, Loader, StepLoss, draw_probe
 
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+# Computes the loss of some batches, each times its number of rows
+Part = Callable[[], Tensor]
 
 # Graphs are kept for this much of the forward pass, and built anew in each product for the rest.
 _KEPT_BYTES = 256 << 20
 # Batches are joined until one forward pass keeps this much.
-_PIECE_BYTES = 8 << 20
+_PART_BYTES = 8 << 20
 
 
-class Snapshot:
-    """Use it inside `recording`. A FloatingPointError from it means that training has diverged.
+class Snapshot(NamedTuple):
+    """`weights` are the user's own parameters that `hessian` covers, by name and in order."""
 
-    Args:
-        in_training: For each of `norm_layers`, whether it uses batch statistics.
-        layouts: What the adapter's checks have found, which is kept here for the next snapshot.
+    loss: float
+    hessian: Operator
+    weights: dict[str, nn.Parameter]
+    precision: np.dtype[Any]
+    batch_statistics: bool
 
-    Attributes:
-        model: The copy. Only what the optimiser updates is trained.
-        weights: The user's own parameters that make up `model.parameters`, by name and in order.
-    """
+
+class Risk:
+    """The mean loss on the probe rows, as a function of the parameters that are updated."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        optimiser: torch.optim.Optimizer,
-        loss_function: LossFunction | StepLoss,
-        probe: list[Any],
-        in_training: Sequence[bool],
-        layouts: dict[object, dict[object, Any]],
+        self, module: nn.Module, optimiser: Any, loss: Any, loader: Loader, rows: int, seed: int
     ) -> None:
-        duplicate = _private_copy(module, optimiser, in_training)
-        pairs = zip(duplicate.named_parameters(), module.parameters(), strict=True)
-        self.weights = {name: original for (name, own), original in pairs if own.requires_grad}
-        if isinstance(loss_function, StepLoss):
-            duplicate, rows = _BatchLosses(duplicate, loss_function, probe), 1
-        else:
-            rows = sum(len(batch.inputs) for batch in probe)
-        # Rows are cut between batches, below, and so the adapter must not cut them again.
-        self._module, self.model = duplicate, from_torch(duplicate, chunk_rows=rows)
-        network = self.model.network
-        # The checks are repeated only if the layers, their modes or the trained weights change.
-        kinds = [type(layer).__name__ for layer in duplicate.modules()]
-        shapes = [(name, weight.shape) for name, weight in self.weights.items()]
-        network.layouts = layouts.setdefault((*kinds, *in_training, *shapes, network.dtype), {})
-        if isinstance(loss_function, StepLoss):
-            self._pieces = list(_step_pieces(self.model, probe))
-            return
-        for batch in probe:
-            network.note_key_order(batch.keys)
-        if isinstance(loss_function, nn.Module):
-            loss_function = copy.deepcopy(loss_function).to(network.device, network.dtype)
-        self._pieces = list(_pieces(self.model, loss_function, probe, 1 / rows))
+        self._module, self._optimiser, self._loss = _plain(module), optimiser, loss
+        self.reruns_step = isinstance(loss, StepLoss)
+        self.before_step()
+        with settings.recording():
+            step = loss if self.reruns_step else None
+            self._probe = draw_probe(loader, rows, seed, bool(self._statistics), step)
+        self._rows = sum(batch[1] if step else len(batch.inputs) for batch in self._probe)
+        self._checked: dict[object, dict[object, Any]] = {}
 
-    @property
-    def batch_statistics(self) -> bool:
-        """Whether some layer normalises by its batch."""
-        return self._pieces[0].model.layout.training.mixes_rows
+    def before_step(self) -> None:
+        """Note the running statistics, ahead of the step that will be measured."""
+        norms = (layer for layer in self._module.modules() if isinstance(layer, _NormBase))
+        self._statistics = {layer: [x.clone() for x in layer.buffers()] for layer in norms}
 
-    def loss(self) -> float:
-        total = 0.0
-        for model, inputs, loss, share, _ in self._pieces:
-            # `predict` would use the running statistics.
-            outputs = as_array(model.network.call(self._module, model.network.batch(inputs)))
-            outputs = outputs.reshape(len(inputs), -1)
-            total += share * float(loss.value(outputs, np.zeros((len(inputs), 1))).sum())
-        return total
+    def _trains(self, layer: _NormBase) -> bool:
+        """The flag alone would mislead while the user validates."""
+        pairs = zip(self._statistics.get(layer, ()), layer.buffers(), strict=False)
+        return layer.training or not all(torch.equal(old.to(now), now) for old, now in pairs)
 
-    def hessian_operator(self) -> Operator:
-        makers = [
-            partial(model.hessian_operator, x, np.zeros(len(x)), loss, np.full(len(x), share))
-            for model, x, loss, share, _ in self._pieces
-        ]
-        whole = sum_of_parts(makers, [piece.graph_bytes for piece in self._pieces], _KEPT_BYTES)
+    @contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        """Take products inside this context. A FloatingPointError means that training diverged."""
+        with forked_generators(0, self._loss), settings.recording(), ExitStack() as stack:
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                stack.enter_context(Alone())  # type: ignore[no-untyped-call]
+            module = measurable_copy(self._module, self._optimiser, self._trains)
+            pairs = zip(module.named_parameters(), self._module.parameters(), strict=True)
+            weights = {name: original for (name, own), original in pairs if own.requires_grad}
+            first = _trained(module)[0]
+            if first.is_cuda and any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
+                stack.enter_context(settings.plain_recurrence)
+            # The checks are repeated only if the layers, their modes or the trained weights change.
+            kinds = [(type(layer).__name__, layer.training) for layer in module.modules()]
+            shapes = [(name, weight.shape) for name, weight in weights.items()]
+            checked = self._checked.setdefault((*kinds, *shapes, first.dtype), {})
+            with settings.plain_attention, settings.full_precision:
+                read = self._step_parts if self.reruns_step else self._output_parts
+                loss, hessian = _differentiated(list(read(module, checked)), module, self._rows)
+                norms = any(isinstance(x, _BatchNorm) and x.training for x in module.modules())
+                yield Snapshot(loss, hessian, weights, np.dtype(f"f{first.itemsize}"), norms)
 
-        def product(direction: Floats) -> Floats:
-            total = whole(direction)
-            if not np.isfinite(np.linalg.norm(total)):
-                raise FloatingPointError("The Hessian is not finite.")
-            return total
+    def _output_parts(self, module: nn.Module, checked: dict[object, Any]) -> Iterator[Part]:
+        """Join batches of like rows where that changes nothing, as each pass has a fixed cost."""
+        model, function = from_torch(module), self._loss
+        network, dtype = model.network, model.network.dtype
+        network.layouts = checked
+        if isinstance(function, nn.Module):
+            function = copy.deepcopy(function).to(network.device, dtype)
 
-        return product
+        def part(batches: list[Batch]) -> Tensor:
+            _, rows = model.read(np.concatenate([batch.inputs for batch in batches]))
+            outputs = network.call(module, network.batch(rows))
+            if outputs.isnan().any():  # some losses refuse it
+                raise FloatingPointError("An output is not a number.")
+            targets = [_own(batch.targets, dtype).to(network.device) for batch in batches]
+            pairs = zip(torch.split(outputs, [len(y) for y in targets]), targets, strict=True)
+            return torch.stack([len(y) * _one(function(f.clone(), y)) for f, y in pairs]).sum()
+
+        for _, group in groupby(self._probe, lambda batch: form_of(batch.inputs)):
+            alike = list(group)
+            network.note_key_order(alike[0].keys)
+            shaped, rows = model.read(alike[0].inputs)
+            layout, mode = shaped.layout, shaped.layout.training
+            require_derivatives(2, network, layout, model.parameters, rows, mode.normalises)
+            largest = max(len(batch.inputs) for batch in alike) * layout.row_bytes
+            count = 1 if mode.uses_batch else max(1, _PART_BYTES // largest)
+            yield from (partial(part, alike[at : at + count]) for at in range(0, len(alike), count))
+
+    def _step_parts(self, module: nn.Module, checked: dict[object, Any]) -> Iterator[Part]:
+        def part(module: nn.Module, batch: Any, rows: int) -> Tensor:
+            return rows * _one(self._loss.compute(module, _own(batch, _trained(module)[0].dtype)))
+
+        if not checked:
+            trial = measurable_copy(self._module, self._optimiser, self._trains)
+            _check_step(partial(part, trial, *self._probe[0]), trial, self._module)
+            checked["step"] = True
+        return (partial(part, module, *pair) for pair in self._probe)
 
 
-class _Piece(NamedTuple):
-    """The rows of one forward pass. Each has the weight `share` in the risk."""
+def _differentiated(parts: list[Part], module: nn.Module, rows: int) -> tuple[float, Operator]:
+    """Return the parts' sum over `rows`, and its Hessian.
 
-    model: TorchModel
-    inputs: Packed
-    loss: TorchLoss
-    share: float
-    graph_bytes: float
-
-
-class _BatchLosses(nn.Module):
-    """A framework's step as a module, whose rows are batch numbers and whose outputs are losses.
-
-    So the adapter's checks and products serve a loss that has no value for a single row.
+    A graph that is not kept is freed by a pass through it, since a step may store its outputs.
     """
+    weights, total, room = _trained(module), 0.0, _KEPT_BYTES
+    kept: dict[int, list[Tensor]] = {}
+    saved: dict[int, int] = {}
 
-    def __init__(self, module: nn.Module, loss: StepLoss, probe: list[tuple[Any, int]]) -> None:
-        super().__init__()
-        self.module, self.training = module, False
+    def run(number: int) -> Tensor:
+        with settings.seeded(number, weights[0].device):  # the same noise in every product
+            return parts[number]() / rows
 
-        # Copies of this module share a function, and so do not copy the batches or the trainer.
-        def loss_of(module: nn.Module, number: int) -> Tensor:
-            dtype = next(weight.dtype for weight in module.parameters() if weight.requires_grad)
-            batch = tree_map_only(
-                Tensor,
-                lambda part: part.to(dtype) if part.is_floating_point() else part,
-                copy.deepcopy(probe[number][0]),
-            )
-            value = loss.compute(module, batch)
-            if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
-                raise TypeError("the step must return its loss, as one number with a gradient")
-            return value.reshape(())
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            saved.setdefault(tensor.data_ptr(), tensor.nbytes)
+        return tensor.detach()
 
-        self._loss_of = loss_of
+    for number in range(len(parts)):
+        saved = {x.data_ptr(): x.nbytes * x.requires_grad for x in module.parameters()}
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = run(number)
+        if not math.isfinite(total := total + loss.item()):
+            raise FloatingPointError("The loss is not finite.")
+        if (room := room - sum(saved.values())) >= 0 or len(parts) == 1:
+            kept[number] = pull_back([loss], weights, [torch.ones_like(loss)], differentiable=True)
+        else:
+            gradients([loss], weights, [None])
 
-    def forward(self, numbers: Tensor) -> Tensor:
-        wanted = [int(number) for number in numbers.flatten()]
-        with torch.enable_grad():
-            losses = {number: self._loss_of(self.module, number) for number in set(wanted)}
-        return torch.stack([losses[number] for number in wanted])
+    def product(direction: Floats) -> Floats:
+        pieces = torch.split(weights[0].new_tensor(direction), [x.numel() for x in weights])
+        slopes = [piece.view(weight.shape) for piece, weight in zip(pieces, weights, strict=True)]
+        result = sum(joined(pull_back(graph, weights, slopes)) for graph in kept.values())
+        for loss in map(run, range(len(kept), len(parts))):
+            graph = pull_back([loss], weights, [torch.ones_like(loss)], differentiable=True)
+            result += joined(pull_back(graph, weights, slopes))
+            gradients([loss], weights, [None])
+        if not np.isfinite(np.linalg.norm(result)):
+            raise FloatingPointError("The Hessian is not finite.")
+        return np.asarray(result)
+
+    return total, product
 
 
-class _LocalBatchNorm(_BatchNorm):
-    """SyncBatchNorm on one process's rows. Waiting for the others would hang."""
+def _check_step(loss: Part, trial: nn.Module, original: nn.Module) -> None:
+    """Refuse a step that is not a fixed function of its module, with true derivatives."""
+    device, dtype = _trained(trial)[0].device, _trained(trial)[0].dtype
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        pass
+    def outputs(*_: object) -> Tensor:
+        with settings.seeded(0, device):
+            return loss()
+
+    originals = WeakIdKeyDictionary(dict.fromkeys(original.parameters()))
+    network: Any = SimpleNamespace(call=outputs, device=device, originals=originals)
+    # The step may change its module's other tensors, such as a metric's.
+    held = [x for layer in trial.modules() for x in vars(layer).values() if isinstance(x, Tensor)]
+    require_self_contained(network, trial, {"held": held})
+    if not agree(as_array(first := outputs()), as_array(outputs()), dtype):
+        raise InputError("The step gives another loss each time that it is run on one batch.")
+    tables = (x for x in trial.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
+    padding = {id(x.weight): x.padding_idx for x in tables if x.padding_idx is not None}
+
+    def subject_in(dtype: torch.dtype) -> Subject:
+        return Subject(_trained(trial.to(dtype)), outputs, padding)
+
+    if any(is_wrong(order, subject_in, dtype, not kinks_behind(first)) for order in (1, 2)):
+        raise InputError(
+            "PyTorch's derivatives of the step's loss are not those of its values. That comes of "
+            "detach, a custom autograd.Function, or a metric that is summed over processes."
+        )
 
 
-def plain_module(module: nn.Module) -> nn.Module:
+def _trained(module: nn.Module) -> list[Tensor]:
+    return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def _own(batch: Any, dtype: torch.dtype) -> Any:
+    """Return a copy that may be changed in place, with its floats in this dtype."""
+    batch = copy.deepcopy(batch)
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, batch)
+
+
+def _one(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError("The loss must be the batch's mean, as a tensor of one number.")
+    if not loss.requires_grad:
+        raise InputError("The loss has no gradient. Write it with differentiable operations.")
+    return loss.reshape(())
+
+
+def _plain(module: nn.Module) -> nn.Module:
     """Return the module inside torch.compile and the data-parallel wrappers."""
     module = getattr(module, "_orig_mod", module)
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return plain_module(module.get_submodule("module")) if parallel else module
-
-
-def _private_copy(
-    module: nn.Module, optimiser: torch.optim.Optimizer, in_training: Sequence[bool]
-) -> nn.Module:
-    """Copy the module with only some normalisation in training, and freeze what is not updated."""
-    duplicate = private_copy(module)
-    updated = {id(weight) for group in optimiser.param_groups for weight in group["params"]}
-    if not any(id(weight) in updated for weight in module.parameters()):
-        raise InputError("The optimiser updates none of the module's parameters. Pass its own.")
-    for original, weight in zip(module.parameters(), duplicate.parameters(), strict=True):
-        if nn.parameter.is_lazy(weight):
-            continue  # from_torch says what to do
-        weight.requires_grad_(original.requires_grad and id(original) in updated)
-        if not weight.isfinite().all():
-            raise FloatingPointError("A parameter is not finite.")
-    for layer in duplicate.modules():
-        layer.training = False
-        if isinstance(layer, nn.SyncBatchNorm):
-            layer.__class__ = _LocalBatchNorm  # type: ignore[assignment]
-        if "_original_forward" in vars(layer):  # accelerate wraps it in autocast
-            vars(layer)["forward"] = vars(layer).pop("_original_forward")
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-            layer.sparse = False  # the same gradient, in a form that has a derivative
-    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in duplicate.parameters()):
-        duplicate.float()
-    for layer, training in zip(norm_layers(duplicate), in_training, strict=True):
-        layer.training = training
-    return duplicate
-
-
-def _pieces(
-    model: TorchModel, loss_function: LossFunction, probe: list[Batch], share: float
-) -> Iterator[_Piece]:
-    """Join batches of like rows where that changes nothing, since each pass has a fixed cost."""
-    for _, group in groupby(probe, lambda batch: form_of(batch.inputs)):
-        alike = list(group)
-        shaped, _ = model.read(alike[0].inputs)
-        longest = max(len(batch.inputs) for batch in alike)
-        fitting = max(1, _PIECE_BYTES // (longest * shaped.layout.row_bytes))
-        count = 1 if uses_batch(shaped) else fitting
-        waiting = iter(alike)
-        while joined := list(islice(waiting, count)):
-            inputs = np.concatenate([batch.inputs for batch in joined])
-            loss = _loss_by_batch(shaped, loss_function, joined)
-            size = graph_bytes(shaped, len(inputs))
-            yield _Piece(shaped, shaped.read(inputs)[1], loss, share, size)
-
-
-def _step_pieces(model: TorchModel, probe: list[tuple[Any, int]]) -> Iterator[_Piece]:
-    rows, network = sum(length for _, length in probe), model.network
-    loss = TorchLoss(
-        lambda outputs, _: outputs, target_shape=(), dtype=network.dtype, device=str(network.device)
-    )
-    for number, (_, length) in enumerate(probe):
-        # The size of a batch's graph is not known, so none is kept.
-        yield _Piece(*model.read(np.array([number])), loss, length / rows, math.inf)
-
-
-def _loss_by_batch(model: TorchModel, function: LossFunction, batches: list[Batch]) -> TorchLoss:
-    """Give every row its batch's loss. The targets are built in, so those passed are ignored."""
-    dtype, device = model.network.dtype, model.network.device
-    targets = [y.to(device, dtype if y.is_floating_point() else None) for _, y, _ in batches]
-
-    def by_row(outputs: Tensor, _: Tensor) -> Tensor:
-        losses = []
-        for part, y in zip(torch.split(outputs, [len(y) for y in targets]), targets, strict=True):
-            loss = function(part.clone(), y.clone())
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                raise TypeError("it must return the batch's mean, as a tensor of one number")
-            if part.requires_grad and not loss.requires_grad:
-                raise TypeError("it has no gradient in the outputs")
-            losses.append(loss.reshape(1).expand(len(y)))
-        return torch.cat(losses)
-
-    shape = model.layout.output_shape
-    return TorchLoss(by_row, output_shape=shape, target_shape=(), dtype=dtype, device=str(device))
+    return _plain(module.get_submodule("module")) if parallel else module
