@@ -247,3 +247,9 @@ def test_the_bound_is_about_the_model_that_it_returns(fit):
     whole = sg.error_bound(held, unlabelled=-inputs)
     assert (whole.model, whole.applies, whole.value > bound.value) == (held.model, True, True)
     assert not sg.error_bound(held, unlabelled=inputs[:9]).applies
+
+
+def test_a_shared_estimator_that_predicts_the_same_labels_is_not_the_first_folds():
+    shared, rows = LogisticRegression(), np.r_[-20:-10:0.5, 10:20:0.5][:, None]
+    held = sg.cross_fit(lambda X, y: shared.fit(X, y).predict, rows, rows[:, 0] > 0)
+    assert sg.error_bound(held).model is None

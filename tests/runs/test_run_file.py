@@ -228,11 +228,12 @@ def test_a_damaged_or_newer_file_is_explained(path, name, change, message):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_format_still_opens_and_resumes(version):
-    stored, run = sg.load_run(FIXTURES / f"format-{version}.run", X=X), small()
+    stored = sg.load_run(FIXTURES / f"format-{version}.run", X=X)
+    run = small(folds := stored.held_out.folds)
     pd.testing.assert_frame_equal(stored.table(), run.table())
     pd.testing.assert_frame_equal(stored.suspects(), run.suspects())
     np.testing.assert_allclose(stored.best_model.predict(X), run.best_model.predict(X))
-    pd.testing.assert_frame_equal(stored.resume(9).table(), small(steps=9).table())
+    pd.testing.assert_frame_equal(stored.resume(9).table(), small(folds, steps=9).table())
 
 
 @pytest.mark.parametrize("name", ["repeats", "module"])

@@ -165,3 +165,10 @@ def test_the_counts_survive_a_file_a_checkpoint_and_resuming_and_reach_the_repor
         assert_array_equal(sg.error_bound(other.held_out).model.parameters, bound.model.parameters)
     page = run.report(tmp_path / "run.html", controls=False).read_text(encoding="utf-8")
     assert f"at most <b>{np.ceil(1000 * bound.curve[run.best_step]) / 10:g}%" in page
+
+
+def test_the_folds_of_a_bound_owe_nothing_to_the_rows_values():
+    first, second = (linear(*halves(60, seed)).held_out.folds for seed in (0, 1))
+    assert np.array_equal(first.of_row, second.of_row)
+    # These are dealt in sorted order, so a fixed seed always tests the same ranks.
+    assert not sg.error_bound(linear(*halves(), neighbours=5)).applies

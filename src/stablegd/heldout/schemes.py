@@ -39,9 +39,8 @@ class KFold:
     columns. So do rows with the same label in `groups`. With `stratify`, each of its classes is
     spread over the folds as evenly as that allows.
 
-    The folds depend on the rows' values as well as on the seed, since the distinct rows are sorted
-    before they are shuffled. Rescaling or editing the data can therefore change every fold. To
-    compare two versions of the data on the same folds, give the first's `held_out.folds` again.
+    Without those, the folds depend on the seed and the number of rows alone. To compare two
+    versions of any data on the same folds, give the first's `held_out.folds` again.
 
     Attributes:
         folds: The number of folds.

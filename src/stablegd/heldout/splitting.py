@@ -77,7 +77,9 @@ def make_folds(
     if isinstance(neighbours, numbers.Integral | str):
         return _dealt(neighbours, copies, labels, classes, used, seed)
     if isinstance(neighbours, KFold):
-        folds = k_folds(neighbours, copies if labels is None else labels)
+        # Distinct rows go by their numbers, so that the folds owe nothing to their values.
+        units = np.arange(n) if copies.max() == n - 1 else copies
+        folds = k_folds(neighbours, units if labels is None else labels)
     elif isinstance(neighbours, Folds):
         require_known(neighbours)
         if (folds := neighbours).n != n:
@@ -122,8 +124,8 @@ def k_folds(scheme: KFold, units: Indices) -> Folds:
 
 
 def stored_k_folds(scheme: KFold, inputs: Packed, targets: Packed) -> Folds:
-    """Return the folds of a file that lists none. Its writer took all equal rows as copies."""
-    folds = k_folds(scheme, copies := row_ids(inputs, targets))
+    """Return the folds of a file that lists none. Its writer sorted the distinct rows."""
+    folds = replace(k_folds(scheme, copies := row_ids(inputs, targets)), blind=False)
     if np.array_equal(copies, copy_ids(inputs, targets)):
         return folds
     text = (
@@ -177,8 +179,7 @@ def _dealt(
     # No fold saw a row without weight, but it must still go to the one that missed its group.
     fold_of_unit = np.zeros(units.max() + 1, np.intp)
     fold_of_unit[units[first]] = group_numbers(dealt)
-    blind = classes is None and not grouped
-    return Folds(members(fold_of_unit[units]), units, name, grouped=grouped, blind=blind)
+    return Folds(members(fold_of_unit[units]), units, name, grouped=grouped)
 
 
 def _by_contents(groups: Indices, distinct: Indices, used: Mask) -> Indices:

@@ -4,7 +4,7 @@ import inspect
 import pickle
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import joblib
@@ -35,6 +35,7 @@ class Call:
         model: What the function returned, or else what it last recorded.
         final: That model's predictions.
         overran: Whether it went on after `record` said to stop.
+        fingerprint: That of the first fold's model when its call ended, unless this is a copy.
     """
 
     rows: Any
@@ -44,6 +45,7 @@ class Call:
     model: Any = None
     final: Any = None
     overran: bool = False
+    fingerprint: list[object] | None = None
 
     def __call__(self, predict: Any) -> bool:
         if len(self.points) == self.stop_at:
@@ -63,8 +65,8 @@ class Call:
         """A worker sends the model back only if it can be pickled."""
         with suppress(Exception):
             pickle.dumps(model := joblib.wrap_non_picklable_objects(self.model, keep_wrapper=False))
-            return vars(self) | {"rows": None, "model": model}
-        return vars(self) | {"rows": None, "model": None}
+            return vars(self) | {"rows": None, "model": model, "fingerprint": None}
+        return vars(self) | {"rows": None, "model": None, "fingerprint": None}
 
 
 class _Stop(BaseException):
@@ -98,8 +100,10 @@ class UserFunction:
         return call
 
     def is_overwritten(self, call: Call, test: Indices) -> bool:
-        """Say whether a call's model now predicts otherwise, as one that later calls share does."""
+        """Say whether a call's model has changed since, as one that later calls share does."""
         model, rows = call.model, take_rows(self.X, test)
+        if call.fingerprint is not None and call.fingerprint != _models_in(model):
+            return True
         return model is not None and not agree(predictions(model, rows), call.final)
 
     def fold(self, number: int, train: Indices, test: Indices) -> Call:
@@ -107,10 +111,9 @@ class UserFunction:
         before = None if number else _models_in(self.fit)
         call = self.run(train, test)
         if number:
-            call.model = None
-        elif _models_in(self.fit) != before and not agree(
-            self.run(train, test, 1, True).first, call.first
-        ):
+            return replace(call, model=None)
+        call.fingerprint, changed = _models_in(call.model), _models_in(self.fit) != before
+        if changed and not agree(self.run(train, test, 1, True).first, call.first):
             raise InputError(CARRIED)
         return call
 

@@ -157,6 +157,7 @@ def _of_run(
     copies = None if isinstance(run.X, Missing) else len(run.y) - len(set(row_ids(run.X, run.y)))
     default = isinstance(run.algorithm.step_size, DefaultStep) or _has_default_step(run, planned)
     counted = held.fold_mistakes is not None and np.isfinite(held.fold_mistakes[-1]).all()
+    counted = counted and (held.first_model is not None or unlabelled is not None)
     conditions = [
         _distinct(copies),
         (
@@ -170,7 +171,7 @@ def _of_run(
             "Each run divides by a total that includes held-out rows. Leave out sample_weight.",
         ),
         (
-            "Each fold's mistakes were counted",
+            "The first fold's mistakes were counted, and its model is kept",
             bool(counted or not held.folds.blind),
             "This run comes from a file or a checkpoint without them. Train it again.",
         ),
@@ -226,9 +227,10 @@ def _repeats(ids: Any, u: int) -> int:
 def _hypotheses(held: HeldOut, found: _Evidence, last: int) -> list[Hypothesis]:
     conditions: list[_Condition] = [
         (
-            "The folds are drawn without regard to the rows' classes or groups",
+            "The folds are drawn without regard to the rows' values, classes or groups",
             held.folds.blind,
-            "Train with KFold(K), with neither groups nor stratify, or scikit-learn's KFold.",
+            "Train with KFold(K), with neither groups nor stratify, or scikit-learn's KFold. A "
+            "number of folds, like KFold in a run file of format 1, sorts the rows first.",
         ),
         *found.conditions,
         (
