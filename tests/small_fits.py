@@ -77,3 +77,30 @@ def mixed(n=60, seed=0):
         }
     )
     return frame, size / 4 + 2 * (colour == "red") + days / 350 + 0.1 * rng.normal(size=n)
+
+
+def notes(n, seed=0):
+    """A number and a sentence, one word of which gives the class."""
+    rng = np.random.default_rng(seed)
+    failed = rng.random(n) < 0.5
+    filler = [
+        "the",
+        "sample",
+        "left",
+        "furnace",
+        "early",
+        "after",
+        "cooling",
+        "in",
+        "oil",
+        "under",
+        "load",
+        "near",
+        "its",
+        "edge",
+    ]
+    words = np.where(
+        failed, rng.choice(["cracked", "warped"], n), rng.choice(["polished", "sound"], n)
+    )
+    texts = [" ".join(rng.permutation([word, *rng.choice(filler, 5)])) for word in words]
+    return pd.DataFrame({"size": rng.normal(size=n), "note": texts}), failed

@@ -128,7 +128,7 @@ def model_keys(path):
         return set(archive.namelist()) | keys(json.loads(archive.read("model.json")), "")
 
 
-@pytest.mark.parametrize("kind", ["regressor", "classifier", "grouped"])
+@pytest.mark.parametrize("kind", ["regressor", "classifier", "grouped", "targets"])
 def test_a_model_file_has_the_keys_of_format_3(tmp_path, kind):
     pinned = FIXTURES / f"format-3-{kind}.stablegd"
     sg.save_model(sg.load_model(pinned), tmp_path / "again", rows=kind == "grouped")

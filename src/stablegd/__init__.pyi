@@ -26,6 +26,7 @@ from .estimators.classifier import StableClassifier as StableClassifier
 from .estimators.encoding.encoder import Encoded as Encoded
 from .estimators.model_file import load_model as load_model, save_model as save_model
 from .estimators.regressor import StableRegressor as StableRegressor
+from .heldout.comparison import Comparison as Comparison
 from .heldout.cross_fit import cross_fit as cross_fit
 from .heldout.folds import Folds as Folds
 from .heldout.result import HeldOut as HeldOut

@@ -21,7 +21,7 @@ def test_an_assessment_names_the_columns_and_rows_as_the_data_frame_does(tmp_pat
     y, stages = pd.Series(y, X.index, name="strength"), []
     model = regressor().fit(X, y, groups=np.arange(60) // 2)
     found = assess(model, X, y, progress=lambda stage, done, total: stages.append(stage))
-    assert len(stages) == 2
+    assert len(stages) == 3
     assert found.score.error == pytest.approx(
         np.sqrt(np.mean((model.held_out_predictions_ - y) ** 2))
     )
@@ -70,6 +70,7 @@ def test_labels_of_any_type_are_reported_with_typed_notices(tmp_path):
         "suspicion",
         "probability_False",
         "probability_True",
+        "instability",
     ]
     assert rows["given"] == [str(label) for label in y]
     assert sg.load_model(tmp_path / "model.stablegd").held_out_.score == found.score

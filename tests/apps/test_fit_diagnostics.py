@@ -1,5 +1,7 @@
 """The measurements behind the fit report, against independent truths."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -15,6 +17,10 @@ from stablegd.report.charts import Axis, Chart
 from stablegd.report.words import beside, with_range
 
 
+def encoded(X):
+    return SimpleNamespace(inputs=X, given=None)
+
+
 @pytest.mark.parametrize("kind", [networks, Lines])
 def test_shuffles_average_to_the_risk_over_every_pair_of_rows(monkeypatch, kind):
     monkeypatch.setattr(importance, "_MOST_REPEATS", 2000)
@@ -23,7 +29,7 @@ def test_shuffles_average_to_the_risk_over_every_pair_of_rows(monkeypatch, kind)
     outputs = np.vstack([predictor.predict(X[[row]], fold) for row, fold in enumerate(folds)])
     y, blocks = outputs + 0.1, [slice(0, 1), np.array([1, 3])]
     rows, intact, shuffled = shuffle_columns(
-        predictor, folds, X, outputs, Target(y, Squared()), blocks, 0
+        predictor, folds, encoded(X), outputs, Target(y, Squared()), blocks, 0
     )
     assert (rows, intact) == (12, pytest.approx(0.005))
     for risks, block in zip(shuffled, blocks, strict=True):
@@ -42,7 +48,7 @@ def test_a_large_table_is_sampled_and_an_ignored_column_still_scores_nothing(mon
     predictor, folds = networks(2, 2, generator, gains=[1, 0]), np.arange(2000) % 2
     outputs, blocks = predictor.predict_held_out(X, folds), [slice(0, 1), slice(1, 2)]
     rows, intact, (used, ignored) = shuffle_columns(
-        predictor, folds, X, outputs, Target(y, Squared()), blocks, 0
+        predictor, folds, encoded(X), outputs, Target(y, Squared()), blocks, 0
     )
     assert 50 <= rows <= 10_000 / (2 * 3 * 6)
     assert ignored == pytest.approx([intact] * 3)

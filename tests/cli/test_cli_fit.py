@@ -75,7 +75,7 @@ def test_the_results_are_those_of_the_estimator(out, sample):
 
 def test_rows_keep_their_lines_and_the_spoilt_one_is_the_most_suspect(out, sample):
     rows = read_csv(out / "rows.csv")
-    assert list(rows) == ["line", "tag", "given", "held_out_prediction", "suspicion"]
+    assert list(rows) == ["line", "tag", "given", "held_out_prediction", "suspicion", "instability"]
     assert rows["line"] == [str(line) for line in range(3, 83)]
     assert numbers(rows["given"]) == sample[1].tolist()
     assert np.argmax(numbers(rows["suspicion"])) == 17
@@ -101,7 +101,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(out):
     assert "=&lt;script&gt;alert(1)&lt;/script&gt;$x_价18" in page
     assert not re.search(r"src=|href=|url\(", page)
     # Two of the predictions, one of the column's effect, and one of the risk
-    assert page.count('role="img"') == 4
+    assert page.count('role="img"') == 5
 
 
 def test_the_version_and_the_command_are_recorded(out, table):
@@ -222,7 +222,6 @@ def test_a_full_disk_leaves_the_earlier_results(table, tmp_path, capsys, monkeyp
         (["--width", "15"], "even width"),
         (["--activation", "relu"], "gelu"),
         (["--groups", "nowhere"], "no column 'nowhere'"),
-        (["--target", "price", "--target", "noise"], "takes only one"),
         (["--groups", "junk", "--groups", "tag"], "takes only one"),
         (["--time", "noise", "--neighbours", "loo"], "number of windows"),
         (["--time", "tag"], "needs dates or numbers"),

@@ -66,8 +66,9 @@ def test_the_commands_print_the_forecast(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(forecast, "_LONG_SECONDS", 0)
     monkeypatch.setattr(forecast, "_PLAINLY_SHORT", 0)
     assert command("fit", "--example", "diabetes", "--out", tmp_path, *QUICK) == 0
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("Training 5 run(s) for up to 40 steps")
+    first, *of_the_learning_curve = capsys.readouterr().err.splitlines()
+    assert first.startswith("Training 5 run(s) for up to 40 steps")
+    assert [line[:17] for line in of_the_learning_curve] == ["Training 3 run(s)"] * 2
     assert not logging.getLogger("stablegd").handlers
 
 

@@ -43,7 +43,7 @@ def test_recall_and_ranking_come_before_the_error(found, held_out):
     recalls = metrics.recall_score(~bad, chances < 0.5, average=None)
     assert [line["recall"] for line in found["by_class"]["classes"]] == pytest.approx(recalls)
     assert found["held_out_balanced_accuracy"] == pytest.approx(recalls.mean())
-    _, first, second, _ = found["findings"]
+    _, first, second, *_ = found["findings"]
     assert f"{recalls[0]:.0%} for 'bad'" in first
     assert f"AUC is {auc:.3f} and the average precision is {precision:.3f}" in first
     assert second.startswith("Expect about")

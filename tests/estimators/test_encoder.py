@@ -189,7 +189,7 @@ def test_a_cell_of_the_wrong_kind_is_named(new, message):
 
 def test_tables_that_cannot_be_encoded_are_refused():
     with pytest.raises(InputError, match=r"no usable input column.*'x' aside: it is constant"):
-        fit({"x": [1, 1]})
+        inputs({"x": [1, 1]})
     with pytest.raises(InputError, match="Two columns are named 'x'"):
         fit(pd.DataFrame(np.eye(2), columns=["x", "x"]))
 

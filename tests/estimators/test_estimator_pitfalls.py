@@ -135,7 +135,7 @@ X4 = np.arange(4.0)[:, None]
         (regressor(), (X4, [0, 1, np.inf, 0]), "infinite value in row 2"),
         (regressor(), (X4, list("abcd")), "Encode text as numbers"),
         (regressor(), (X4, pd.date_range("2020", periods=4)), "y holds dates"),
-        (regressor(), (X4, np.eye(4)), r"y has shape \(4, 4\)"),
+        (regressor(), (X4, np.eye(3)), r"y has shape \(3, 3\)"),
         (regressor(), (X4[:, 0], range(4)), "Reshape your data"),
         (regressor(), (pd.DataFrame({"x": []}), []), "at least one row"),
         (regressor(), (X4, range(4), [1, -1, 1, 1]), "negative in row 1"),

@@ -44,14 +44,17 @@ def rng():
 
 @pytest.mark.parametrize("name", designs.DESIGNS)
 def test_the_claimed_range_holds_the_error_on_new_subjects_or_later_rows(name, rng):
-    X, y, X_new, y_new = designs.DESIGNS[name](rng)
-    model = fit(X, y)
-    errors = (
-        model.predict(X_new) != y_new if y.dtype == bool else (model.predict(X_new) - y_new) ** 2
-    )
-    low, high = model.held_out_.score.range
-    assert low < errors.mean() ** (1 if y.dtype == bool else 0.5) < high < 4 * low
-    assert covered(model, X_new, y_new).mean() > 0.7
+    found = []
+    # The later rows of one draw share one wander, so their error is a single observation.
+    for _ in range(3 if name == "drift" else 1):
+        X, y, X_new, y_new = designs.DESIGNS[name](rng)
+        predicted = (model := fit(X, y)).predict(X_new)
+        errors = predicted != y_new if y.dtype == bool else (predicted - y_new) ** 2
+        hits = covered(model, X_new, y_new)
+        found.append((*model.held_out_.score.range, errors.mean(), hits.mean()))
+    low, high, error, coverage = np.mean(found, axis=0)
+    assert low < error ** (1 if y.dtype == bool else 0.5) < high < 4 * low
+    assert coverage > 0.7
 
 
 def test_the_sentence_has_both_errors_and_the_search_can_be_turned_off(rng, monkeypatch):

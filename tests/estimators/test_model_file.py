@@ -154,7 +154,8 @@ def test_the_notes_of_the_fit_command_have_the_keys_of_format_1():
 
     pinned = FIXTURES / "format-1-fit-command.stablegd"
     assert all(notes(pinned)["precedent"].values()), "a lost field must not pass as its default"
-    again, expected = notes(io.BytesIO(model_bytes(*read_model(pinned), rows=True))), notes(pinned)
+    model, readings = read_model(pinned)
+    again, expected = notes(io.BytesIO(model_bytes(model, *readings, rows=True))), notes(pinned)
     # The encoder has the categories.
     del expected["precedent"]["categories"]
     assert again == expected
@@ -277,13 +278,17 @@ def test_the_limit_on_members_holds_for_reading_and_writing(model, path, monkeyp
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize(
     ("name", "version"),
-    [("regressor", 1), ("classifier", 1), *product(["regressor", "classifier", "grouped"], [2, 3])],
+    [
+        *product(["regressor", "classifier"], [1, 2, 3]),
+        *[("grouped", 2), ("grouped", 3), ("targets", 3)],
+    ],
 )
 def test_stored_files_still_open_and_predict_the_same(name, version, saved_again, path):
     """These files stand for those that users hold. Never regenerate them."""
     expected = json.loads((FIXTURES / f"format-{version}.json").read_text(encoding="utf-8"))
     frame = pd.DataFrame(expected["rows"]).astype({"day": "datetime64[s]"})
     model = load_model(FIXTURES / f"format-{version}-{name}.stablegd")
+    frame = frame.assign(note=expected["notes"]) if name == "targets" else frame
     if saved_again:
         save_model(model, path, rows=version < 3)
         model = load_model(path)

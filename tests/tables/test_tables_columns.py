@@ -204,9 +204,9 @@ def test_roles_and_useless_columns(load):
         id_column="tag",
         drop=["u,other"],
     )
-    assert prepared.frame.to_dict("list") == {"site_id": ["7", "8", "9"] * 20}
-    assert prepared.set_aside["seen"] == "it is free text"
-    assert set(prepared.set_aside) == {"flat", "void", "seen", "batch", "tag", "u", "other"}
+    assert list(prepared.frame) == ["seen", "site_id"]
+    assert prepared.frame["site_id"].tolist() == ["7", "8", "9"] * 20
+    assert set(prepared.set_aside) == {"flat", "void", "batch", "tag", "u", "other"}
     assert len(set(prepared.groups)) == 1 + N // 2
     assert prepared.ids[0] == str(NOISE[1][0])
 

@@ -317,7 +317,7 @@ def test_fit_names_a_wild_cell_s_line_and_its_model_keeps_the_century(write, tmp
     assert command("fit", write(frame), "--out", tmp_path, *QUICK) == 0
     assert "on line 6, far beyond" in capsys.readouterr().out
     assert read_csv(tmp_path / "rows.csv")["line"][4] == "6"
-    schema = read_model(tmp_path / "model.stablegd")[1]
+    schema = read_model(tmp_path / "model.stablegd")[1][0][0]
     found = new_rows(read_file(write("c,x\n03/14/47,2\n"), ReadOptions(), schema), {"c": "date"})
     assert found["c"].tolist() == [pd.Timestamp("2047-03-14")]
 

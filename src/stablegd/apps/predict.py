@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from stablegd.apps.fit.classes import with_threshold
+from stablegd.base.arrays import slices
 from stablegd.estimators.base import inference_model
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.model_file import Estimator
@@ -31,57 +32,62 @@ def write_predictions(
     usual_id: str | None,
 ) -> str:
     """Write a CSV line for each row, and return what its columns mean. Notices join the table's."""
-    frame = new_rows(table, estimator.column_kinds_)
-    ids, rows = _ids(table, id_name, usual_id), estimator.encode(frame)
-    labels = getattr(estimator, "classes_", np.empty(0)).astype(str)
-    rare, flagged = 0 if threshold is None else inference_model(estimator).rarest_class, 0
+    parts = getattr(estimator, "estimators_", {"": estimator})
+    frame = new_rows(table, {k: v for one in parts.values() for k, v in one.column_kinds_.items()})
+    ids, encoded = _ids(table, id_name, usual_id), [one.encode(frame) for one in parts.values()]
+    flagged = list[int]()
 
-    def columns(part: Encoded) -> list[Column]:
-        nonlocal flagged
-        if isinstance(estimator, StableRegressor):
-            lower, upper = estimator.predict_interval(part, level).T
-            return [("prediction", estimator.predict(part)), ("lower", lower), ("upper", upper)]
-        chances = estimator.predict_proba(part)
-        chosen = (
-            chances.argmax(1) if threshold is None else with_threshold(chances, rare, threshold)
-        )
-        flagged += int((chosen == rare).sum())
+    def columns(model: Estimator, rows: Encoded) -> list[Column]:
+        if isinstance(model, StableRegressor):
+            lower, upper = model.predict_interval(rows, level).T
+            return [("prediction", model.predict(rows)), ("lower", lower), ("upper", upper)]
+        chances, labels = model.predict_proba(rows), model.classes_.astype(str)
+        rare, chosen = inference_model(model).rarest_class, chances.argmax(axis=1)
+        chosen = chosen if threshold is None else with_threshold(chances, rare, threshold)
+        flagged.append(int((chosen == rare).sum()))
         return [
             ("prediction", labels[chosen]),
             *((f"probability_{c}", p) for c, p in zip(labels, chances.T, strict=True)),
-            ("prediction_set", _sets(labels, estimator.predict_set(part, level))),
+            ("prediction_set", _sets(labels, model.predict_set(rows, level))),
         ]
 
     def write(stream: BinaryIO) -> None:
         # In chunks, since with many classes the output is far larger than the input.
-        names, size = iter(ids[1] if ids else ()), max(1, _CHUNK_CELLS // (len(labels) + 3))
-        for start in range(0, len(frame), size):
-            span = slice(start, start + size)
-            part = rows[span]
-            own = ids and (ids[0], islice(names, size))
-            stream.write(
-                sheet(
-                    [*columns(part), ("new_ground", part.new_ground)], own, header=not start
-                ).encode(errors="replace")
-            )
+        width = sum(len(getattr(one, "classes_", ())) + 3 for one in parts.values())
+        names = iter(ids[1] if ids else ())
+        for span in slices(len(frame), max(1, _CHUNK_CELLS // width)):
+            own = [rows[span] for rows in encoded]
+            found = [
+                (f"{target}_{name}" if target else name, cells)
+                for (target, model), rows in zip(parts.items(), own, strict=True)
+                for name, cells in columns(model, rows)
+            ]
+            reasons = zip(*(rows.new_ground for rows in own), strict=True)
+            found.append(("new_ground", [max(each, key=len) for each in reasons]))
+            named = ids and (ids[0], islice(names, len(own[0].inputs)))
+            stream.write(sheet(found, named, header=not span.start).encode(errors="replace"))
 
     write_files(path.parent, {path.name: write})
-    if len(lines := table.lines[rows.novelty.any(axis=1)]):
-        table.notices.append(
-            f"new_ground says why the rows on line(s) {listed(lines, 20)} are less sure."
+    if len(lines := table.lines[np.hstack([rows.novelty for rows in encoded]).any(axis=1)]):
+        text = f"new_ground says why the rows on line(s) {listed(lines, 20)} are less sure."
+        table.notices.append(text)
+    meanings = []
+    if any(isinstance(one, StableRegressor) for one in parts.values()):
+        meanings.append(
+            f"lower and upper are estimated to cover {100 * level:g}% of the true values."
         )
-    if isinstance(estimator, StableRegressor):
-        return f"lower and upper are estimated to cover {100 * level:g}% of the true values."
-    meaning = (
-        "Each class has a column with its estimated probability. prediction_set is estimated to "
-        f"hold the true class in {100 * level:g}% of each class's rows."
-    )
+    if flagged:
+        meanings.append(
+            "Each class has a column with its estimated probability. prediction_set is estimated "
+            f"to hold the true class in {100 * level:g}% of each class's rows."
+        )
     if threshold is not None:
-        meaning += (
-            f" The prediction is {str(labels[rare])!r} in the {flagged:,} row(s) where its "
-            f"probability is at least {threshold:g}."
+        label = str(estimator.classes_[inference_model(estimator).rarest_class])
+        meanings.append(
+            f"The prediction is {label!r} in the {sum(flagged):,} row(s) where its probability is "
+            f"at least {threshold:g}."
         )
-    return meaning
+    return " ".join(meanings)
 
 
 def _sets(labels: Iterable[str], members: Iterable[Iterable[bool]]) -> list[str]:

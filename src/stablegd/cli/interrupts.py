@@ -33,6 +33,6 @@ def interruptible(command: Callable[..., None]) -> Callable[..., None]:
 def _how_to_resume(folder: Path | None) -> str:
     if folder is None:
         return "No training was kept. Give --checkpoint DIR to be able to resume."
-    if not any(folder.glob("*/checkpoint.npz")):
+    if not any(folder.rglob("checkpoint.npz")):
         return "No training had been saved yet."
     return f"Run the same command again to resume from {folder}."

@@ -23,6 +23,7 @@ from stablegd.report.words import arguments_as_flags
 # What messages call a Python name on the command line, where that is not --name.
 _FLAGS = {
     "checkpoint_folder": "--checkpoint",
+    "compare_without": "--compare-without",
     "folder": "--out",
     "max_steps": "--steps",
     "n_jobs": "--jobs",

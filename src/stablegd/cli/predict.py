@@ -67,9 +67,11 @@ def predict(
     from stablegd.apps.predict import write_predictions
     from stablegd.estimators.model_file import read_model
 
-    estimator, schema, usual_id = read_model(model)
-    if threshold is not None and not hasattr(estimator, "classes_"):
-        raise InputError("--threshold is for classes, and this model predicts a number. Omit it.")
+    estimator, ((schema, usual_id), *others) = read_model(model)
+    if threshold is not None and (others or not hasattr(estimator, "classes_")):
+        what = "several targets" if others else "a number"
+        raise InputError(f"--threshold is for classes, and this model predicts {what}. Omit it.")
+    schema = schema.joined(other for other, _ in others)
     level, notices = confidence or _CONFIDENCE, list[Notice]()
     with warnings_into(notices):
         table = shared.load_table(file, None, options, schema)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from stablegd.base.arrays import Floats, as_count
+from stablegd.base.arrays import Floats, Mask, as_count
 from stablegd.base.errors import InputError, MissingRowsError, warn
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.encoding.frames import as_frame, as_row_weights, as_target
@@ -22,10 +23,12 @@ from stablegd.estimators.fitted import Fitted
 from stablegd.estimators.fitting import fit_layout, for_inference
 from stablegd.estimators.inference import InferenceModel
 from stablegd.estimators.members.networks import Hyperparameters
+from stablegd.estimators.members.user import for_members, user_members
 from stablegd.estimators.predictor import StageProgress
+from stablegd.estimators.several import among_all, each_target, has_several, within
 from stablegd.estimators.structure.layout import lay_out
 from stablegd.heldout.indexing import require_aligned
-from stablegd.heldout.result import HeldOut
+from stablegd.heldout.result import HeldOut, StoredHeldOut
 from stablegd.heldout.splitting import Neighbours, require_neighbours
 from stablegd.heldout.target import Target
 
@@ -42,6 +45,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         max_steps: int = 2000,
         neighbours: Neighbours = 10,
         keep: Collection[str] = (),
+        members: Sequence[Any] = (),
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
@@ -51,6 +55,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         self.max_steps = max_steps
         self.neighbours = neighbours
         self.keep = keep
+        self.members = members
         self.n_jobs = n_jobs
         self.random_state = random_state
 
@@ -69,7 +74,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
 
         Args:
             X: An array or DataFrame (n, columns). It may hold text, dates and missing cells.
-            y: The target (n,).
+            y: The target (n,), or several (n, k), which may have missing cells.
             sample_weight: (n,). A whole weight acts as that many copies of its row.
             groups: (n,), or a column's name. Rows with one label are held out together, and splits
                 that part them are refused. None looks for them, and False says there are none.
@@ -80,8 +85,19 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             checkpoint_folder: Where to save the networks as they train. With a whole number for
                 `random_state`, the same call resumes from there, to the same result.
         """
-        self._fit(X, y, sample_weight, groups, times, progress, checkpoint_folder)
-        return self
+        if not has_several(y):
+            self._fit(X, y, sample_weight, groups, times, progress, checkpoint_folder)
+            return self
+        self._forget()
+        require_aligned(X, y=y, sample_weight=sample_weight, groups=groups, times=times)
+        parts, present = {}, {}
+        for name, present[name], taken, cells in each_target(X, y):
+            part = parts[name] = type(self)(**self.get_params(deep=False))
+            part.neighbours = within(self.neighbours, present[name])
+            folder = checkpoint_folder and Path(checkpoint_folder) / f"target-{len(parts)}"
+            by_row = taken(sample_weight), taken(groups), taken(times)
+            part._fit(taken(X), cells, *by_row, progress, folder)
+        return self._adopt_several(parts, present)
 
     def fit_encode(self, X: Any, y: ArrayLike, **options: Any) -> Encoded:
         """Fit, and return the training rows as `encode` would, without encoding them again.
@@ -112,11 +128,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         progress: StageProgress | None = None,
         checkpoint_folder: str | os.PathLike[str] | None = None,
     ) -> Encoded:
-        # If this fit fails, the last one must not live on beside the new column names.
-        for name in [
-            name for name in vars(self) if name.endswith("_") or name in ("_fitted", "_model")
-        ]:
-            delattr(self, name)
+        self._forget()
         settings = self._hyperparameters()
         progress = as_progress(progress)
         if not isinstance(checkpoint_folder, str | os.PathLike | None):
@@ -127,6 +139,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         if np.count_nonzero(weights) < 2:
             raise InputError("There is only 1 sample to learn from. Give at least 2 rows.")
         target = self._encode_target(given, weights)
+        settings = replace(settings, members=user_members(self.members or (), target.scale is None))
         layout = lay_out(
             X,
             frame,
@@ -137,6 +150,9 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             neighbours=self.neighbours,
             keep=self.keep,
         )
+        if self.members:
+            self._identifiers = layout.identifiers
+            layout = layout.with_given(for_members(X, self._identifiers))
         folds = layout.folds(self.neighbours, settings.seed, (X, y))
         folder = None if checkpoint_folder is None else Path(checkpoint_folder)
         fitted = fit_layout(layout, weights, folds, settings, progress, folder)
@@ -150,31 +166,66 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, model: InferenceModel, fitted: Fitted | None) -> None:
         """Set the fitted attributes, after a fit or from a model file."""
         self._model, self._fitted, search, held = model, fitted, model.search, model.held_out
-        self.held_out_, self.members_ = held, list(search.members)
+        self.held_out_: Any = held
+        self.members_ = list(search.members)
         self.best_step_, self.n_iter_ = search.best.best_step, len(search.train_risk) - 1
         self.held_out_risk_, self.held_out_risk_se_ = held.score.risk, held.score.risk_se
         self.column_kinds_, self.notices_ = model.encoder.kinds, list(model.notices)
 
     @property
-    def suspicion_(self) -> Floats:
-        return self._by_row(self._with_rows("suspicion_").suspicion[0])
+    def suspicion_(self) -> Any:
+        return self._by_row("suspicion_", lambda held: held.suspicion[0])
 
-    def _with_rows(self, need: str) -> HeldOut:
-        check_is_fitted(self)
-        if self._fitted is None:
-            raise MissingRowsError(need)
-        return self.held_out_
+    def _adopt_several(self, parts: Mapping[str, Any], present: Mapping[str, Mask]) -> Self:
+        """Take on an estimator for each target. `present` has its rows, if they are known."""
+        self.estimators_, self._present = dict(parts), dict(present)
+        self.held_out_ = {n: among_all(one.held_out_, present.get(n)) for n, one in parts.items()}
+        self.notices_ = [type(t)(f"{n}: {t}") for n, one in parts.items() for t in one.notices_]
+        first = next(iter(parts.values()))
+        for name, value in vars(first).items():
+            if name in ("n_features_in_", "feature_names_in_"):
+                setattr(self, name, value)
+            elif name.endswith("_") and name not in vars(self):
+                values = [getattr(one, name, np.nan) for one in parts.values()]
+                setattr(self, name, np.array(values) if np.isscalar(value) else values)
+        return self
 
-    def _by_row(self, values: Floats) -> Floats:
+    def _each(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of each target's estimator. With one target, there are none."""
+        parts = getattr(self, "estimators_", {}).values()
+        if len(set(map(type, parts))) > 1 and method != "predict":
+            raise InputError("Some targets are numbers and some classes. Use `estimators_[name]`.")
+        found = [getattr(one, method)(*arguments) for one in parts]
+        # Numbers beside labels would all become text.
+        return [np.array(one, object) for one in found] if len(set(map(type, parts))) > 1 else found
+
+    def _forget(self) -> None:
+        """If a fit fails, the last one must not live on beside the new column names."""
+        for name in [*vars(self)]:
+            if name.endswith("_") or name in ("_fitted", "_model", "_present", "_identifiers"):
+                delattr(self, name)
+
+    def _by_row(self, need: str, values: Callable[[HeldOut], Any]) -> Any:
         """Spread the held-out rows' values over all n rows, with NaN for the others."""
-        found = np.full((self.held_out_.folds.n, *values.shape[1:]), np.nan)
-        found[self.held_out_.rows] = values
-        return found
+        check_is_fitted(self)
+        several, columns = isinstance(self.held_out_, dict), []
+        for held in self.held_out_.values() if several else [self.held_out_]:
+            if isinstance(held, StoredHeldOut):
+                raise MissingRowsError(need)
+            found = np.asarray(values(held))
+            if len(found) < held.folds.n:
+                blank = np.nan if found.dtype.kind == "f" else None
+                found, own = np.full((held.folds.n, *found.shape[1:]), blank), found
+                found[held.rows] = own
+            columns.append(found)
+        if not several:
+            return found
+        return np.column_stack(columns) if found.ndim == 1 else columns
 
     def _encoded(self, X: Any, *, by_name: bool = False) -> Encoded:
         """Encode new rows, and warn of what training did not prepare for."""
         check_is_fitted(self)
-        encoder = self._model.encoder
+        encoder = inference_model(self).encoder
         if isinstance(X, Encoded):
             if list(X.encoder.columns.items()) != list(encoder.columns.items()):
                 raise InputError("X was encoded by another fit. Pass the rows themselves.")
@@ -185,7 +236,9 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             frame = as_frame(self, X, reset=False)
             rows = encoder.transform(frame.set_axis(list(encoder.descriptions), axis=1))
         warn(rows.notices)
-        return rows
+        if not hasattr(self, "_identifiers"):
+            return rows
+        return replace(rows, given=for_members(X, self._identifiers))
 
     def _hyperparameters(self) -> Hyperparameters:
         decay = self.weight_decay
@@ -206,7 +259,7 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         )
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_model")
+        return hasattr(self, "_model") or hasattr(self, "estimators_")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -223,6 +276,8 @@ def inference_model(estimator: object) -> InferenceModel:
         )
     if not estimator.__sklearn_is_fitted__():
         raise InputError("The estimator is not fitted. Call fit first.")
+    if hasattr(estimator, "estimators_"):
+        raise InputError("This is for one target. Use one of the estimator's `estimators_`.")
     return estimator._model
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from scipy import optimize
@@ -34,7 +35,15 @@ class Blend(Function):
         return self.members
 
     def predict(self, inputs: Floats) -> Floats:
-        return self._sum([member.predict(inputs) for member in self.members], (len(inputs),))
+        return self.predict_given(inputs, None)
+
+    def predict_given(self, inputs: Floats, given: Any) -> Floats:
+        """Without `given`, as for made-up inputs, our members take the weight of the user's too."""
+        able = np.array([given is not None or not one.takes_given for one in self.members], bool)
+        gain = 1.0 if able.all() else self.weights.sum() / self.weights[able].sum()
+        pairs = zip(self.members, able, strict=True)
+        outputs = [gain * one.predict_given(inputs, given) if can else 0 for one, can in pairs]
+        return self._sum(outputs, (len(inputs),))
 
     def predict_swapped(
         self, inputs: Floats, rows: Indices, source_rows: Indices, blocks: list[Inputs]
@@ -45,7 +54,7 @@ class Blend(Function):
         for _ in blocks:
             yield self._sum([next(outputs) for outputs in each], source_rows.shape)
 
-    def _sum(self, outputs: list[Floats], shape: tuple[int, ...]) -> Floats:
+    def _sum(self, outputs: list[Any], shape: tuple[int, ...]) -> Floats:
         total = np.tile(self.offset, (*shape, 1))
         for weight, output in zip(self.weights, outputs, strict=True):
             total += weight * output
@@ -103,6 +112,11 @@ def blend(
         if kept.any() and (weights[~kept] > 0).any():
             weights[kept], offset = fit_weights(outputs[kept], data, rows)
         weights[~kept] = 0
+        ours = np.array([not member.full.takes_given for member in members])
+        if kept.any() and not weights[ours].any():
+            # One of ours stays, to say what a change of the encoded inputs would do.
+            best = min(np.flatnonzero(ours), key=lambda place: data.risk(outputs[place]))
+            weights[best], kept[best] = 1e-12, True
         chosen = compress(members, kept)
         functions = tuple(m.full if fold is None else m.by_fold[fold] for m in chosen)
         return Blend(functions, weights[kept], offset, *limits), weights

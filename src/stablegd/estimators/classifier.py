@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 
-from stablegd.base.arrays import Floats, Mask
+from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.estimators.base import StableEstimator
 from stablegd.estimators.fitted import Fitted
@@ -31,6 +31,8 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             another result's `folds`; or a scikit-learn splitter, or (train, test) pairs, whose test
             sets do not overlap.
         keep: Columns to use even though they look like identifiers or name the groups.
+        members: Your own scikit-learn estimators, to join the blend. Each is learnt again in
+            every fold, on X as it was given.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         random_state: Decides the starting weights, the batches and the folds.
 
@@ -49,6 +51,8 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             small to have been learnt.
         column_kinds_: "number", "date" or "text", for each column in use.
         notices_: What was found, filled in, set aside or held out together, as `Notice`s.
+        estimators_: Only for several targets: each one's estimator, by name. `held_out_` is then by
+            name too, and other attributes and all predictions have an entry for each target.
         n_features_in_: The number of columns given to `fit`.
         feature_names_in_: Their names, if they had any.
     """
@@ -59,19 +63,23 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         Args:
             X: Rows with the columns given to `fit`, or what `encode` returned.
         """
+        if several := self._each("predict", X):
+            return np.column_stack(several)
         likeliest = self.predict_proba(self._encoded(X)).argmax(axis=1)
         return np.asarray(self.classes_[likeliest])
 
-    def predict_proba(self, X: Any) -> Floats:
+    def predict_proba(self, X: Any) -> Any:
         """Return probabilities (n, classes), in the order of `classes_`.
 
         Args:
             X: Rows with the columns given to `fit`, or what `encode` returned.
         """
-        inputs = self._encoded(X).inputs
-        return self._model.target.probabilities(self._model.function.predict(inputs))
+        if several := self._each("predict_proba", X):
+            return several
+        rows = self._encoded(X)
+        return self._model.target.probabilities(self._model.predict(rows))
 
-    def predict_set(self, X: Any, confidence: float = 0.9) -> Mask:
+    def predict_set(self, X: Any, confidence: float = 0.9) -> Any:
         """Return each row's plausible labels, as booleans (n, classes) in the order of `classes_`.
 
         A label is in the set if its probability is as high as it was for all but 1 − confidence of
@@ -81,6 +89,8 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
             X: Rows with the columns given to `fit`, or what `encode` returned.
             confidence: The estimated share of each class's new rows whose set holds their label.
         """
+        if several := self._each("predict_set", X, confidence):
+            return several
         level, rows = as_level(confidence), self._encoded(X)
         warn_if_too_few(self._model, level, "The sets hold every class")
         return class_sets(self._model, rows, level)
@@ -99,11 +109,11 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         self.classes_ = np.asarray(model.target.classes)
 
     @property
-    def held_out_probabilities_(self) -> Floats:
-        return self._by_row(self._with_rows("held_out_probabilities_").predictions)
+    def held_out_probabilities_(self) -> Any:
+        return self._by_row("held_out_probabilities_", lambda held: held.predictions)
 
     @property
-    def held_out_predictions_(self) -> NDArray[Any]:
-        tested = self._with_rows("held_out_predictions_").folds.tested
-        labels = np.asarray(self.classes_[self.held_out_probabilities_.argmax(axis=1)])
-        return labels if tested.all() else np.where(tested, labels.astype(object), np.array(None))
+    def held_out_predictions_(self) -> Any:
+        return self._by_row(
+            "held_out_predictions_", lambda held: np.asarray(held.classes)[held.predicted_classes]
+        )

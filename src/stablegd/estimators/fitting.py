@@ -48,13 +48,13 @@ def fit_layout(
     stage = Stage("Training", 0, 1 if other_folds is None else 0.75)
     fitted = _train(layout.rows, target, weights, folds, settings, stage, progress, folder, True)
     if other_folds is not None:
-        rest = (
+        stage, folder = (
             Stage("Training on shuffled folds", stage.end, 1),
-            progress,
             folder and folder / "shuffled",
         )
-        second = _train(layout.with_labels, target, weights, other_folds, settings, *rest, False)
-        other = held_out(second).score
+        other = refit(
+            layout.with_labels, target, weights, other_folds, settings, stage, progress, folder
+        ).score
     score, measured = held_out(fitted).score, {}
     if (sites := layout.found.sites) is not None and target.scale is not None:
         measured = dict.fromkeys(sites.columns, float(np.sqrt(sites.excess) / len(sites.columns)))
@@ -75,6 +75,11 @@ def fit_layout(
     return replace(fitted, measured=measured, structure=tuple(layout.told(score, other)))
 
 
+def refit(rows: Encoded, target: Target, weights: Floats, folds: Folds, *how: Any) -> HeldOut:
+    """Return only the held-out result on some other folds. `how` goes on as for `_train`."""
+    return held_out(_train(rows, target, weights, folds, *how))
+
+
 def _train(
     rows: Encoded,
     target: Target,
@@ -84,7 +89,7 @@ def _train(
     stage: Stage,
     progress: StageProgress,
     folder: Path | None,
-    to_keep: bool,
+    to_keep: bool = False,
 ) -> Fitted:
     """A model that is not to be kept gives no warnings, and has no model of its spread."""
     distinct = merged_rows(rows.inputs, target, folds)
@@ -98,15 +103,17 @@ def _train(
     pull = weights * np.where(
         np.isin(np.arange(len(first)), distinct[rows.encoder.slips]), _SLIP, 1
     )
+    own = rows[first[used]]
+    (columns, numeric), kept = rows.encoder.sources, subset(folds, used)
     data = TrainingSet(
-        inputs[used], *rows.encoder.sources, target[used], pull[used], subset(folds, used)
+        own.inputs, columns, numeric, target[used], pull[used], kept, own.given, to_keep
     )
     nested = to_keep and needs_nesting(data.folds)
     with single_threaded_blas():
         predictor = fit_predictor(data, settings, nested, stage, progress, folder)
         if to_keep:
             predictor = distil(predictor, data, nested, settings.seed, settings.n_jobs)
-        outputs = predictor.predict_held_out(inputs, folds.of_row)
+        outputs = predictor.predict_held_out(inputs, folds.of_row, rows[first].given)
     spread, spreads = None, np.ones_like(weights)
     if target.classes is None and to_keep:
         context, residuals = Context(settings.seed, settings.n_jobs), target.values - outputs

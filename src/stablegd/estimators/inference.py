@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import Notice
-from stablegd.estimators.encoding.encoder import Encoder
+from stablegd.estimators.encoding.encoder import Encoded, Encoder
 from stablegd.estimators.predictor import Function, SearchResult
 from stablegd.heldout.conformal import Scores
 from stablegd.heldout.result import HeldOut
@@ -38,6 +38,10 @@ class InferenceModel:
     search: SearchResult
     held_out: HeldOut
     notices: list[Notice]
+
+    def predict(self, rows: Encoded) -> Floats:
+        """Return outputs (n, k), on the scale of the loss."""
+        return self.function.predict_given(rows.inputs, rows.given)
 
     @property
     def rarest_class(self) -> int:

@@ -61,7 +61,7 @@ def intervals(model: InferenceModel, rows: Encoded, level: Fraction) -> Floats:
     error that new ground adds, and z its normal quantile.
     """
     assert model.spread is not None
-    outputs = model.function.predict(rows.inputs)
+    outputs = model.predict(rows)
     spreads = np.exp(model.spread.predict(np.hstack([rows.inputs[:, :-1], outputs])))
     usual = model.scores[0].quantile(level) * spreads
     return _around(model, outputs, np.hypot(usual, allowance(model, rows, outputs, level)))
@@ -86,7 +86,7 @@ def class_sets(model: InferenceModel, rows: Encoded, level: Fraction) -> Mask:
     This is Mondrian conformal prediction (Vovk 2012). The likeliest class is always in the set, and
     so is one with too few rows to rank.
     """
-    outputs = model.function.predict(rows.inputs)
+    outputs = model.predict(rows)
     surprise = -model.target.log_probabilities(outputs)
     most = np.array([scores.quantile(level) for scores in model.scores])
     members = surprise - allowance(model, rows, outputs, level) <= most

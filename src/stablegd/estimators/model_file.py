@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import numbers
 import os
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,6 +68,8 @@ _SCORES = {"values": "values", "weights": "weights", "rows": "rows", "count": "c
 _SECONDS_A_YEAR = 365.2425 * 86_400
 
 Estimator = StableRegressor | StableClassifier
+# How a training file was read, and the column that names its rows
+Reading = tuple[TrainingSchema, str | None]
 
 
 def save_model(
@@ -103,18 +107,60 @@ def load_model(path: str | os.PathLike[str]) -> Estimator:
     return read_model(path)[0]
 
 
-def model_bytes(
-    estimator: Estimator,
-    schema: TrainingSchema | None = None,
-    id_column: str | None = None,
-    *,
-    rows: bool = False,
-) -> bytes:
+def model_bytes(estimator: Estimator, *readings: Reading, rows: bool = False) -> bytes:
     """Return a model file, which depends on nothing but its contents.
 
-    `schema` and `id_column` say how the training table was read, if it came from a file.
+    `readings` say how the training table was read for each target, if it came from a file.
     """
+    if getattr(estimator, "members", None):
+        raise InputError(
+            "A model file holds no code, so it cannot hold your own members. Keep this estimator "
+            "with joblib.dump, which also stores its training rows, or fit it without members."
+        )
+    notes = [{"id": name, "precedent": keyed(schema, _TABLE)} for schema, name in readings]
+    if not (parts := getattr(estimator, "estimators_", None)):
+        return _ARCHIVE.pack(*_store(estimator, notes[0] if notes else {}, rows))
+    targets, arrays = [], Arrays()
+    for place, (name, part) in enumerate(parts.items()):
+        document, own = _store(part, notes[place] if notes else {}, rows)
+        if rows and name in estimator._present:
+            document["rows"] = np.flatnonzero(estimator._present[name]).tolist()
+            document["table_rows"] = len(estimator._present[name])
+        targets.append({"name": name} | document)
+        arrays |= {f"{place}/{key}": array for key, array in own.items()}
+    return _ARCHIVE.pack({"targets": targets}, arrays)
+
+
+def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, list[Reading]]:
+    """Return the estimator in a model file, and how its table was read for each target."""
+    return _ARCHIVE.read(path, _restore)
+
+
+def joined(parts: Mapping[str, Estimator], present: Mapping[str, Any]) -> Estimator:
+    """Return the one estimator, or one for all the targets, a regressor if any is a number."""
+    first = min(parts.values(), key=lambda one: isinstance(one, StableClassifier))
+    if len(parts) == 1:
+        return first
+    return type(first)(**first.get_params(deep=False))._adopt_several(parts, present)
+
+
+def _restore(document: Document, read: ReadArray) -> tuple[Estimator, list[Reading]]:
+    if "targets" not in document:
+        estimator, reading = _estimator(document, read)
+        return estimator, [reading]
+    parts, present, readings = {}, {}, []
+    for place, one in enumerate(document["targets"]):
+        own = partial(lambda place, name: read(f"{place}/{name}"), place)
+        parts[one["name"]], reading = _estimator(document | one, own)
+        readings.append(reading)
+        if "rows" in one:
+            present[one["name"]] = np.isin(np.arange(one["table_rows"]), one["rows"])
+    return joined(parts, present), readings
+
+
+def _store(estimator: Estimator, notes: Document, rows: bool) -> tuple[Document, Arrays]:
     model, parameters = inference_model(estimator), estimator.get_params()
+    del parameters["members"]
     if isinstance(parameters["random_state"], np.random.RandomState):
         parameters["random_state"] = model.seed
     if not isinstance(parameters["neighbours"], numbers.Integral | str):
@@ -145,18 +191,13 @@ def model_bytes(
     document = {
         "parameters": parameters,
         "named_columns": hasattr(estimator, "feature_names_in_"),
-        "notes": {} if schema is None else {"id": id_column, "precedent": keyed(schema, _TABLE)},
+        "notes": notes,
         "fit": fit,
     }
-    return _ARCHIVE.pack(document, arrays | writer.arrays)
+    return document, arrays | writer.arrays
 
 
-def read_model(path: str | os.PathLike[str]) -> tuple[Estimator, TrainingSchema, str | None]:
-    """Return the estimator in a model file, how its table was read, and its ID column."""
-    return _ARCHIVE.read(path, _estimator)
-
-
-def _estimator(document: Document, read: ReadArray) -> tuple[Estimator, TrainingSchema, str | None]:
+def _estimator(document: Document, read: ReadArray) -> tuple[Estimator, Reading]:
     parameters = document["parameters"]
     if "score" in (fit := document["fit"]):
         model, fitted = _restore_summary(fit, read), None
@@ -174,7 +215,7 @@ def _estimator(document: Document, read: ReadArray) -> tuple[Estimator, Training
         estimator.feature_names_in_ = np.array(names, dtype=object)
     estimator._adopt(model, fitted)
     notes = document["notes"]
-    return estimator, _schema(notes.get("precedent", {}), model.encoder), notes.get("id")
+    return estimator, (_schema(notes.get("precedent", {}), model.encoder), notes.get("id"))
 
 
 def _store_summary(model: InferenceModel, writer: Writer) -> Document:
@@ -185,7 +226,7 @@ def _store_summary(model: InferenceModel, writer: Writer) -> Document:
             "Pass rows=True to save it whole, or fit it again for a file that holds none."
         )
     return {
-        "encoder": store_encoder(without_cells(model.encoder, model.notices)),
+        "encoder": store_encoder(without_cells(model.encoder, model.notices), writer),
         "score": keyed(model.held_out.score, _SCORE),
         "description": model.held_out.description,
         "scores": [
@@ -199,7 +240,7 @@ def _store_summary(model: InferenceModel, writer: Writer) -> Document:
 
 def _restore_summary(document: Document, read: ReadArray) -> InferenceModel:
     """Parts that do not fit together raise an error of any usual kind, here as below."""
-    encoder, count = restore_encoder(document["encoder"]), len(document["shares"])
+    encoder, count = restore_encoder(document["encoder"], read), len(document["shares"])
     reader, k = Reader(read, encoder.n_inputs), count if count > 2 else 1
     scores = tuple(
         Scores(**{field: reader.value(one[key]) for key, field in _SCORES.items()})
@@ -239,7 +280,7 @@ def _store_rows(fitted: Fitted, writer: Writer, arrays: Arrays) -> Document:
         "spreads": fitted.spreads,
     }
     return {
-        "encoder": store_encoder(fitted.encoder),
+        "encoder": store_encoder(fitted.encoder, writer),
         "grouped": folds.grouped,
         "refitted": fitted.refitted,
         "folds_name": folds.name,
@@ -264,7 +305,7 @@ def _restore_rows(document: Document, read: ReadArray, version: int, scheme: Any
         require_fit(shaped and ((array >= least) & (array < count)).all(), f"{name}.npy")
         return array.astype(np.intp)
 
-    encoder, m = restore_encoder(document["encoder"]), len(weights := floats("weights", None))
+    encoder, m = restore_encoder(document["encoder"], read), len(weights := floats("weights", None))
     folds, units = indices("folds", m, m, least=-1), indices("units", m, m)
     outputs = floats("outputs", m, None, blank=folds < 0)
     k = outputs.shape[1]

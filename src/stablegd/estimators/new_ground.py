@@ -8,6 +8,7 @@ from scipy import special
 from stablegd.base.arrays import Floats
 from stablegd.estimators.encoding.columns import UNSEEN, TextEncoder
 from stablegd.estimators.encoding.encoder import Encoded
+from stablegd.estimators.encoding.words import WordsEncoder
 from stablegd.estimators.inference import InferenceModel
 
 # Beyond its range, even a column that had no effect may add this much for each deviation.
@@ -29,6 +30,7 @@ def allowance(model: InferenceModel, rows: Encoded, outputs: Floats, level: Frac
         if model.measured is None or not len(own := np.flatnonzero(novelty)):
             continue
         coder, novelty, inputs = encoder.columns[name], novelty[own], rows.inputs[own]
+        assert not isinstance(coder, WordsEncoder)
         typical, shares = coder.typical()
         tried = np.empty((len(shares), *outputs[own].shape))
         for found, values in zip(tried, typical, strict=True):
@@ -36,7 +38,7 @@ def allowance(model: InferenceModel, rows: Encoded, outputs: Floats, level: Frac
             found[:] = model.function.predict(inputs)
         change, slope = (
             np.sqrt(np.tensordot(shares, np.square(tried - centre), 1).max(axis=1))
-            for centre in (outputs[own], np.tensordot(shares, tried, 1))
+            for centre in (model.function.predict(rows.inputs[own]), np.tensordot(shares, tried, 1))
         )
         if (
             count := len(coder.shares if isinstance(coder, TextEncoder) else coder.levels or ())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
+from stablegd.heldout.indexing import take_rows
 
 # Called with a stage's name, the work done, and the work in all (None if unknown).
 StageProgress = Callable[[str, int, int | None], None]
@@ -90,6 +91,9 @@ class SearchResult:
 class Function(ABC):
     """One trained model, from encoded inputs (n, d) to outputs (n, k) on the scale of the loss."""
 
+    # Whether it is a user's member
+    takes_given = False
+
     @property
     def parts(self) -> tuple[Function, ...]:
         """The models that this one is made of."""
@@ -102,6 +106,10 @@ class Function(ABC):
 
     @abstractmethod
     def predict(self, inputs: Floats) -> Floats: ...
+
+    def predict_given(self, inputs: Floats, given: Any) -> Floats:
+        """Predict real rows. `given` is the same rows as the user gave them, for their members."""
+        return self.predict(inputs)
 
     def predict_swapped(
         self, inputs: Floats, rows: Indices, source_rows: Indices, blocks: list[Inputs]
@@ -137,16 +145,21 @@ class CrossFitted:
         by_fold = tuple(wrap(model, fold) for fold, model in enumerate(self.by_fold))
         return CrossFitted(wrap(self.full, None), by_fold)
 
-    def predict(self, inputs: Floats, fold: int | None = None) -> Floats:
+    def predict(self, inputs: Floats, fold: int | None = None, given: Any = None) -> Floats:
         """Predict by the model that never saw `fold`, or by that of all rows."""
-        return (self.full if fold is None else self.by_fold[fold]).predict(inputs)
+        return (self.full if fold is None else self.by_fold[fold]).predict_given(inputs, given)
 
-    def predict_held_out(self, inputs: Floats, folds: Indices) -> Floats:
+    def predict_held_out(self, inputs: Floats, folds: Indices, given: Any = None) -> Floats:
         """Predict row i by the model that never saw folds[i], or NaN if there is no such model."""
-        outputs = np.full((len(inputs), self.full.predict(inputs[:1]).shape[1]), np.nan)
+        outputs = None
         for fold in np.unique(folds[(folds >= 0) & (folds < self.n_folds)]):
-            outputs[folds == fold] = self.predict(inputs[folds == fold], fold)
-        return outputs
+            rows = np.flatnonzero(folds == fold)
+            found = self.predict(
+                inputs[rows], fold, None if given is None else take_rows(given, rows)
+            )
+            outputs = np.full((len(inputs), found.shape[1]), np.nan) if outputs is None else outputs
+            outputs[rows] = found
+        return np.nan * self.predict(inputs, None, given) if outputs is None else outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,14 +171,3 @@ class Predictor(CrossFitted):
     @property
     def cost(self) -> int:
         return self.full.cost
-
-    def predict_swapped(
-        self,
-        inputs: Floats,
-        fold: int,
-        rows: Indices,
-        source_rows: Indices,
-        blocks: Iterable[Inputs],
-    ) -> Iterator[Floats]:
-        """`Function.predict_swapped`, by the model that never saw `fold`."""
-        return self.by_fold[fold].predict_swapped(inputs, rows, source_rows, list(blocks))

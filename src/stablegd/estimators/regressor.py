@@ -21,7 +21,7 @@ from stablegd.models.losses import Squared
 
 
 class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
-    """A blend of networks, kernels and trees for one numeric target, with its held-out error.
+    """A blend of networks, kernels and trees for numeric targets, with its held-out error.
 
     Args:
         width: The number of hidden neurons, which must be even.
@@ -33,6 +33,8 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
             another result's `folds`; or a scikit-learn splitter, or (train, test) pairs, whose test
             sets do not overlap.
         keep: Columns to use even though they look like identifiers or name the groups.
+        members: Your own scikit-learn estimators, to join the blend. Each is learnt again in
+            every fold, on X as it was given.
         n_jobs: The number of threads. None means all cores, or what `joblib.parallel_config` says.
         random_state: Decides the starting weights, the batches and the folds.
 
@@ -51,6 +53,8 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
             residuals near that row.
         column_kinds_: "number", "date" or "text", for each column in use.
         notices_: What was found, filled in, set aside or held out together, as `Notice`s.
+        estimators_: Only for several targets: each one's estimator, by name. `held_out_` is then by
+            name too, and other attributes and all predictions have an entry for each target.
         n_features_in_: The number of columns given to `fit`.
         feature_names_in_: Their names, if they had any.
     """
@@ -61,8 +65,10 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
         Args:
             X: Rows with the columns given to `fit`, or what `encode` returned.
         """
-        inputs = self._encoded(X).inputs
-        return self._model.target.in_units(self._model.function.predict(inputs)[:, 0])
+        if several := self._each("predict", X):
+            return np.column_stack(several)
+        rows = self._encoded(X)
+        return self._model.target.in_units(self._model.predict(rows)[:, 0])
 
     def predict_interval(self, X: Any, confidence: float = 0.9) -> Floats:
         """Return intervals (n, 2) in the target's units, which are wider where errors are larger.
@@ -73,6 +79,8 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
             X: Rows with the columns given to `fit`, or what `encode` returned.
             confidence: The share of new targets that they are estimated to cover.
         """
+        if several := self._each("predict_interval", X, confidence):
+            return np.stack(several, axis=1)
         level, rows = as_level(confidence), self._encoded(X)
         warn_if_too_few(self._model, level, "The intervals are infinite")
         if self._model.spread is None:
@@ -93,5 +101,10 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
         self.held_out_rmse_, self.held_out_rmse_se_ = score.error, score.error_se
 
     @property
-    def held_out_predictions_(self) -> Floats:
-        return self._by_row(self._with_rows("held_out_predictions_").predictions)
+    def held_out_predictions_(self) -> Any:
+        return self._by_row("held_out_predictions_", lambda held: held.predictions)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from stablegd.estimators.encoding.encoder import CONSTANT_INPUT
 from stablegd.estimators.predictor import CrossFitted, Function, Inputs
 from stablegd.estimators.training_set import TrainingSet
 from stablegd.heldout.folds import Folds
+from stablegd.heldout.indexing import take_rows
 from stablegd.heldout.target import NumericScale
 
 # A prediction from the log scale stops at e times the largest target, since it grows so fast.
@@ -65,7 +67,11 @@ class Rescaled(Function):
         return (self.inner,)
 
     def predict(self, inputs: Floats) -> Floats:
-        return self.centre + self.spread * self.inner.predict(inputs * self.gain + self.shift)
+        return self.predict_given(inputs, None)
+
+    def predict_given(self, inputs: Floats, given: Any) -> Floats:
+        outputs = self.inner.predict_given(inputs * self.gain + self.shift, given)
+        return self.centre + self.spread * outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +91,10 @@ class Filled(Function):
         return (self.inner,)
 
     def predict(self, inputs: Floats) -> Floats:
-        return self.inner.predict(_fill(inputs, self.rules, self.fills)[:, self.kept])
+        return self.predict_given(inputs, None)
+
+    def predict_given(self, inputs: Floats, given: Any) -> Floats:
+        return self.inner.predict_given(_fill(inputs, self.rules, self.fills)[:, self.kept], given)
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +183,8 @@ def encoded_within(
     def back(inner: Function) -> Function:
         return Filled(Rescaled(inner, gain, shift, centre, spread), rules, fills, kept)
 
-    return TrainingSet(inputs * gain + shift, columns, numeric, target, weights, folds), back
+    given = None if data.given is None else take_rows(data.given, np.flatnonzero(rows))
+    return TrainingSet(inputs * gain + shift, columns, numeric, target, weights, folds, given), back
 
 
 def _fills_within(data: TrainingSet, rows: Mask) -> tuple[Indices, Floats]:
@@ -190,7 +200,7 @@ def _fills_within(data: TrainingSet, rows: Mask) -> tuple[Indices, Floats]:
         on = inputs[:, start:stop] > 0
         if not data.numeric[start] and stop - start > 1:
             rules += [(start + absent, start, stop) for absent in np.flatnonzero(~on.any(axis=0))]
-        elif stop - start > 1 and (present := ~on[:, 1]).any():
+        elif stop - start > 1 and not data.numeric[start + 1] and (present := ~on[:, 1]).any():
             fills[start] = weighted_median(inputs[present, start], weights[present])
             rules.append((start + 1, start, start + 1))
     return np.array(rules, np.intp).reshape(-1, 3), fills

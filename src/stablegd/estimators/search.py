@@ -115,6 +115,12 @@ class _Search:
 
     def run(self) -> Predictor:
         data, networks = self.data, network_members(self.settings, self.data.target)
+        # They go first, so that one that fails does so soon.
+        for member in self.settings.members:
+            self._add(member, 0, 0.05)
+        if self.settings.activation != "auto" and self.settings.members:
+            self._add(networks[0], 0.05, 1)
+            return self._blended(False)
         if self.settings.activation != "auto":
             fit = networks[0].fit(data, self._context(networks[0], 0, 1))
             assert fit.history is not None
@@ -128,17 +134,24 @@ class _Search:
         later: list[Member] = [second, TreesMember()]
         self._add(first, 0, 0.2)
         # The first kernel is tried on both scales, and the better one serves the next two members.
-        logged, plain_risk = _OnLogScale(first), self._least_risk()
+        logged = _OnLogScale(first)
         if data.target.is_skewed(data.weights):
             self._add(logged, 0.2, 0.4)
-        if log_scale := self._least_risk() < plain_risk:
+        risks = [
+            data.risk(self.outputs[m.name]) if m.name in self.fits else math.inf
+            for m in (logged, first)
+        ]
+        named = any(name.endswith("log scale") for name in self.settings.only or ())
+        if log_scale := named or risks[0] < risks[1]:
             later = [replace(logged, member=member) for member in later]
         for member, ends in zip(
             [*later, *networks], pairwise([0.4, 0.5, 0.65, 0.7, 1]), strict=True
         ):
             self._add(member, *ends)
+        return self._blended(log_scale)
 
-        outputs = np.array(list(self.outputs.values()))
+    def _blended(self, log_scale: bool) -> Predictor:
+        data, outputs = self.data, np.array(list(self.outputs.values()))
         blended, weights = blend([fit.models for fit in self.fits.values()], outputs, data)
         results = [
             MemberResult(name, float(weight / (weights.sum() or 1)), data.risk(output))
@@ -156,10 +169,16 @@ class _Search:
 
     def _add(self, member: Member, start: float, end: float) -> None:
         inputs, folds = self.data.inputs, self.data.folds
+        if (only := self.settings.only) is not None and member.name not in only:
+            return
         if (fit := member.fit(self.data, self._context(member, start, end))) is not None:
-            models = fit.models.map(lambda one, k: Clipped.around(one, inputs[folds.trained(k)]))
+            models = fit.models
+            if not models.full.takes_given:
+                models = models.map(lambda one, k: Clipped.around(one, inputs[folds.trained(k)]))
             self.fits[member.name] = replace(fit, models=models)
-            self.outputs[member.name] = models.predict_held_out(inputs, folds.of_row)
+            self.outputs[member.name] = models.predict_held_out(
+                inputs, folds.of_row, self.data.given
+            )
 
     def _context(self, member: Member, start: float, end: float) -> Context:
         stage = self.stage.part(f"{self.stage} ({member.name})", start, end)

@@ -6,11 +6,13 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
-from stablegd.base.archive import Document, require_fit
+from stablegd.base.archive import Document, ReadArray, require_fit
 from stablegd.base.errors import DataWarning, DuplicateRowsWarning, Notice
 from stablegd.estimators.encoding.columns import NumberEncoder, TextEncoder
 from stablegd.estimators.encoding.encoder import Encoder, ExtremeValueWarning
 from stablegd.estimators.encoding.taming import Taming
+from stablegd.estimators.encoding.words import WordsEncoder
+from stablegd.estimators.stored_functions import Reader, Writer
 from stablegd.heldout.target import NumericScale
 from stablegd.tables.dtypes import Kind
 
@@ -20,6 +22,8 @@ _TEXT = {"categories": "categories", "shares": "shares", "kind": "kind", "hashed
 _NUMBER = {"kind": "kind", "low": "low", "median": "median", "high": "high", "scale": "scale"}
 _NUMBER |= {"missing": "missing", "flagged": "flagged", "wild_margin": "wild_margin"}
 _NUMBER |= {"taming": "taming", "order": "order", "levels": "levels", "is_time": "is_time"}
+_NUMBER |= {"part": "part", "source": "source"}
+_WORDS = {"weights": "weights", "components": "components", "centre": "centre"}
 _TAMING = {"low": "low", "high": "high", "form": "form"}
 _NOTICES = {
     "cautions": DataWarning,
@@ -38,9 +42,9 @@ def without_cells(encoder: Encoder, notices: list[Notice]) -> Encoder:
     return replace(encoder, columns=columns, notices=notices, slips=[])
 
 
-def store_encoder(encoder: Encoder) -> Document:
+def store_encoder(encoder: Encoder, writer: Writer) -> Document:
     return {
-        "codes": {name: _store_column(column) for name, column in encoder.columns.items()},
+        "codes": {name: _store_column(column, writer) for name, column in encoder.columns.items()},
         "descriptions": encoder.descriptions,
         "slips": encoder.slips,
         "notices": [str(notice) for notice in encoder.notices],
@@ -50,8 +54,8 @@ def store_encoder(encoder: Encoder) -> Document:
     }
 
 
-def restore_encoder(fields: Document) -> Encoder:
-    columns = {name: _column(column) for name, column in fields["codes"].items()}
+def restore_encoder(fields: Document, read: ReadArray) -> Encoder:
+    columns = {name: _column(column, read) for name, column in fields["codes"].items()}
     kinds = {text: kind for key, kind in _NOTICES.items() for text in fields.get(key, ())}
     notices = [kinds.get(text, Notice)(text) for text in fields["notices"]]
     encoder = Encoder(columns, fields["descriptions"], notices, fields.get("slips", []))
@@ -62,7 +66,11 @@ def restore_encoder(fields: Document) -> Encoder:
     return encoder
 
 
-def _column(fields: Document) -> NumberEncoder | TextEncoder:
+def _column(fields: Document, read: ReadArray) -> NumberEncoder | TextEncoder | WordsEncoder:
+    if fields["kind"] == "words":
+        return WordsEncoder(
+            **{name: Reader(read, 0).value(fields[key]) for key, name in _WORDS.items()}
+        )
     if fields["kind"] == "text":
         return TextEncoder(
             tuple(fields["categories"]), tuple(fields["shares"]), hashed=fields.get("hashed", False)
@@ -70,7 +78,9 @@ def _column(fields: Document) -> NumberEncoder | TextEncoder:
     require_fit(fields["kind"] in get_args(Kind), "a column's kind")
     # Earlier formats lack some of these.
     known: Document = (
-        dict.fromkeys(("wild_margin", "taming", "order", "levels")) | {"is_time": False} | fields
+        dict.fromkeys(("wild_margin", "taming", "order", "levels", "part", "source"))
+        | {"is_time": False}
+        | fields
     )
     known["scale"], known["levels"] = (
         restore_scale(known["scale"]),
@@ -80,7 +90,9 @@ def _column(fields: Document) -> NumberEncoder | TextEncoder:
     return NumberEncoder(**fields_of(known, _NUMBER))
 
 
-def _store_column(column: NumberEncoder | TextEncoder) -> Any:
+def _store_column(column: NumberEncoder | TextEncoder | WordsEncoder, writer: Writer) -> Any:
+    if isinstance(column, WordsEncoder):
+        return {"kind": "words"} | {k: writer.record(v) for k, v in keyed(column, _WORDS).items()}
     if isinstance(column, TextEncoder):
         return keyed(column, _TEXT)
     return keyed(column, _NUMBER) | {

@@ -1,6 +1,7 @@
 """The rows that the members learn from: identical ones merged, and the rest sorted."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class TrainingSet:
         columns: (d − 1,). The number of the table's column that each other input came from.
         numeric: (d − 1,). Whether the input is a scaled number, and not an indicator.
         weights: (m,), all above 0.
+        given: The rows of X as it was given, if there are members that take it so.
+        wants_full: If not, any fold's model may stand in for that of all rows.
     """
 
     inputs: Floats
@@ -30,6 +33,8 @@ class TrainingSet:
     target: Target
     weights: Floats
     folds: Folds
+    given: Any = None
+    wants_full: bool = True
 
     def risk(self, outputs: Floats) -> float:
         """The weighted mean loss of outputs (m, k), over the rows where they are not NaN."""

@@ -10,6 +10,7 @@ from stablegd.base.arrays import Floats, Indices
 LEVEL = 0.9
 _ROWS_FOR_A_RANGE = 20
 _ROWS_FOR_TEN_BINS = 500
+_RARE, _EVENTS_IN_A_BIN = 0.2, 8
 
 
 class Bin(NamedTuple):
@@ -36,9 +37,17 @@ def reliability(probabilities: Floats, given: Indices) -> list[Bin]:
     judged = np.ones_like(given) if probabilities.shape[1] == 2 else probabilities.argmax(axis=1)
     chances = probabilities[np.arange(len(given)), judged]
     count = 10 if len(given) >= _ROWS_FOR_TEN_BINS else 5
-    place = np.minimum((chances * count).astype(int), count - 1)
+    edges = np.linspace(0, 1, count + 1)
+    if probabilities.shape[1] == 2 and not _RARE < given.mean() < 1 - _RARE:
+        # Even bins would put nearly every row in one. These each expect as many rare outcomes.
+        order = np.sort(chances)
+        expected = np.cumsum(order if given.mean() < 0.5 else 1 - order)
+        count = int(np.clip(expected[-1] // _EVENTS_IN_A_BIN, 3, count))
+        cuts = order[expected.searchsorted(expected[-1] * np.arange(1, count) / count)]
+        edges = np.r_[order[0], cuts, order[-1]]
+    place = edges[1:-1].searchsorted(chances, "right")
     return [
-        _bin(at / count, (at + 1) / count, chances[rows].mean(), (judged == given)[rows])
+        _bin(float(edges[at]), float(edges[at + 1]), chances[rows].mean(), (judged == given)[rows])
         for at in np.unique(place)
         for rows in [place == at]
     ]

@@ -29,7 +29,7 @@ class Folds:
             time series' future. Empty for any other folds.
         grouped: Whether `units` are groups.
         shuffled: Whether the folds are alike, as random draws are. Windows of time are not.
-        blind: Whether they are known to be drawn without regard to classes or groups.
+        blind: Whether they are known to be drawn without reading the rows.
         notices: Warnings, such as of a fold that trains on a copy of a row that it is scored on.
         known: False if only their sizes are right, as for a Dataset's in a run file of format 1.
     """
@@ -78,6 +78,19 @@ class Folds:
         if fold is not None:
             rows[self.absent(fold)] = False
         return rows
+
+    def smaller(self, share: float) -> Folds:
+        """Return two folds of the same rows, which each train on only some, for a learning curve.
+
+        Args:
+            share: Of all rows or groups, at most ½.
+        """
+        if not 0 < share <= 0.5 or any(map(len, self.unused)) or not self.tested.all():
+            raise InputError("Give a share of at most 0.5, and folds that hold out every row.")
+        place = np.random.default_rng(0).permutation(count := self.units.max() + 1)[self.units]
+        tests, beyond = members(place % 2), place // 2 >= max(1, round(share * count))
+        unused = tuple(np.flatnonzero(beyond & (place % 2 != fold)) for fold in range(2))
+        return replace(self, tests=tests, unused=unused, name=f"2 folds that train on {share:.0%}")
 
     def split(self, X: Any = None, y: Any = None, groups: Any = None) -> Iterator[Any]:
         """Yield each fold's (train, test) row numbers, as a scikit-learn splitter does."""

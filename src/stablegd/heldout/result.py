@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.base.errors import InputError, MissingRowsError
 from stablegd.base.weighted import mean_of_steps, weighted_median
 from stablegd.heldout.calibration import LEVEL, coverage, reliability
+from stablegd.heldout.comparison import Comparison, compare
 from stablegd.heldout.conformal import Scores, as_level
 from stablegd.heldout.folds import Folds
+from stablegd.heldout.schemes import one_per_row
 from stablegd.heldout.score import Score, clustered_mean, root_range, share_range
 from stablegd.heldout.target import Target
 
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 # Of the target's deviation. Smaller residuals are rounding error.
 LEAST_SPREAD = 1e-6
+_MOST_CODES = 20
 # As in typeshed: None is possible, but a caller who knows what was trained need not check.
 MaybeNone: TypeAlias = Any
 
@@ -63,6 +66,7 @@ class HeldOut:
         tokens: The number of tokens that the row's loss is summed over, if it is such a sum.
         fold_mistakes: (steps, folds), the number of wrong classes, if they were counted.
         first_model: The first fold's model at the last step, which `error_bound` is about.
+        event: The place in `classes` of the `outcome`, if other rows than these decide it.
         origin: Internal: how the result came about.
     """
 
@@ -89,6 +93,7 @@ class HeldOut:
     tokens: Floats | None = None
     fold_mistakes: Floats | None = None
     first_model: Any = None
+    event: int | None = None
     origin: Any = None
 
     @classmethod
@@ -229,6 +234,88 @@ class HeldOut:
         predicted = target.in_units(self.outputs[used, 0])
         bins, widths = coverage(predicted, given.ravel()[used], ends[used])
         return pd.DataFrame(bins).assign(width=widths)
+
+    def compare(self, other: HeldOut, metric: Literal["loss", "error"] = "loss") -> Comparison:
+        """Say whether this model is better or worse than another, on the same folds.
+
+        Args:
+            other: The result of any model that was given `neighbours=held.folds`.
+            metric: Numbers are compared by RMSE. Classes are compared by log-loss, or by the share
+                wrong if this is "error" or either model gives no probabilities.
+
+        Raises:
+            InputError: The folds or the targets differ.
+        """
+        if not isinstance(other, HeldOut):
+            raise InputError("other must be a HeldOut, such as model.held_out_ or run.held_out.")
+        return compare(self, other, metric)
+
+    def metrics(self) -> dict[str, float]:
+        """Return the usual measures beside the error. All are measured, and ranges are estimated.
+
+        For numbers they are `r2`, `mae` and `bias`. For classes they are the `auc`, with its 95%
+        range from `auc_low` to `auc_high`, the `brier` score, the `calibration_slope` and the
+        `calibration_intercept`. Those are of the class `outcome`, against all others.
+        """
+        from stablegd.heldout import metrics
+
+        target, used = self.target, self.weights > 0
+        if target.classes is None and target.scale is not None:
+            rows = self.outputs[used], target.values[used], self.weights[used]
+            return metrics.of_numbers(*rows, target.scale.spread)
+        return metrics.of_outcome(*self._of_outcome(), self.folds.units[self.rows[used]])
+
+    def net_benefit(self) -> pd.DataFrame:
+        """Return a decision curve for the class `outcome`: the measured net benefit for each row.
+
+        At each `threshold` it is that of acting where the `model`'s probability reaches it, and
+        that of `treat_all`. Acting on no row has 0.
+        """
+        from stablegd.heldout import metrics
+
+        return metrics.net_benefit(*self._of_outcome())
+
+    def by(self, labels: ArrayLike) -> pd.DataFrame:
+        """Return each subgroup's `rows`, `error`, 95% range from `low` to `high`, and `metrics`.
+
+        Args:
+            labels: One for each of the n rows, such as its site. A quantity is cut into quarters.
+        """
+        import pandas as pd
+
+        cells = pd.Series(one_per_row(np.asarray(labels), self.folds.n))
+        if cells.dtype.kind in "fiuM" and cells.nunique() > _MOST_CODES:
+            cells = pd.qcut(cells, 4, duplicates="drop")
+        lines, (codes, names) = {}, pd.factorize(cells, sort=True, use_na_sentinel=False)
+        for code, name in enumerate(names):
+            if (weights := self.weights * (codes[self.rows] == code)).any():
+                score = (part := replace(self, weights=weights)).score
+                line = {"rows": np.count_nonzero(weights), "error": score.error}
+                line |= dict(zip(("low", "high"), score.range, strict=True))
+                plain = self.target.link == "margins" or math.isnan(score.error)
+                lines["missing" if pd.isna(name) else name] = line | (
+                    {} if plain else part.metrics()
+                )
+        return pd.DataFrame.from_dict(lines, orient="index")
+
+    @property
+    def outcome(self) -> Any:
+        """The rarest class, or of equally rare ones the last, such as 1 or yes."""
+        if self.event is not None:
+            return self._labels[self.event]
+        sizes = np.bincount(self.target.class_numbers.clip(0), minlength=len(self._labels))
+        return self._labels[::-1][sizes[::-1].argmin()]
+
+    @property
+    def _labels(self) -> NDArray[Any]:
+        if self.classes is None or self.target.link == "margins":
+            raise InputError("This is for class probabilities, and the model gives none.")
+        return self.classes
+
+    def _of_outcome(self) -> tuple[Floats, Mask, Floats]:
+        place, used = int(np.argmax(self._labels == self.outcome)), self.weights > 0
+        chances = self.target.probabilities(self.outputs[used])[:, place].clip(0, 1)
+        return chances, self.target.class_numbers[used] == place, self.weights[used]
 
     def report(self, path: str | os.PathLike[str] = "held-out.html") -> Path:
         """Write one page with the error, the curve, the calibration and the suspects.

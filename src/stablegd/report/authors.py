@@ -8,8 +8,10 @@ _MARKS = {
     "stablegd fit": (
         rb": stablegd model</title>",
         rb'\n  "held_out_risk_se": ',
-        rb"\Astep,train_risk,held_out_risk,gap\r?\n",
-        rb"\A(line|row),.*given,held_out_prediction,suspicion(,\"?probability_.*)?\r?\n",
+        rb'\A\{\n  "format_version": \d+,\n  "targets": ',
+        rb"\Astep,train_risk,held_out_risk,gap(,target)?\r?\n",
+        rb"\A(line|row),.*given,held_out_prediction,suspicion(,\"?probability_.*)?"
+        rb"(,instability(,target)?)?\r?\n",
         rb"(?s)\APK.{28}model\.json",
     ),
     "stablegd analyse": (
@@ -20,6 +22,7 @@ _MARKS = {
     "stablegd predict": (
         rb"\A([^,\n]*,|\".*\",)?prediction,"
         rb"(lower,upper|\"?probability_.*,prediction_set)(,new_ground)?\r?\n",
+        rb"\A([^,\n]*,|\".*\",)?.*_prediction\"?,.*_(upper|prediction_set)\"?,new_ground\n",
     ),
     "stablegd study": (rb"\Aseed,.*_measured",),
     "Run.report": (rb"<title>A training run: stablegd</title>",),

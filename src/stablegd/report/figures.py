@@ -58,11 +58,34 @@ def predicted_against_given(given: Floats, predicted: Floats, suspects: Indices)
 def reliability(bins: pd.DataFrame) -> Chart:
     """How often a class was the given one, against the probability that it was given."""
     labels = "held-out probability", "share that came true"
-    chart = Chart("Reliability", *(Axis.over(label, [0, 1], percent=True) for label in labels))
     low, high = np.array([*bins["share_range"]]).T
-    chart.line([0, 1], [0, 1], "guide", "perfect calibration")
+    ends = [min(low.min(), bins["claimed"].min()), max(high.max(), bins["claimed"].max())]
+    ends = [0, 1] if ends[1] - ends[0] > 0.6 else ends
+    chart = Chart("Reliability", *(Axis.over(label, ends, percent=True) for label in labels))
+    chart.line(ends, ends, "guide", "perfect calibration")
     chart.ranges(bins["claimed"], low, high, "pale", "95% range (estimated)")
     chart.dots(bins["claimed"], bins["share"], "", "measured")
+    return chart
+
+
+def decision_curve(table: pd.DataFrame) -> Chart:
+    """The net benefit of acting on the model, beside acting on every row and on none."""
+    top = max(table["model"].max(), table["treat_all"].max(), 1e-3)
+    thresholds, up = table["threshold"].to_numpy(), Axis.over("net benefit", [-top / 5, top])
+    chart = Chart("Net benefit (measured)", Axis.over("threshold", thresholds, percent=True), up)
+    chart.line(thresholds, table["model"].to_numpy(), "", "where the model says")
+    chart.line(thresholds, table["treat_all"].to_numpy(), "pale", "for every row")
+    chart.line(thresholds, 0 * thresholds, "guide", "for none")
+    return chart
+
+
+def learning_curve(table: pd.DataFrame) -> Chart:
+    """The held-out error against the number of rows that the neighbours trained on."""
+    rows, name = table["rows"].to_numpy(), table.attrs["measure"]
+    across, up = Axis.over("training rows", [0, *rows]), Axis.over(name, [0, *table["error"]])
+    chart = Chart("Learning curve (measured)", across, up)
+    chart.line(rows, table["error"].to_numpy(), "")
+    chart.dots(rows, table["error"].to_numpy(), "")
     return chart
 
 

@@ -216,7 +216,7 @@ def _assemble(document: Document, arrays: Arrays, start: Any, loss: Any) -> Traj
     if problem.folds is not None:
         (best,), step = _models(start, document, arrays, "best"), settings["best_step"]
         first = next(iter(_models(start, document, arrays, "first")), None)
-        known = fields(_HELD_OUT) | {"first_model": first}
+        known: dict[str, Any] = fields(_HELD_OUT) | {"first_model": first}
         held_out = held_out_of(recipe, history, model=best, best_step=step, **known)
     later: dict[str, Any] = {"probe": {k: arrays[k] for k in arrays if k.startswith("probe/")}}
     later |= {"inputs": document.get("inputs"), "synthetic": document.get("synthetic_probe")}

@@ -57,7 +57,13 @@ def read_input(column: Column, categorical: bool, kept: bool) -> tuple[np.ndarra
     elif name in table.stored_index or (coded and count > MOST_CODES):
         why = IDENTIFIER if coded else INDEX
     elif kind == "text":
+        # The estimators try whether texts of several words help.
         why = why_not_categories(name, values)
+        why = (
+            None
+            if why != IDENTIFIER and sum(" " in text for text in found) > len(found) / 2
+            else why
+        )
         if 0 < 2 * (odd := ~each(is_number, found)).sum() < len(found):
             word = f"{found[odd][0]!r} on line {table.lines[present][odd][0]}"
             column.tell(f"read numbers as categories, beside {word}. If a gap, give --missing")

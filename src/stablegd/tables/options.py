@@ -1,7 +1,7 @@
 """What can be said about a file before it is read."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from stablegd.base.errors import InputError
 
@@ -64,3 +64,10 @@ class TrainingSchema:
     missing: Sequence[str] = ()
     units: Mapping[str, str] = field(default_factory=dict)
     years: Mapping[str, int] = field(default_factory=dict)
+
+    def joined(self, others: Iterable["TrainingSchema"]) -> "TrainingSchema":
+        """Add the categories of the same table's other fits."""
+        known = dict(self.categories)
+        for other in others:
+            known |= {k: sorted({*v, *known.get(k, ())}) for k, v in other.categories.items()}
+        return replace(self, categories=known)

@@ -65,6 +65,7 @@ def prepare(
     table: Table,
     *,
     target: str | None = None,
+    other_targets: Collection[str] = (),
     task: str | None = None,
     drop: Collection[str] = (),
     id_column: str | None = None,
@@ -84,6 +85,7 @@ def prepare(
     asked_for = id_column, None if no_groups else groups, None if no_time else time
     id_name, group_name, time_name = (n and table.find(n) for n in asked_for)
     aside = dict.fromkeys(dropped, "it was dropped")
+    aside |= dict.fromkeys(other_targets, "it is another target")
     roles = {group_name: "it gives the groups", id_name: "it names the rows"}
     aside |= {name: role for name, role in roles.items() if name}
     taken = {time_name: "it gives the times"} | {**aside}
@@ -139,7 +141,11 @@ def prepare(
         notices,
         TrainingSchema(table.names, name, categories, *habits),
         _times(Column(table, time_name)) if time_name else False if no_time else None,
-        {c: table.text(c) for c, why in aside.items() if c not in dropped and c != group_name},
+        {
+            c: table.text(c)
+            for c, why in aside.items()
+            if c not in (*dropped, *other_targets, group_name)
+        },
     )
 
 

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from stablegd.apps.fit.importance import input_numbers
+from stablegd.apps.fit.importance import input_numbers, predict_swapped
 from stablegd.base.arrays import Floats, Indices
 from stablegd.estimators.encoding.columns import NumberEncoder, TextEncoder
+from stablegd.estimators.encoding.encoder import Encoded
+from stablegd.estimators.encoding.words import WordsEncoder
 from stablegd.estimators.fitted import Fitted
 from stablegd.heldout.result import HeldOut
 from stablegd.tables.dtypes import Kind, texts_of
@@ -53,7 +55,7 @@ class Effect:
 def main_effects(
     fitted: Fitted,
     held: HeldOut,
-    inputs: Floats,
+    encoded: Encoded,
     frame: pd.DataFrame,
     joint: pd.DataFrame,
     rare: int | None,
@@ -63,12 +65,14 @@ def main_effects(
     rows, effects = _typical_rows(held), []
     for columns in main_sets(joint)[:_MOST_EFFECTS]:
         coder = fitted.encoder.columns[columns[0]]
-        kind, cells = coder.kind, _cells(frame[columns[0]], coder)
+        if isinstance(coder, WordsEncoder):
+            continue
+        kind, cells = coder.kind, _cells(frame[fitted.encoder.source_of(columns[0])], coder)
         values, source_rows = _grid(cells, kind, len(columns) > 1, len(rows), generator)
         if len(values) < 2:
             continue
         block = np.concatenate([places[name] for name in columns])
-        outputs, label = _held_out_swapped(fitted, inputs, rows, source_rows, block), None
+        outputs, label = _held_out_swapped(fitted, encoded, rows, source_rows, block), None
         if fitted.target.classes is None:
             curve = fitted.target.in_units(outputs[..., 0].mean(axis=1))
         else:
@@ -88,7 +92,7 @@ def main_sets(joint: pd.DataFrame) -> list[list[str]]:
 
 
 def _held_out_swapped(
-    fitted: Fitted, inputs: Floats, rows: Indices, source_rows: Indices, block: Indices
+    fitted: Fitted, encoded: Encoded, rows: Indices, source_rows: Indices, block: Indices
 ) -> Floats:
     """Predict rows (r,) with a block from source_rows (s, r), by models that never saw the rows.
 
@@ -98,8 +102,8 @@ def _held_out_swapped(
     outputs = np.empty((*source_rows.shape, fitted.outputs.shape[1]))
     for fold in np.unique(folds):
         own = folds == fold
-        swaps = fitted.predictor.predict_swapped(
-            inputs, fold, rows[own], source_rows[:, own], [block]
+        swaps = predict_swapped(
+            fitted.predictor.by_fold[fold], encoded, rows[own], source_rows[:, own], [block]
         )
         outputs[:, own] = next(swaps)
     return outputs

@@ -1,11 +1,13 @@
 """The files of a fit's report: the page, summary.json, curves.csv and rows.csv."""
 
 import shlex
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from stablegd import __version__
 from stablegd.apps.fit import figures, findings
@@ -20,7 +22,7 @@ from stablegd.apps.fit.measurements import (
 from stablegd.estimators.base import fitted_state
 from stablegd.heldout.calibration import LEVEL
 from stablegd.heldout.score import Score
-from stablegd.report.folder import Column, sheet, summary_json
+from stablegd.report.folder import sheet, summary_json
 from stablegd.report.page import render_page
 from stablegd.report.results import Makers
 
@@ -29,55 +31,85 @@ _WHERE_AND_HOW = ("--out", "--jobs", "--checkpoint", "--scheduler")
 _INPUTS_SHOWN = 8
 
 
-def report_files(assessment: Measurements) -> Makers:
-    summary = cache(partial(_summary, assessment))
+def report_files(each: Mapping[str, Measurements]) -> Makers:
+    """With several targets, the CSV files have a `target` column, and the JSON their `targets`."""
+    summaries = cache(lambda: {name: _summary(one) for name, one in each.items()})
+
+    def summary() -> str:
+        return summary_json(
+            {"targets": summaries()} if len(each) > 1 else summaries()[next(iter(each))]
+        )
+
+    def page() -> str:
+        sections = [_section(one, summaries()[name]) for name, one in each.items()]
+        return render_page(
+            "fit.html", {"sections": sections, "figures": figures, "findings": findings}
+        )
+
+    def table(columns: Callable[[Measurements], pd.DataFrame]) -> pd.DataFrame:
+        parts = [columns(one).astype(object) for one in each.values()]
+        if len(each) > 1:
+            parts = [part.assign(target=name) for name, part in zip(each, parts, strict=True)]
+        joined = pd.concat(parts)
+        joined = joined[sorted(joined, key=lambda name: name in ("instability", "target"))]
+        return joined.where(joined.notna(), None)
+
+    def rows() -> str:
+        named = [ids for one in each.values() if (ids := row_names(one)[1])]
+        ids = (
+            (named[0][0], chain(*(cells for _, cells in named)))
+            if len(named) == len(each)
+            else None
+        )
+        return sheet([(str(name), cells) for name, cells in table(_rows).items()], ids, ids_at=1)
+
     return {
-        "summary.json": lambda: summary_json(summary()),
-        "curves.csv": partial(_curves_csv, assessment),
-        "rows.csv": partial(_rows_csv, assessment),
-        "report.html": lambda: _page(assessment, summary()),
+        "summary.json": summary,
+        "curves.csv": lambda: sheet([(str(name), cells) for name, cells in table(_curves).items()]),
+        "rows.csv": rows,
+        "report.html": page,
     }
 
 
-def _curves_csv(assessment: Measurements) -> str:
+def _curves(assessment: Measurements) -> pd.DataFrame:
     search = fitted_state(assessment.estimator).predictor.search
     train, held_out = search.train_risk, search.held_out_risk
-    curves = [("train_risk", train), ("held_out_risk", held_out), ("gap", held_out - train)]
-    return sheet([("step", range(len(train))), *curves])
+    curves = {"train_risk": train, "held_out_risk": held_out, "gap": held_out - train}
+    return pd.DataFrame({"step": range(len(train)), **curves})
 
 
-def _rows_csv(assessment: Measurements) -> str:
+def _rows(assessment: Measurements) -> pd.DataFrame:
     """A row that was never held out has empty cells, but for its name and its given target."""
-    (places, ids), rows = row_names(assessment), assessment.rows
-    scored, columns = assessment.estimator.held_out_.folds.tested, list[Column]()
-    for place, (name, cells) in enumerate(rows.items()):
+    (kind, places), scored = row_names(assessment)[0], assessment.estimator.held_out_.folds.tested
+    columns = {kind: np.asarray(places)}
+    for place, (name, cells) in enumerate(assessment.rows.items()):
         labels = assessment.by_class is not None and place < 2
         values = np.array([*map(str, cells)] if labels else cells, dtype=object)
-        columns.append((str(name), np.where(scored | (place == 0), values, np.array(None))))
-    return sheet([places, *columns], ids, ids_at=1)
+        columns[str(name)] = np.where(scored | (place == 0), values, np.array(None))
+    return pd.DataFrame(columns)
 
 
-def _page(assessment: Measurements, summary: dict[str, Any]) -> str:
+def _section(assessment: Measurements, summary: dict[str, Any]) -> dict[str, Any]:
+    """Return what fit_target.html shows."""
     (places, ids), table = row_names(assessment), assessment.table
     # The first column of each set, so that one set does not fill the table
     joint = assessment.joint_importance
     sets = joint["columns"][~joint["screened_out"]]
     shown = sorted((rank, place, n) for place, s in enumerate(sets) for rank, n in enumerate(s))
-    values = {
+    fitted = fitted_state(assessment.estimator)
+    sources = [*dict.fromkeys(fitted.encoder.source_of(name) for *_, name in shown)]
+    return {
         "assessment": assessment,
         "summary": summary,
-        "predictor": fitted_state(assessment.estimator).predictor,
+        "predictor": fitted.predictor,
         "places": places,
         "ids": ids,
         "given_text": assessment.rows["given"].to_numpy() if table is None else table.given,
         "suspects": listed_suspects(assessment),
-        "inputs": [] if assessment.inputs is None else [n for *_, n in shown[:_INPUTS_SHOWN]],
+        "inputs": [] if assessment.inputs is None else sources[:_INPUTS_SHOWN],
         "command": assessment.command and shlex.join(assessment.command),
         "strong": STRONG_CORRELATION,
-        "figures": figures,
-        "findings": findings,
     }
-    return render_page("fit.html", values)
 
 
 def _settings_typed(command: Sequence[str]) -> str:
@@ -174,6 +206,7 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
         "held_out_rows": len(estimator.held_out_.rows),
         "cautions": findings.cautions(assessment),
         **_class_summary(assessment),
+        **_study_summary(assessment),
         "effects": [
             {"kind": "estimated", "columns": effect.columns, "shape": effect.shape}
             | ({} if effect.label is None else {"class": effect.label})
@@ -202,6 +235,29 @@ def _summary(assessment: Measurements) -> dict[str, Any]:
         "model_holds_inputs": "--rows" in (command or ()),
         "version": __version__,
         "command": None if command is None else _settings_typed(command),
+    }
+
+
+def _study_summary(assessment: Measurements) -> dict[str, Any]:
+    def records(table: pd.DataFrame | None) -> Any:
+        return None if table is None else {"kind": "measured", "table": table.to_dict("records")}
+
+    held, test, groups = assessment.estimator.held_out_, assessment.test, assessment.subgroups
+    binary, moves = (
+        held.classes is not None and len(held.classes) == 2,
+        assessment.rows["instability"],
+    )
+    return {
+        "comparisons": {name: vars(one) for name, one in assessment.comparisons.items()},
+        "compared_without": assessment.without and assessment.without[0],
+        "learning_curve": records(assessment.learning_curve),
+        "net_benefit": records(held.net_benefit() if binary else None),
+        "instability": {"kind": "measured", "median": moves.median(), "95%": moves.quantile(0.95)},
+        "test": test
+        and {"kind": "measured", "rows": len(test.rows), **vars(test.score), **test.metrics()},
+        "subgroups": records(
+            None if groups is None else groups.rename_axis(["source", "subgroup"]).reset_index()
+        ),
     }
 
 

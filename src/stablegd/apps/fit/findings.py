@@ -15,13 +15,15 @@ from stablegd.base.errors import Notice
 from stablegd.estimators.base import fitted_state
 from stablegd.heldout.calibration import LEVEL
 from stablegd.heldout.score import Score
-from stablegd.report.words import argument, beside, number, with_range
+from stablegd.report.words import argument, beside, listed, number, with_range
 
 _RIVALS = {"constant": "a constant", "linear": "the linear model", "boosting": "boosting"}
+_WITH_COLUMNS = {"better": "that helps", "worse": "that does harm", "undecided": "no clear gain"}
 # A lead of less than this share of the risk is no lead, however steady it is.
 _SLIGHT = 0.01
 # A class is called missed below this recall, and intervals too narrow below this coverage.
 _POOR_RECALL, _POOR_COVERAGE = 0.8, 0.8
+_CLEAR_GAIN = 0.05
 _NEARLY_PERFECT = 0.001
 _MOST_NAMED = 5
 
@@ -36,7 +38,8 @@ def cautions(found: Measurements) -> list[str]:
 def findings(found: Measurements) -> list[str]:
     task = [] if found.table is None else [found.table.task_reason]
     classes = [_each_class(found)] if has_uneven_classes(found) else []
-    return [*task, *classes, _error_to_expect(found), *_structure(found), _what_was_trained(found)]
+    answers = *_structure(found), *_answers(found)
+    return [*task, *classes, _error_to_expect(found), *answers, _what_was_trained(found)]
 
 
 def headlines(found: Measurements) -> list[str]:
@@ -68,6 +71,37 @@ def companions(columns: Sequence[str]) -> str:
 def has_skill(found: Measurements) -> bool:
     """Whether the model leads a constant by more than a standard error."""
     return _lead(found, "constant") > 1
+
+
+def _answers(found: Measurements) -> Iterator[str]:
+    """Yield a sentence on the test rows, on the columns that were left out, and on more rows."""
+    percent = found.by_class is not None
+    ours = found.score.risk if percent else found.score.error
+    if (test := found.test) is not None:
+        (low, high), relation = test.score.range, "about as"
+        if not low <= found.score.error <= high:
+            relation = "clearly worse than" if low > found.score.error else "better than"
+        yield (
+            f"On the {len(test.rows):,} test rows the measured error is "
+            f"{with_range(test.score.error, (low, high), percent=percent)}, which is {relation} "
+            "on the held-out rows."
+        )
+    if found.without is not None:
+        gain = found.comparisons["without"]
+        yield (
+            f"With {listed(found.without[0])} the {gain.measure} is {number(ours)}, and without it "
+            f"is {number(ours - gain.difference)}: {_WITH_COLUMNS[gain.verdict]}. The difference "
+            f"is {with_range(gain.difference, gain.range)}."
+        )
+    if (curve := found.learning_curve) is not None:
+        gain, (_, half, whole) = found.comparisons["half the rows"], curve["rows"]
+        answer = "may help" if gain.difference < -_CLEAR_GAIN * ours else "may help little"
+        answer = "would probably help" if gain.verdict == "better" else answer
+        yield (
+            f"More rows {answer}: the {gain.measure} is {number(curve['error'][1])} from {half:,} "
+            f"training rows and {number(ours)} from {whole:,}"
+            + (", a difference that could be chance." if gain.verdict == "undecided" else ".")
+        )
 
 
 def _structure(found: Measurements) -> list[str]:
@@ -192,18 +226,21 @@ def r_squared(value: float) -> str:
 def _verdict(found: Measurements) -> str:
     if _nothing_was_learnt(found):
         return "nothing was learnt: no model is clearly better than a constant."
-    leads = {_RIVALS[name]: _lead(found, name) for name in _RIVALS if name in found.baselines}
-    if ahead := [rival for rival, lead in leads.items() if lead < -2]:
-        clear = [name for name in found.baselines if _RIVALS[name] in ahead]
+    verdicts = {
+        name: found.comparisons[name].verdict for name in _RIVALS if name in found.baselines
+    }
+    leads = {name: _lead(found, name) for name in verdicts}
+    if clear := [name for name in leads if verdicts[name] == "worse" and leads[name]]:
         name = min(clear, key=lambda name: found.baselines[name].risk)
         lead = found.metrics["lead"][name] / found.score.risk
         return (
-            f"the model is no better than {' or '.join(ahead)}: it is clearly worse. Compared row "
-            f"by row, {_RIVALS[name]} has a mean loss {-lead:.1%} lower."
+            f"the model is no better than {' or '.join(map(_RIVALS.__getitem__, clear))}: it is "
+            f"clearly worse. Compared row by row, {_RIVALS[name]} has a mean loss {-lead:.1%} "
+            "lower."
         )
-    if level := [rival for rival, lead in leads.items() if lead <= 0]:
+    if level := [_RIVALS[name] for name, lead in leads.items() if lead <= 0]:
         return f"the model is no better than {' or '.join(level)}."
-    if close := [rival for rival, lead in leads.items() if lead < 2]:
+    if close := [_RIVALS[name] for name in leads if verdicts[name] != "better"]:
         return f"the model's lead over {' and '.join(close)} is small enough to be chance."
     return ""
 

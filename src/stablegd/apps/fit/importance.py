@@ -1,6 +1,6 @@
 """Which columns a model relies on: the rise in held-out error when they are shuffled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ from scipy.cluster import hierarchy
 
 from stablegd.apps.baselines import correlations
 from stablegd.base.arrays import Floats, Indices, chunks
+from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.fitted import Fitted
-from stablegd.estimators.predictor import Predictor
+from stablegd.estimators.predictor import Function, Inputs, Predictor
 from stablegd.heldout.result import HeldOut
 from stablegd.heldout.target import Target
 
@@ -37,10 +38,11 @@ class Importance(NamedTuple):
     repeats: int
 
 
-def measure_importance(fitted: Fitted, held: HeldOut, inputs: Floats) -> Importance:
-    """Shuffle each column of the training rows (n, d), and each set of correlated columns."""
+def measure_importance(fitted: Fitted, held: HeldOut, encoded: Encoded) -> Importance:
+    """Shuffle each column of the training rows, and each set of correlated columns."""
     names, places = list(fitted.encoder.blocks), input_numbers(fitted)
-    inputs, target, outputs = inputs[held.rows], held.target, held.outputs
+    encoded, target, outputs = encoded[held.rows], held.target, held.outputs
+    inputs, folds = encoded.inputs, held.folds.of_row[held.rows]
     chosen = names if len(names) <= _WIDE else _screen(inputs, outputs, places)
     sets = correlated_sets(inputs, {name: places[name] for name in chosen})
     if rest := tuple(name for name in names if name not in chosen):
@@ -49,7 +51,7 @@ def measure_importance(fitted: Fitted, held: HeldOut, inputs: Floats) -> Importa
     slices = fitted.encoder.blocks
     blocks = [np.concatenate([places[n] for n in s]) if s[1:] else slices[s[0]] for s in shuffles]
     count, intact, shuffled = shuffle_columns(
-        fitted.predictor, held.folds.of_row[held.rows], inputs, outputs, target, blocks, fitted.seed
+        fitted.predictor, folds, encoded, outputs, target, blocks, fitted.seed
     )
     unit, rises = 1.0, shuffled - intact
     if target.scale is not None:
@@ -107,7 +109,7 @@ def correlated_sets(inputs: Floats, places: Mapping[str, Indices]) -> list[tuple
 def shuffle_columns(
     predictor: Predictor,
     folds: Indices,
-    inputs: Floats,
+    encoded: Encoded,
     outputs: Floats,
     target: Target,
     blocks: Sequence[slice | Indices],
@@ -122,6 +124,7 @@ def shuffle_columns(
         The number of rows scored, the risk of their held-out `outputs`, and their risk with each
         block shuffled, (blocks, repeats).
     """
+    inputs = encoded.inputs
     count, repeats = _plan(len(inputs), len(blocks), predictor.cost, predictor.n_folds)
     generator = np.random.default_rng(seed)
     rows = generator.permutation(len(inputs))[:count]
@@ -133,10 +136,30 @@ def shuffle_columns(
         for chunk in chunks(len(members), repeats * predictor.cost):
             own, others = rows[members[chunk]], source_rows[:, members[chunk]]
             intact += target.loss.value(outputs[own], target.values[own]).sum()
-            swaps = predictor.predict_swapped(inputs, fold, own, others, blocks)
+            swaps = predict_swapped(predictor.by_fold[fold], encoded, own, others, blocks)
             for total, swapped in zip(totals, swaps, strict=True):
                 total += target.loss.value(swapped, target.values[own]).sum(axis=1)
     return count, float(intact) / count, totals / count
+
+
+def predict_swapped(
+    model: Function, encoded: Encoded, rows: Indices, source_rows: Indices, blocks: Sequence[Inputs]
+) -> Iterator[Floats]:
+    """Do `Function.predict_swapped`. For a user's members, the given columns are swapped too."""
+    if (given := encoded.given) is None:
+        yield from model.predict_swapped(encoded.inputs, rows, source_rows, list(blocks))
+        return
+    encoder, sources = encoded.encoder, source_rows.ravel()
+    places = [list(encoder.descriptions).index(encoder.source_of(n)) for n in encoder.columns]
+    for block in blocks:
+        part = encoded[np.tile(rows, len(source_rows))]
+        part.inputs[:, block] = encoded.inputs[sources][:, block]
+        for place in set(np.take(places, encoder.sources[0][block]).tolist()):
+            if isinstance(given, pd.DataFrame):
+                part.given.isetitem(place, given.iloc[sources, place].array)
+            else:
+                part.given[:, place] = given[sources][:, place]
+        yield model.predict_given(part.inputs, part.given).reshape(*source_rows.shape, -1)
 
 
 def _plan(rows: int, columns: int, cost: int, folds: int) -> tuple[int, int]:

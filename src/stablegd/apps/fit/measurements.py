@@ -13,6 +13,8 @@ from stablegd.base.arrays import Indices
 from stablegd.base.errors import Notice
 from stablegd.estimators.base import fitted_state, inference_model
 from stablegd.estimators.model_file import Estimator
+from stablegd.heldout.comparison import Comparison
+from stablegd.heldout.result import HeldOut
 from stablegd.heldout.score import Score
 from stablegd.tables.task import Prepared
 
@@ -42,10 +44,16 @@ class Measurements:
     table: Prepared | None
     metrics: pd.DataFrame
     joint_importance: pd.DataFrame
+    comparisons: dict[str, Comparison]
+    learning_curve: pd.DataFrame | None = None
+    without: tuple[list[str], HeldOut] | None = None
+    test: HeldOut | None = None
+    subgroups: pd.DataFrame | None = None
     effects: list[Effect] = field(default_factory=list)
     by_class: pd.DataFrame | None = None
     thresholds: pd.DataFrame | None = None
     inputs: pd.DataFrame | None = None
+    places: Indices | None = None
     command: tuple[str, ...] | None = None
 
     @property
@@ -102,6 +110,6 @@ def row_names(found: Measurements) -> tuple[tuple[str, Any], tuple[str, Any] | N
     table, index = found.table, found.rows.index
     if table is not None:
         return ("line", table.lines), None if table.id_name is None else (table.id_name, table.ids)
-    positions = pd.RangeIndex(len(index))
+    positions = pd.RangeIndex(len(index)) if found.places is None else pd.Index(found.places)
     labels = str(index.name or "index"), [str(label) for label in index]
     return ("row", positions), None if index.equals(positions) else labels

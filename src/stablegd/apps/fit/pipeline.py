@@ -1,27 +1,66 @@
 """What `stablegd fit` does with a table that it has read: train, save the model, and report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stablegd.apps.fit.assessment import Assessment, assess
 from stablegd.apps.fit.files import report_files
+from stablegd.apps.fit.other_rows import subgroups_of, test_rows
+from stablegd.apps.fit.study import require_droppable
 from stablegd.base.errors import InputError, InterruptedAfterTraining, Notice, warnings_into
 from stablegd.base.signals import ctrl_c_held
 from stablegd.estimators.classifier import StableClassifier
-from stablegd.estimators.model_file import model_bytes
+from stablegd.estimators.model_file import joined, model_bytes
 from stablegd.estimators.predictor import StageProgress
 from stablegd.estimators.regressor import StableRegressor
 from stablegd.report.folder import FIT_REPORT, MODEL_NAME
 from stablegd.report.results import Results, cause_of
-from stablegd.tables.task import Prepared
+from stablegd.tables.options import TrainingSchema
+from stablegd.tables.table import Table
+from stablegd.tables.task import Prepared, prepare
+
+
+@dataclass(frozen=True)
+class Job:
+    """One target's table, with the arguments of `assess` that the flags ask for."""
+
+    data: Prepared
+    asked: dict[str, Any]
+
+
+def jobs_of(
+    table: Table,
+    targets: Sequence[str],
+    *,
+    read_test: Callable[[TrainingSchema], Table] | None,
+    by: str | None,
+    compare_without: Sequence[str],
+    **columns: Any,
+) -> list[Job]:
+    """Prepare each target, and check all else that is asked before any training."""
+    names: list[Any] = list(dict.fromkeys(map(table.find, targets)))
+    jobs = []
+    by, dropped = by and table.find(by), table.find_all(compare_without)
+    for name in names or [None]:
+        others = [other for other in names if other != name]
+        data = prepare(table, target=name, other_targets=others, **columns)
+        require_droppable(dropped, list(data.frame.columns))
+        asked: dict[str, Any] = {"compare_without": dropped}
+        if by is not None:
+            asked["by"] = subgroups_of(table, by).reindex(data.lines).reset_index(drop=True)
+        if read_test is not None:
+            asked["test"] = test_rows(other := read_test(data.schema), data, by)
+            data.notices.extend(f"In {other.source}: {notice}" for notice in other.notices)
+        jobs.append(Job(data, asked))
+    return jobs
 
 
 def fit_table(
-    data: Prepared,
+    jobs: Sequence[Job],
     settings: dict[str, Any],
     out: Path,
     *,
@@ -31,7 +70,7 @@ def fit_table(
     part: Callable[[float, float], StageProgress],
     notices: list[Notice],
     command: tuple[str, ...],
-) -> Assessment:
+) -> dict[str, Assessment]:
     """Write the model and its report into a folder.
 
     Args:
@@ -39,28 +78,42 @@ def fit_table(
         part: Gives the progress function for the work between two shares of the whole.
         notices: What was warned of so far. Training may warn of more than the estimator keeps.
     """
-    kind = StableRegressor if data.task == "regression" else StableClassifier
-    estimator = kind(**{name: value for name, value in settings.items() if value is not None})
-    with warnings_into(notices):
-        rows = estimator.fit_encode(
-            data,
-            data.y,
-            groups=data.groups,
-            times=data.times,
-            progress=part(0, 0.85),
-            checkpoint_folder=checkpoint,
-        )
-    model = partial(model_bytes, estimator, data.schema, data.id_name, rows=with_rows)
-    results = Results(out)
+    parts, encoded, warned, share = {}, {}, {}, 1 / len(jobs)
+    for place, data in enumerate(job.data for job in jobs):
+        kind = StableRegressor if data.task == "regression" else StableClassifier
+        name, given = data.target_name, {k: v for k, v in settings.items() if v is not None}
+        parts[name], warned[name] = kind(**given), notices.copy()
+        folder = checkpoint / f"target-{place + 1}" if checkpoint and jobs[1:] else checkpoint
+        with warnings_into(warned[name]):
+            encoded[name] = parts[name].fit_encode(
+                data,
+                data.y,
+                groups=data.groups,
+                times=data.times,
+                progress=part(0.8 * share * place, 0.8 * share * (place + 1)),
+                checkpoint_folder=folder,
+            )
+    readings = [(job.data.schema, job.data.id_name) for job in jobs]
+    results, found = Results(out), dict[str, Assessment]()
+    model = partial(model_bytes, joined(parts, {}), *readings, rows=with_rows)
     with _model_saved(results, model, overwrite):
-        with warnings_into(notices):
-            assessment = assess(estimator, rows, data.y, progress=part(0.85, 0.98), table=data)
-        assessment = replace(assessment, notices=[*notices, *assessment.notices], command=command)
+        for place, (name, job) in enumerate(zip(parts, jobs, strict=True)):
+            told = part(0.8 + 0.18 * share * place, 0.8 + 0.18 * share * (place + 1))
+            with warnings_into(warned[name]):
+                one = assess(
+                    parts[name],
+                    encoded[name],
+                    job.data.y,
+                    progress=told,
+                    table=job.data,
+                    **job.asked,
+                )
+            found[name] = replace(one, notices=[*warned[name], *one.notices], command=command)
         part(0.98, 1)("Drawing the report", 0, None)
         # One by one, so that a file that is locked costs no other.
-        for name, make in report_files(assessment).items():
+        for name, make in report_files(found).items():
             results.write({name: make})
-    return assessment
+    return found
 
 
 @contextmanager

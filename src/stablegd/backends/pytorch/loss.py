@@ -116,7 +116,8 @@ class TorchLoss(Loss):
         )
         flat = given.reshape(len(given), -1)
         rows = [0, len(flat) // 2, int(flat[:, 0].argmin()), int(flat[:, 0].argmax()), -1]
-        rows = rows[2:3] if model.n_outputs > MANY_OUTPUTS else rows
+        # As few of a language model's rows as will do, since the trials make many copies
+        rows = rows[: max(1, 64 * MANY_OUTPUTS // model.n_outputs)]
         predictions = model.predict(inputs[rows]).reshape(len(rows), -1)
         shapes = [output_shape] if flat.shape[1] == model.n_outputs else []
         shapes += [given.shape[1:], *([()] if flat.shape[1] == 1 else [])]

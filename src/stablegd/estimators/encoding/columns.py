@@ -31,6 +31,9 @@ _LARGEST = 1e6
 # The middles of five equally likely slices of a normal distribution, scaled to a variance of 1
 _TYPICAL = np.array([-1.46, -0.6, 0.0, 0.6, 1.46])
 _MOST_TYPICAL = 12
+_DAY = 86_400
+# Each one's period and unit, in seconds
+CYCLES = {"hour": (_DAY, 3600), "weekday": (7 * _DAY, _DAY), "season": (365.2425 * _DAY, _DAY)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class NumberEncoder:
         order: Whether dates written as text have the day or the month first.
         levels: Its values, if they stand for sites, so that any other is unseen.
         is_time: Whether any value above `high` is in the future, as a date's is.
+        part: One of `CYCLES`, if that is what it reads of the dates in the column `source`.
         wild_margin: Only from a file of format 2, whose model takes a value further than this
             outside [low, high] as the median.
     """
@@ -60,6 +64,8 @@ class NumberEncoder:
     order: str | None = None
     levels: tuple[float, ...] | None = None
     is_time: bool = False
+    part: str | None = None
+    source: str | None = None
     wild_margin: float | None = None
 
     @classmethod
@@ -109,6 +115,11 @@ class NumberEncoder:
 
     def read(self, column: pd.Series) -> Floats:
         """Return numbers, or seconds since 1970, with NaN for missing cells."""
+        if self.part is not None:
+            # 1970 began on a Thursday, and the weekdays count from Monday.
+            (period, unit), shift = CYCLES[self.part], 3 * _DAY * (self.part == "weekday")
+            within = (seconds_of(column, self.order) + shift) % period / unit
+            return np.floor(within) if self.part == "weekday" else within
         return seconds_of(column, self.order) if self.kind == "date" else numbers_of(column)
 
     def far(self, values: Floats) -> Any:

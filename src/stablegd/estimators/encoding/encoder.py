@@ -17,7 +17,9 @@ from stablegd.base.memory import require_memory
 from stablegd.estimators.encoding.columns import BLANK, UNSEEN, NumberEncoder, TextEncoder
 from stablegd.estimators.encoding.taming import Taming, choose_taming, find_extremes
 from stablegd.estimators.encoding.values import date_order, numbers_of, seconds_of
+from stablegd.estimators.encoding.words import WordsEncoder
 from stablegd.heldout.copies import row_ids
+from stablegd.heldout.indexing import take_rows
 from stablegd.report.words import listed
 from stablegd.tables.dtypes import Kind, kind_of, texts_of
 from stablegd.tables.identifiers import IDENTIFIER, ROW_NUMBER, names_an_id
@@ -44,6 +46,7 @@ class Encoded:
         notices: Warnings of far rows, of unseen categories, and of missing cells in columns that
             had none.
         encoder: What encoded the rows. An estimator refuses those of another encoding.
+        given: X as it was given, if the estimator has `members` that take it so.
     """
 
     inputs: Floats
@@ -51,10 +54,14 @@ class Encoded:
     novelty: Floats
     notices: list[Notice]
     encoder: Encoder
+    given: Any = None
 
     def __getitem__(self, rows: Any) -> Self:
         parts = self.inputs[rows], self.far_rows[rows], self.novelty[rows]
-        return type(self)(*parts, self.notices, self.encoder)
+        given = (
+            None if self.given is None else take_rows(self.given, np.arange(len(self.inputs))[rows])
+        )
+        return type(self)(*parts, self.notices, self.encoder, given)
 
     @property
     def new_ground(self) -> list[str]:
@@ -86,7 +93,7 @@ class Encoder:
         slips: The training rows with an extreme value that their target does not follow.
     """
 
-    columns: dict[str, NumberEncoder | TextEncoder]
+    columns: dict[str, NumberEncoder | TextEncoder | WordsEncoder]
     descriptions: dict[str, str]
     notices: list[Notice]
     slips: list[int] = field(default_factory=list)
@@ -118,7 +125,7 @@ class Encoder:
                 # A count of the rows may be meant as an input.
                 counts_rows = why in (ROW_NUMBER, IDENTIFIER) and not names_an_id(name)
                 doubtful = counts_rows and kind_of(column) == "number"
-                encoder._set_aside(
+                encoder.set_aside(
                     name, why + ". See `keep`" * doubtful, DataWarning if doubtful else Notice
                 )
             elif (kind := kind_of(column[used])) == "text":
@@ -133,11 +140,6 @@ class Encoder:
                 coder = NumberEncoder.fit(kind, values, weights, counts, taming, order)
                 encoder._add_number(name, coder, int((~present).sum()))
                 extreme |= {} if taming is None else {name: (coder, taming, values)}
-        if not encoder.columns:
-            raise InputError(
-                f"There is no usable input column. {' '.join(map(str, encoder.notices[:5]))} "
-                "Add a column of numbers or categories that varies."
-            )
         for place, (name, (coder, strongest, values)) in enumerate(extreme.items()):
             taming, slips = replace(strongest, form="log"), values[:0]
             if y is not None and place < _MOST_TRIED:
@@ -163,7 +165,25 @@ class Encoder:
     @property
     def kinds(self) -> dict[str, Kind]:
         """The kind of each column in use."""
-        return {name: coder.kind for name, coder in self.columns.items()}
+        return {name: c.kind for name, c in self.columns.items() if name == self.source_of(name)}
+
+    def source_of(self, name: str) -> str:
+        """Return the table's column that one in use is read from. It is mostly that one itself."""
+        return getattr(self.columns[name], "source", None) or name
+
+    def use(self, name: str, coder: NumberEncoder | WordsEncoder, text: str) -> None:
+        """Add a column, or read one in another way."""
+        source = getattr(coder, "source", None)
+        self._forget(name)
+        self.descriptions[source or name] = (
+            f"{self.descriptions[source]} {text}" if source else text
+        )
+        self.columns[name] = coder
+        self.notices.append(Notice(text))
+
+    def _forget(self, name: str) -> None:
+        said = f"Set {name!r} aside", f"Read {name!r} as"
+        self.notices[:] = [notice for notice in self.notices if not str(notice).startswith(said)]
 
     @property
     def blocks(self) -> dict[str, slice]:
@@ -177,7 +197,8 @@ class Encoder:
         coders = list(self.columns.values())
         columns = np.repeat(np.arange(len(coders)), [coder.width for coder in coders])
         scaled = np.array([getattr(coder, "scale", None) is not None for coder in coders])
-        return columns, scaled[columns] & (np.diff(columns, prepend=-1) > 0)
+        words = np.array([isinstance(coder, WordsEncoder) for coder in coders])
+        return columns, words[columns] | (scaled[columns] & (np.diff(columns, prepend=-1) > 0))
 
     @property
     def n_inputs(self) -> int:
@@ -195,7 +216,12 @@ class Encoder:
         The blocks are scaled together, to a mean squared norm of 1 over the training rows.
         """
         _require_distinct_names(frame)
-        if absent := [name for name in self.columns if name not in frame.columns]:
+        if not self.columns:
+            raise InputError(
+                f"There is no usable input column. {' '.join(map(str, self.notices[:5]))} "
+                "Add a column of numbers or categories that varies."
+            )
+        if absent := [name for name in self.kinds if name not in frame.columns]:
             raise InputError(f"There is no column {absent[0]!r}, which the model uses. Add it.")
         n, d = len(frame), self.n_inputs
         require_memory(
@@ -206,7 +232,7 @@ class Encoder:
         inputs, far_rows = np.full((n, d), CONSTANT_INPUT), np.zeros(n, bool)
         novelty, far_columns, notices = np.zeros((n, len(self.columns))), [], list[Notice]()
         for place, (name, block) in enumerate(self.blocks.items()):
-            coder, cells = self.columns[name], frame[name]
+            coder, cells = self.columns[name], frame[self.source_of(name)]
             inputs[:, block], novelty[:, place] = coder.apply(cells)
             if isinstance(coder, NumberEncoder) and (outside := novelty[:, place] > 0).any():
                 far_rows |= (far := outside & coder.far(coder.read(cells)))
@@ -217,9 +243,7 @@ class Encoder:
                     f"such as {str(cells.iloc[int(unseen.argmax())])!r}."
                 ) + " They count as the average category." * (coder.kind == "text")
                 notices.append(ExtrapolationWarning(text))
-            never = (
-                "" not in coder.categories if isinstance(coder, TextEncoder) else not coder.missing
-            )
+            never = "" not in getattr(coder, "categories", ()) and not getattr(coder, "missing", 0)
             if never and (blank := np.count_nonzero(novelty[:, place] == BLANK)):
                 text = (
                     f"{name!r} has {blank:,} missing cell(s), and had none in training. They count "
@@ -237,13 +261,15 @@ class Encoder:
         inputs[:, :-1] /= self.norm
         return Encoded(inputs, far_rows, novelty, notices, self)
 
-    def _set_aside(self, name: str, reason: str, kind: type[Notice] = Notice) -> None:
+    def set_aside(self, name: str, reason: str, kind: type[Notice] = Notice) -> None:
+        if name in self.descriptions:
+            self._forget(name)
         self.descriptions[name] = f"Set aside: {reason}."
         self.notices.append(kind(f"Set {name!r} aside: {reason}."))
 
     def _add_number(self, name: str, coder: NumberEncoder, missing: int) -> None:
         if not coder.width:
-            return self._set_aside(name, "it is constant")
+            return self.set_aside(name, "it is constant")
         self.columns[name] = coder
         if coder.scale is None:
             self.descriptions[name] = "Constant where present, so only its presence is used."
@@ -288,7 +314,7 @@ class Encoder:
         kind = DataWarning if coder.pooled else Notice
         if not coder.width:
             many = f"{len(set(texts)):,} different texts are too many"
-            self._set_aside(name, many if coder.pooled else "it is constant", kind)
+            self.set_aside(name, many if coder.pooled else "it is constant", kind)
         else:
             reading = f"{len(coder.categories)} categories"
             if "" in coder.categories:

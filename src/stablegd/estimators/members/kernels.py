@@ -111,8 +111,8 @@ class KernelMember:
                 extend(list(range(early)))
                 if context.is_hopeless(_as_outputs(CrossFitted(models[0], tuple(models)), data)):
                     return None
-            extend([*range(len(models), count), None])
-        return Fit(_as_outputs(CrossFitted(models[-1], tuple(models[:-1])), data))
+            extend([*range(len(models), count), *[None] * data.wants_full])
+        return Fit(_as_outputs(CrossFitted(models[-1], tuple(models[:count])), data))
 
 
 def kernel_members() -> tuple[KernelMember, KernelMember]:

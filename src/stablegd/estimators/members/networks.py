@@ -1,7 +1,7 @@
 """Two-layer networks, each stopped at the step where its neighbours' held-out risk is lowest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, Indices, choose
 from stablegd.base.threads import single_threaded_blas
-from stablegd.estimators.members.member import Context, Fit
+from stablegd.estimators.members.member import Context, Fit, Member
 from stablegd.estimators.predictor import (
     CandidateResult,
     CrossFitted,
@@ -57,7 +57,12 @@ class Network(Function):
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """The settings that the user can fix. "auto" leaves one to the held-out risk."""
+    """The settings that the user can fix. "auto" leaves one to the held-out risk.
+
+    Attributes:
+        members: The user's own.
+        only: If it is not None, the names of the members to try.
+    """
 
     width: int
     activation: str
@@ -65,6 +70,8 @@ class Hyperparameters:
     max_steps: int
     seed: int
     n_jobs: int | None
+    members: Sequence[Member] = ()
+    only: Collection[str] | None = None
 
 
 @dataclass(frozen=True)

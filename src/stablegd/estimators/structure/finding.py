@@ -86,7 +86,9 @@ class Search:
         self.copies, self.inputs, self.y = copies, encoded.inputs[self.rows], y[self.rows]
         coders = self.encoder.columns.items()
         self.numbers = {
-            name: c.read(frame[name]) for name, c in coders if isinstance(c, NumberEncoder)
+            name: c.read(frame[name])
+            for name, c in coders
+            if isinstance(c, NumberEncoder) and not c.part
         }
 
     @cached_property
@@ -137,7 +139,7 @@ class Search:
         codes = {name: numbers[self.rows] for name, numbers in self.codes.items()}
         blocks, least = self.encoder.blocks, max(_LARGE, len(self.rows) / 10)
         measured = [blocks[name].start for name in self.numbers if codes[name].max() >= least]
-        listed = candidates(codes, list(blocks), self.inputs[:, measured])
+        listed = candidates(codes, list(self.encoder.kinds), self.inputs[:, measured])
         if (distinct := row_ids(self.inputs, self.y).max() + 1) < len(self.rows):
             # Equal rows were judged to repeat by chance, so they are no group.
             listed = [one for one in listed if len(one.sizes) != distinct]

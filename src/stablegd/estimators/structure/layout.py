@@ -13,6 +13,7 @@ from stablegd.base.errors import DataWarning, InputError, Notice
 from stablegd.base.threads import single_threaded_blas
 from stablegd.estimators.encoding.columns import NumberEncoder
 from stablegd.estimators.encoding.encoder import Encoded, Encoder
+from stablegd.estimators.encoding.extras import add_extras
 from stablegd.estimators.encoding.values import date_order, identifiers_in, numbers_of, seconds_of
 from stablegd.estimators.structure.finding import Search, Structure
 from stablegd.heldout.folds import Folds
@@ -40,6 +41,7 @@ class Layout:
         with_labels: The same rows with the groups' labels among the inputs, if those were found.
         time_name: The input that is the time, or else a word for it.
         found: The part of this that the user did not say.
+        identifiers: The columns that were set aside as such, each with one of its cells.
     """
 
     rows: Encoded
@@ -50,6 +52,7 @@ class Layout:
     times: Floats | None
     time_name: str
     found: Structure
+    identifiers: dict[str, Any]
 
     def folds(
         self, neighbours: Neighbours, seed: int, given: tuple[Any, Any] | None = None
@@ -60,6 +63,12 @@ class Layout:
         units = None if self.groups is None else self._split(2, self.rows, self.groups, seed).units
         count = neighbours if isinstance(neighbours, numbers.Integral) else _WINDOWS
         return forward_folds(self.times, int(count), self.time_name, units, self.used, seed)
+
+    def with_given(self, X: Any) -> "Layout":
+        """Keep X beside the encoded rows, for the user's members."""
+        return replace(
+            self, rows=replace(self.rows, given=X), with_labels=replace(self.with_labels, given=X)
+        )
 
     def other_folds(self, seed: int) -> Folds | None:
         """Return the folds for `with_labels` that ignore what was found, if anything was."""
@@ -151,11 +160,13 @@ def lay_out(
             "of windows."
         )
     aside, labels = _set_aside(X, frame, keep, by_name_only=not ours or not _is_absent(times))
+    identifiers = {name: frame[name].iloc[0] for name in aside}
     if isinstance(groups, str):
         aside[groups], groups = "it gives the groups", _column(frame, groups, "groups")
     moments, name = (None, "") if _is_absent(times) else _read_times(times, frame)
     aside.pop(name, None)
-    rows = with_labels = Encoder.fit(frame, weights, target.values, aside).transform(frame)
+    identifiers.pop(name, None)
+    rows = with_labels = _encoded(frame, weights, target, aside)
 
     found, known = (
         Structure(),
@@ -169,7 +180,7 @@ def lay_out(
             moments, name = np.nan_to_num(search.numbers[found.time], nan=-np.inf), found.time
     if labelled := [label for label in found.labels if label not in keep]:
         aside |= dict.fromkeys(labelled, "it names the groups")
-        rows = Encoder.fit(frame, weights, target.values, aside).transform(frame)
+        rows = _encoded(frame, weights, target, aside)
     if isinstance(coder := rows.encoder.columns.get(name), NumberEncoder):
         coder = coder.ending_with(coder.read(frame[name])[weights > 0])
         rows.encoder.columns[name] = replace(coder, is_time=True)
@@ -180,7 +191,17 @@ def lay_out(
                 coder, levels=tuple(levels[~np.isnan(levels)].tolist())
             )
     groups = found.groups.parts if found.groups else None if groups is False else groups
-    return Layout(rows, with_labels, target, weights > 0, groups, moments, name or "time", found)
+    used, name = weights > 0, name or "time"
+    return Layout(rows, with_labels, target, used, groups, moments, name, found, identifiers)
+
+
+def _encoded(
+    frame: pd.DataFrame, weights: Floats, target: Target, aside: dict[str, str]
+) -> Encoded:
+    encoder, used = Encoder.fit(frame, weights, target.values, aside), weights > 0
+    offered = frame[used].drop(columns=list(aside), errors="ignore")
+    add_extras(encoder, offered, target.values[used], weights[used])
+    return encoder.transform(frame)
 
 
 def _is_absent(given: object) -> bool:
