@@ -8,6 +8,7 @@ chosen so that a dropped factor, square or root changes the answer.
 import inspect
 from dataclasses import astuple
 from math import e, exp, hypot, inf, sqrt, tanh
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from numpy import array
 
 import stablegd as sg
 from stablegd.models.activations import Activation
+from stablegd.models.layers import Layers
 from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.smoothness import Smoothness, Support
@@ -141,21 +143,21 @@ pin(weak.weakly_convex_optimisation_error, 9, 0.5, THREE_STEPS, 4, equals=ERRORS
 # Theorem 3. G1 = 5, ‖v‖∞ = 3, B1 = 0.4, B2 = 0.05, ‖S‖ = 16 and the scale is ½. So
 # a = ½·5·0.05·3·16 = 6 and b = ½·5·0.4·4 = 4.
 PHI = Activation(None, None, None, 1.0, 0.4, 0.05, 1.0)
-LAYERS = {"scale": 0.5, "max_first": 0.4, "max_second": 0.05, "second_moment": 16}
-pin(weak.two_layer_smallest_eigenvalue, 5, 3, **LAYERS, both=False, equals=-6)
-pin(weak.two_layer_smallest_eigenvalue, 5, 3, **LAYERS, both=True, equals=-(6 + sqrt(36 + 64)) / 2)
+FIRST, BOTH = (Layers(None, None, 0.5, PHI, both) for both in (False, True))
+pin(weak.two_layer_smallest_eigenvalue, FIRST, 5, 3, 16, equals=-6)
+pin(weak.two_layer_smallest_eigenvalue, BOTH, 5, 3, 16, equals=-(6 + sqrt(36 + 64)) / 2)
 
 # Theorem 6. With c = ¾, M1 = 16 and M2 = 81, M1^c = 8, M2^(c−½) = 3 and M2^(c−1) = ⅓. P = 4·9.
 a, b = 5 * 0.05 * 3 * 36 / (64 / 3), 5 * 0.4 * 6 / (8 * 3)
-DEEP = {"first_width": 16, "width": 81, "scaling": 0.75, "second_moment": 4, "middle_moment": 9}
+TOP = Layers(None, None, 1 / 27, PHI, both=True)
+DEEP = SimpleNamespace(layers=TOP, first_width=16, width=81, scaling=0.75, middle_moment=9)
 top = (a + sqrt(a**2 + 4 * b**2)) / 2
-pin(weak.three_layer_smallest_eigenvalue, 5, 3, **DEEP, activation=PHI, equals=-top)
+pin(weak.three_layer_smallest_eigenvalue, DEEP, 5, 3, 4, equals=-top)
 
 # Assumption 5, with Tr S = 25. A displacement has ‖A‖² = 7, ‖v‖ = 5, and K = Σ|v_j|·‖A_j‖ = 11.
 CONSTANTS = [5 * 2 * 0.4 * 5, 5 * 0.05 * 10 * 16]
 pin(weak.nonconvexity_constant, 5, array([3, 10]), PHI, 16, 25, equals=CONSTANTS)
-NEURONS = {"scale": 0.5, "squared_hidden": 7, "total_weight": 0.5 * 11}
-pin(weak.nonconvexity_by_neuron, 5, 3, PHI, 16, **NEURONS, equals=6 * 7 + 2 * 4 * 11)
+pin(weak.nonconvexity_by_neuron, BOTH, 5, 3, 16, 7, 0.5 * 11, equals=6 * 7 + 2 * 4 * 11)
 
 # Theorem 4, with C·scale = 0.3 and η = ½. First t = 5 and Δ_t = 4.5, so J = 9. Then t = 18, so
 # ηt = 9 and H = 7 + 3·5 + 11 = 33.

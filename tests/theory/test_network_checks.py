@@ -5,8 +5,8 @@ import oracles
 import pytest
 
 from stablegd.models.losses import as_loss
+from stablegd.theory.exact import Problem
 from stablegd.theory.weak.checks import counterexamples
-from stablegd.theory.weak.checks.problems import Task
 
 
 @pytest.mark.parametrize(
@@ -28,10 +28,10 @@ def test_counterexamples(build, printed, corrected):
 @pytest.mark.parametrize("loss", oracles.LOSSES)
 def test_dense_derivatives_and_descent_match_autograd(loss, trained):
     net, (X, y) = oracles.network(2, 3, "gelu", trained), oracles.sample(4, 2, loss)
-    task = Task(net, as_loss(oracles.library_loss(loss)), X, y)
+    task = Problem.of(net, as_loss(oracles.library_loss(loss)), X, y)
     path = task.descend(0.3, 2)
     oracles.assert_close(path, oracles.descend(net, X, y, loss, [0.3, 0.3]))
-    losses, risk = task.losses(task.model(path)), oracles.risk_function(net, X[[1]], y[[1]], loss)
-    oracles.assert_close(losses.values[2], oracles.row_losses(net, path[2], X, y, loss))
-    oracles.assert_close(losses.gradients[2, 1], oracles.gradient(risk, path[2]))
-    oracles.assert_close(losses.hessians[2, 1], oracles.dense_hessian(risk, path[2]))
+    rows, risk = task.weighted(np.eye(4)), oracles.risk_function(net, X[[1]], y[[1]], loss)
+    oracles.assert_close(task.losses(path)[2], oracles.row_losses(net, path[2], X, y, loss))
+    oracles.assert_close(rows.gradient(path[:, None])[2, 1], oracles.gradient(risk, path[2]))
+    oracles.assert_close(rows.hessian(path[:, None])[2, 1], oracles.dense_hessian(risk, path[2]))

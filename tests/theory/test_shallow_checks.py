@@ -7,6 +7,7 @@ import oracles
 import pytest
 
 import stablegd as sg
+from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
 from stablegd.theory.shallow import formulas
 from stablegd.theory.shallow.checks import counterexamples
@@ -38,32 +39,33 @@ def test_counterexamples(name):
 def small_problem(activation="tanh"):
     rng = np.random.default_rng(3)
     net = sg.TwoLayerNet(rng.normal(size=(3, 2)), [1.0, -1.0, 1.0], activation)
-    return ShallowProblem.of(net, rng.normal(size=(2, 2)), [1.0, -0.5])
+    return ShallowProblem.of(net, Squared(), rng.normal(size=(2, 2)), [1.0, -0.5])
 
 
 @pytest.mark.parametrize("activation", ["tanh", "gelu"])
 def test_the_dense_derivatives_match_autograd(activation):
     problem = small_problem(activation)
-    net, points = problem.net, problem.population
-    risk = oracles.risk_function(net, points.inputs, points.targets, "squared")
-    arguments = net.parameters, points.probabilities
-    oracles.assert_close(problem.gradient(*arguments), oracles.gradient(risk, net.parameters))
+    net = problem.net
+    risk = oracles.risk_function(net, problem.inputs, problem.targets, "squared")
+    oracles.assert_close(problem.gradient(net.parameters), oracles.gradient(risk, net.parameters))
     spectrum = np.linalg.eigvalsh(oracles.dense_hessian(risk, net.parameters))
-    oracles.assert_close(problem.eigenvalues(*arguments), spectrum)
+    oracles.assert_close(problem.eigenvalues(net.parameters), spectrum)
 
 
 def test_the_checks_and_the_public_oracle_find_the_same_minimum():
     problem = small_problem()
-    points, step_size = problem.population, problem.constants.largest_step
-    run = sg.train(problem.net, points.inputs, points.targets, step_size=step_size, steps=10)
-    floor = problem.oracle_floor(points.probabilities, 10 * step_size, problem.net.parameters)
+    step_size = problem.constants.largest_step
+    run = sg.train(problem.net, problem.inputs, problem.targets, step_size=step_size, steps=10)
+    floor = problem.oracle_floor(10 * step_size, problem.net.parameters)
     assert floor.item() == pytest.approx(oracle(run).value, rel=1e-7)
 
 
 def test_expectations_after_one_step_match_their_closed_forms():
     """From w = 0, with x = 1 and y = ±1, one step gives w = η·mean(y)."""
-    problem = ShallowProblem.of(sg.TwoLayerNet([[0.0]], [1.0]), [[1.0], [1.0]], [1.0, -1.0])
-    exact = Expectations.of(problem, problem.every_run(2, 0.1, 1))
+    problem = ShallowProblem.of(
+        sg.TwoLayerNet([[0.0]], [1.0]), Squared(), [[1.0], [1.0]], [1.0, -1.0]
+    )
+    exact = Expectations(problem, 2, 0.1, 1)
     assert exact.stability[1] == exact.spectral_stability[1] == pytest.approx(0.1**2 / 2)
     assert exact.gradient_sums[1] == pytest.approx(1)
     assert exact.gap[1] == pytest.approx(math.tanh(0.1) / 2)

@@ -9,7 +9,7 @@ from oracles import network
 import stablegd as sg
 from stablegd.models.losses import as_loss
 from stablegd.theory.checking import Case, Family, Statement, draw_cases, judge
-from stablegd.theory.exact import EveryRun, Population
+from stablegd.theory.exact import EveryRun, Problem
 from stablegd.theory.verify import COUNTEREXAMPLES, FAMILIES
 from stablegd.theory.weak.checks import networks
 
@@ -18,7 +18,7 @@ from stablegd.theory.weak.checks import networks
 def test_counts_give_the_expectations_of_all_ordered_samples(trained):
     net, n, rng = network(2, 4, trained=trained), 3, np.random.default_rng(0)
     X, y, chances = rng.normal(size=(3, 2)), rng.normal(size=3), np.array([0.2, 0.3, 0.5])
-    every = EveryRun(net, as_loss("log_cosh"), Population(X, y, chances), n, np.full(4, 0.3))
+    every = EveryRun(Problem(net, as_loss("log_cosh"), X, y, chances), n, 0.3, 4)
     runs = {
         rows: sg.train(net, X[list(rows)], y[list(rows)], "log_cosh", 0.3, 4)
         for rows in itertools.product(range(3), repeat=n)

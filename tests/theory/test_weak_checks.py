@@ -6,11 +6,11 @@ import pytest
 
 from stablegd.models.losses import as_loss
 from stablegd.theory.checking import draw_cases, judge
-from stablegd.theory.exact import Population
+from stablegd.theory.exact import Problem
 from stablegd.theory.weak import formulas
 from stablegd.theory.weak.checks import counterexamples
 from stablegd.theory.weak.checks.general import FAMILIES
-from stablegd.theory.weak.checks.problems import Problem, waves
+from stablegd.theory.weak.checks.problems import waves
 
 ERROR = formulas.optimisation_error
 
@@ -50,19 +50,20 @@ def test_the_counterexamples():
 def test_the_dense_derivatives_match_autograd(loss, trained):
     net, (X, y) = oracles.network(2, 3, "gelu", trained), oracles.sample(3, 2, loss)
     shares = np.array([0.5, 0.3, 0.2])
-    problem = Problem(net, as_loss(loss), Population(X, y, shares))
+    problem = Problem(net, as_loss(loss), X, y, shares)
     points = net.parameters + np.array([[0.0], [0.3]])
     risk = oracles.risk_function(net, X, y, loss, shares)
-    for point, gradient, hessian in zip(points, *problem.derivatives(points, shares), strict=True):
+    derivatives = problem.gradient(points), problem.hessian(points)
+    for point, gradient, hessian in zip(points, *derivatives, strict=True):
         oracles.assert_close(gradient, oracles.gradient(risk, point))
         oracles.assert_close(hessian, oracles.dense_hessian(risk, point))
 
 
 def test_a_wave_attains_its_constants():
     x, shares = np.array([[1.2, 1.6]]), np.ones(1)
-    problem = waves(np.zeros(2), Population(x, np.zeros(1), shares))
+    problem = waves(np.zeros(2), x, np.zeros(1), shares)
     constants, steepest = problem.constants(np.ones(1)), x[0] * np.pi / 8
     assert problem.losses(steepest) == pytest.approx(1)
-    assert constants.lipschitz == pytest.approx(np.hypot(*problem.derivatives(steepest, shares)[0]))
-    assert constants.weak_convexity[0] == pytest.approx(problem.negativity(np.zeros(2), shares))
+    assert constants.lipschitz == pytest.approx(np.hypot(*problem.gradient(steepest)))
+    assert constants.weak_convexity[0] == pytest.approx(problem.negativity(np.zeros(2)))
     assert (constants.smoothness, constants.hessian_lipschitz) == pytest.approx((4, 8))

@@ -1,16 +1,14 @@
 """What a check is made of, how its cases are drawn, and how they are judged."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from stablegd.base.arrays import Floats
 from stablegd.models.activations import ACTIVATIONS
 
 # Half of each statement's cases take at least this many steps.
@@ -55,7 +53,7 @@ class Case:
     slack: float = 1e-10
 
     @classmethod
-    def equal(cls, first: ArrayLike, second: ArrayLike, slack: float = 1e-10) -> Case:
+    def equal(cls, first: ArrayLike, second: ArrayLike, slack: float = 1e-10) -> Self:
         """State an identity as two inequalities, after one shift that makes both sides positive."""
         pair = np.array(np.broadcast_arrays(first, second), dtype=float)
         pair += np.where(pair.min(axis=0) < 0, 2 * np.abs(pair).max(axis=0), 0.0)
@@ -132,6 +130,32 @@ class Counterexample:
         return Case(*self.printed, slack=0.0).ratio > 1 >= Case(*self.corrected, slack=1e-15).ratio
 
 
+_Pair = tuple[SupportsFloat, SupportsFloat]
+Sides = tuple[_Pair, _Pair]  # (left, right) as printed, and as corrected
+Build = Callable[[], Counterexample]
+
+
+class Counterexamples(list[Build]):
+    """The counterexamples to a paper, in the order in which they are written."""
+
+    def __init__(self, paper: str) -> None:
+        super().__init__()
+        self._paper = paper
+
+    def add(self, result: str, setting: str) -> Callable[[Callable[[], Sides]], Build]:
+        """Decorate a calculation with the paper's result that it breaks, and its input in words."""
+
+        def register(calculate: Callable[[], Sides]) -> Build:
+            def build() -> Counterexample:
+                printed, corrected = ((float(left), float(right)) for left, right in calculate())
+                return Counterexample(f"{self._paper}, {result}", setting, printed, corrected)
+
+            self.append(build)
+            return build
+
+        return register
+
+
 def draw_steps(generator: np.random.Generator, long: bool, most: int = 20) -> int:
     """Draw the length of a run: from `LONG_RUN` to `most` if `long`, and otherwise below."""
     return int(generator.integers(*((LONG_RUN, most + 1) if long else (1, LONG_RUN))))
@@ -139,11 +163,6 @@ def draw_steps(generator: np.random.Generator, long: bool, most: int = 20) -> in
 
 def draw_activation(generator: np.random.Generator, names: Iterable[str] = ACTIVATIONS) -> str:
     return str(generator.choice(list(names)))
-
-
-def squared_norms(vectors: Floats) -> Floats:
-    """Return ‖v‖² over the last axis."""
-    return np.asarray(np.square(vectors).sum(axis=-1))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """`verify`: both sides of every inequality of the two papers, on seeded random cases."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass

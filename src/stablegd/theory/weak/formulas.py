@@ -18,6 +18,7 @@ import numpy as np
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.weighted import sums_before
 from stablegd.models.activations import Activation
+from stablegd.models.layers import Layers
 from stablegd.models.losses import Loss
 from stablegd.models.smoothness import (
     Smoothness,
@@ -26,6 +27,7 @@ from stablegd.models.smoothness import (
     mean_slope,
     top_second_moment,
 )
+from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
 
 # Theorem 1 holds for any α > 0. Its term η^(1/α) favours a small α, and its condition on n a large.
@@ -185,50 +187,29 @@ def _quotient(top: Floats | float, bottom: Floats) -> Floats:
 
 
 def two_layer_smallest_eigenvalue(
-    slope: Floats,
-    output_size: Floats,
-    *,
-    scale: float,
-    max_first: float,
-    max_second: float,
-    second_moment: float,
-    both: bool,
+    layers: Layers, slope: Floats, output_size: Floats, second_moment: float
 ) -> Floats:
     """Theorem 3: λmin ≥ −(a + √(a² + 4b²))/2, or −a if only the first layer is trained.
 
     Here a = scale·G1·B2·‖v‖∞·‖S‖ and b = scale·G1·B1·√‖S‖, with G1 = `slope`,
     ‖v‖∞ = `output_size` and ‖S‖ = `second_moment`.
     """
-    diagonal = scale * slope * max_second * output_size * second_moment
-    coupling = scale * slope * max_first * np.sqrt(second_moment) if both else 0.0
+    scale, phi = layers.scale, layers.activation
+    diagonal = scale * slope * phi.max_second * output_size * second_moment
+    coupling = scale * slope * phi.max_first * np.sqrt(second_moment) if layers.both else 0.0
     return -coupled_norm(diagonal, coupling)
 
 
 def three_layer_smallest_eigenvalue(
-    slope: Floats,
-    output_size: Floats,
-    *,
-    first_width: int,
-    width: int,
-    scaling: float,
-    activation: Activation,
-    second_moment: float,
-    middle_moment: float,
+    net: ThreeLayerNet, slope: Floats, output_size: Floats, second_moment: float
 ) -> Floats:
     """Theorem 6, sharpened: λmin ≥ −(a + √(a² + 4b²))/2.
 
     Here a = G1·B2·‖v‖∞·P/(M1^2c·M2^(c−1)), b = G1·B1·√P/(M1^c·M2^(c−½)) and P = ‖S‖·‖A2‖²/M2, where
-    ‖A2‖²/M2 = `middle_moment`. That is Theorem 3 for inputs stretched by ‖A2‖/M1^c.
+    ‖A2‖²/M2 = `net.middle_moment`. That is Theorem 3 for inputs stretched by ‖A2‖/M1^c.
     """
-    return two_layer_smallest_eigenvalue(
-        slope,
-        output_size,
-        scale=width**-scaling,
-        max_first=activation.max_first,
-        max_second=activation.max_second,
-        second_moment=second_moment * middle_moment * width * first_width ** (-2 * scaling),
-        both=True,
-    )
+    moment = second_moment * net.middle_moment * net.width * net.first_width ** (-2 * net.scaling)
+    return two_layer_smallest_eigenvalue(net.layers, slope, output_size, moment)
 
 
 def nonconvexity_constant(
@@ -243,18 +224,17 @@ def nonconvexity_constant(
 
 
 def nonconvexity_by_neuron(
-    slope: float,
-    max_output: float,
-    activation: Activation,
+    layers: Layers,
+    slope: Floats,
+    max_output: Floats,
     second_moment: float,
-    *,
-    scale: float,
     squared_hidden: float,
     total_weight: float,
-) -> float:
+) -> Floats:
     """Return a·‖A‖_F² + 2b·Σ_j |v_j|·‖A_j‖, with Theorem 3's a and b. It can serve for G_C(u)."""
-    diagonal = scale * activation.max_second * max_output * second_moment * squared_hidden
-    return slope * (diagonal + 2 * activation.max_first * math.sqrt(second_moment) * total_weight)
+    phi = layers.activation
+    diagonal = layers.scale * phi.max_second * max_output * second_moment * squared_hidden
+    return slope * (diagonal + 2 * phi.max_first * math.sqrt(second_moment) * total_weight)
 
 
 class Sizes(NamedTuple):

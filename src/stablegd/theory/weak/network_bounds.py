@@ -78,37 +78,13 @@ def hessian_bound(setting: Setting, layers: int) -> Bound:
 
     second_moment, output_size = top_second_moment(run.X), _output_size(run)
     named = {"G1": run.largest_slope[-1], "max_output": output_size[-1], "S": second_moment}
+    sizes = run.largest_slope, output_size, second_moment
     if isinstance(net, ThreeLayerNet):
         named["P"] = second_moment * net.middle_moment
-    curve = smallest_eigenvalue(net, run.largest_slope, output_size, second_moment)
+        curve = formulas.three_layer_smallest_eigenvalue(net, *sizes)
+    else:
+        curve = formulas.two_layer_smallest_eigenvalue(net.layers, *sizes)
     return setting.bound(result, curve, form, named)
-
-
-def smallest_eigenvalue(
-    net: TwoLayerNet | ThreeLayerNet, slope: Floats, output_size: Floats, second_moment: float
-) -> Floats:
-    """Return the floor on λmin that suits the network's depth, given G1, ‖v‖∞ and ‖S‖."""
-    layers = net.layers
-    if isinstance(net, ThreeLayerNet):
-        return formulas.three_layer_smallest_eigenvalue(
-            slope,
-            output_size,
-            first_width=net.first_width,
-            width=net.width,
-            scaling=net.scaling,
-            activation=layers.activation,
-            second_moment=second_moment,
-            middle_moment=net.middle_moment,
-        )
-    return formulas.two_layer_smallest_eigenvalue(
-        slope,
-        output_size,
-        scale=layers.scale,
-        max_first=layers.activation.max_first,
-        max_second=layers.activation.max_second,
-        second_moment=second_moment,
-        both=layers.both,
-    )
 
 
 def _output_size(run: Trajectory[Any]) -> Floats:

@@ -4,14 +4,12 @@ Lemmas 2, 5, 6 and 7 are checked along a run and its neighbour. Stability, the g
 are checked in expectation, which is taken exactly.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from stablegd.base.arrays import Floats
 from stablegd.base.weighted import sums_before
-from stablegd.theory.checking import Case, Families, draw_steps, squared_norms
-from stablegd.theory.exact import EveryRun, Population
+from stablegd.models.losses import Squared
+from stablegd.theory.checking import Case, Families, draw_steps
+from stablegd.theory.exact import EveryRun, squared_norms
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.checks.problems import (
     ShallowProblem,
@@ -37,15 +35,14 @@ def _draw_one_run(generator: np.random.Generator, long: bool) -> dict[str, Case]
     steps = draw_steps(generator, long)
     constants, n = problem.constants, int(generator.integers(1, 7))
     step_size = draw_step_size(generator, constants.largest_step)
-    runs = problem.every_run(n, step_size, steps)
-    shares, risks, weights = runs.counts / n, runs.train_risk, runs.parameters
-    slack = 1e-11 * constants.start_loss
+    runs = EveryRun(problem, n, step_size, steps)
+    risks, weights, slack = runs.train_risk, runs.parameters, 1e-11 * constants.start_loss
 
-    gradients = problem.gradient(weights[:-1], shares)
+    gradients = runs.samples.gradient(weights[:-1])
     promised = formulas.descent_rate(constants, step_size) * squared_norms(gradients)
     moved = squared_norms(weights - weights[0]).T
     paths = np.array([formulas.path_length(constants, step_size, sample) for sample in risks.T])
-    oracles = problem.oracle_floor(shares, step_size * steps, weights[-1])
+    oracles = runs.samples.oracle_floor(step_size * steps, weights[-1])
     mean_risk, summed = risks[1:].mean(axis=0), risks[:-1].sum(axis=0)
     return {
         "shallow_descent": Case(promised, -np.diff(risks, axis=0), steps, slack),
@@ -77,15 +74,15 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
     global_limit = 1 / (2 * constants.global_smoothness)
     limit = global_limit if global_limit and generator.random() < 0.7 else constants.largest_step
     step_size = draw_step_size(generator, limit)
-    runs = problem.every_run(n, step_size, steps)
+    runs = EveryRun(problem, n, step_size, steps)
     before, after, _ = runs.replace_one()
     chosen = generator.integers(len(before))
     pair = [before[chosen], after[chosen]]  # two samples that differ in one row
 
     # Axis 0 is the step, and axis 1 is the run. Both orders of the pair are checked.
-    weights, shares = runs.parameters[:, pair], runs.counts[pair] / n
-    shared = shares.min(axis=0)
-    gradients = problem.gradient(weights, shared)
+    weights, own = runs.parameters[:, pair], problem.weighted(runs.counts[pair] / n)
+    shared = problem.weighted(own.shares.min(axis=0))
+    gradients = shared.gradient(weights)
     apart, change = weights - weights[:, ::-1], gradients - gradients[:, ::-1]
     moved = apart - step_size * change
     shortfall = 2 * formulas.descent_rate(constants, step_size) * squared_norms(change)
@@ -93,10 +90,9 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
     slack = 1e-13 * float(np.sqrt(squared_norms(apart).max()))
 
     fractions = np.linspace(0, 1, 4)[:, None, None, None]
-    stepping = weights - fractions * step_size * problem.gradient(weights, shares)
     largest = [
-        problem.eigenvalues(stepping, shares)[..., -1],
-        problem.eigenvalues(weights - fractions * step_size * change, shared)[..., -1],
+        own.eigenvalues(weights - fractions * step_size * own.gradient(weights))[..., -1],
+        shared.eigenvalues(weights - fractions * step_size * change)[..., -1],
     ]
     defect = formulas.cocoercivity_defect(constants, squared_norms(moved))
     expanded = formulas.expansion(constants, step_size) * squared_norms(apart)
@@ -107,7 +103,7 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
         "shallow_local_smoothness": Case(np.array(largest), constants.smoothness, steps),
     }
     if step_size <= global_limit:
-        smallest = problem.eigenvalues(weights - fractions * moved, shared)[..., 0]
+        smallest = shared.eigenvalues(weights - fractions * moved)[..., 0]
         first, second = runs.train_risk[0, pair]
         horizons = step_size * np.arange(steps + 1.0)
         floor = formulas.eigenvalue_between_runs(constants, horizons, (first, second))
@@ -119,7 +115,6 @@ def _draw_two_runs(generator: np.random.Generator, long: bool) -> dict[str, Case
 _MOST_ROWS = {2: 400, 3: 24, 4: 10}
 
 
-@dataclass(frozen=True)
 class Expectations:
     """Exact expectations over the sample, each (T + 1,).
 
@@ -128,27 +123,18 @@ class Expectations:
         gradient_sums: M_T = Σ_{j<T} mean_i E‖∇ℓ(W_j, z_i)‖².
     """
 
-    train_risk: Floats
-    gap: Floats
-    stability: Floats
-    spectral_stability: Floats
-    gradient_sums: Floats
-
-    @classmethod
-    def of(cls, problem: ShallowProblem, runs: EveryRun) -> "Expectations":
+    def __init__(self, problem: ShallowProblem, n: int, step_size: float, steps: int) -> None:
+        runs = EveryRun(problem, n, step_size, steps)
         before, after, chances = runs.replace_one()
         apart = runs.parameters[:, before] - runs.parameters[:, after]
-        matrices = apart.reshape(*apart.shape[:2], *problem.net.hidden.shape)
-        squares = np.linalg.eigvalsh(np.swapaxes(matrices, -1, -2) @ matrices)
-        slopes = problem.errors(runs.parameters)[..., None] * problem.jacobian(runs.parameters)
-        moments = runs.expected((squared_norms(slopes) * runs.counts / runs.n).sum(axis=-1))
-        return cls(
-            train_risk=runs.expected(runs.train_risk),
-            gap=runs.expected(runs.true_risk - runs.train_risk),
-            stability=squared_norms(apart) @ chances,
-            spectral_stability=squares[..., -1] @ chances,
-            gradient_sums=sums_before(moments[:-1]),
-        )
+        matrices, _ = problem.weights(apart)
+        slopes = problem.slopes(runs.parameters)[..., None] * problem.jacobian(runs.parameters)
+        moments = runs.expected(np.vecdot(squared_norms(slopes), runs.samples.shares))
+        self.train_risk = runs.expected(runs.train_risk)
+        self.gap = runs.expected(runs.true_risk - runs.train_risk)
+        self.stability = squared_norms(apart) @ chances
+        self.spectral_stability = np.linalg.eigvalsh(matrices.mT @ matrices)[..., -1] @ chances
+        self.gradient_sums = sums_before(moments[:-1])
 
 
 def _draw_sized_problem(generator: np.random.Generator) -> tuple[ShallowProblem, int]:
@@ -175,7 +161,7 @@ def _draw_any_step(generator: np.random.Generator, long: bool) -> dict[str, Case
     (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
     constants = problem.constants
     step_size = constants.largest_step * log_uniform(generator, 0.01, 6)
-    exact = Expectations.of(problem, problem.every_run(n, step_size, steps))
+    exact = Expectations(problem, n, step_size, steps)
     bound = formulas.gap_from_stability(constants, exact.spectral_stability, exact.train_risk)
     slack = 1e-11 * exact.train_risk.max()
     return {"shallow_gap_from_stability": Case(exact.gap, bound, steps, slack)}
@@ -192,7 +178,7 @@ def _draw_stability(generator: np.random.Generator, long: bool) -> dict[str, Cas
     step_size = draw_step_size(generator, constants.largest_step)
     if np.isinf(formulas.expansion(constants, step_size)):
         return {}
-    exact = Expectations.of(problem, problem.every_run(n, step_size, steps))
+    exact = Expectations(problem, n, step_size, steps)
     sums, allowed = exact.gradient_sums, formulas.summed_gradients(constants, exact.train_risk)
     by_gradients = formulas.stability_from_gradients(constants, step_size, n, sums)
     by_risks = formulas.stability(constants, step_size, n, exact.train_risk)
@@ -213,10 +199,10 @@ def _draw_stability(generator: np.random.Generator, long: bool) -> dict[str, Cas
 def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = _draw_sized_problem(generator), draw_steps(generator, long)
     constants, step_size = problem.constants, _wide_step(generator, problem, steps)
-    runs, horizons = problem.every_run(n, step_size, steps), step_size * np.arange(steps + 1.0)
+    runs, horizons = EveryRun(problem, n, step_size, steps), step_size * np.arange(steps + 1.0)
     risks, true_risks = runs.expected(runs.train_risk), runs.expected(runs.true_risk)
     horizon = float(horizons[-1])
-    oracle = runs.expected(problem.oracle_floor(runs.counts / n, horizon, runs.parameters[-1]))
+    oracle = runs.expected(runs.samples.oracle_floor(horizon, runs.parameters[-1]))
     printed_factor = 1 + formulas.true_risk_constant(constants) * horizon / n * (1 + horizon / n)
     gaps = true_risks - risks
     before_training = formulas.gap_from_start(constants, n, horizons, constants.start_loss)
@@ -247,14 +233,12 @@ def _draw_teacher(generator: np.random.Generator, long: bool) -> dict[str, Case]
     distance = log_uniform(generator, 0.001, 3) / float(np.linalg.norm(inputs, axis=1).max())
     teacher = net.with_parameters(net.parameters + distance * move / np.linalg.norm(move))
     clean, noise = teacher.predict(inputs), log_uniform(generator, 0.001, 1)
-    population = Population(
-        np.vstack([inputs, inputs]),
-        np.concatenate([clean + noise, clean - noise]),
-        np.tile(generator.dirichlet(np.full(places, 4.0)) / 2, 2),
-    )
-    problem, n = ShallowProblem(net, population), _draw_rows(generator, 2 * places)
+    targets = np.concatenate([clean + noise, clean - noise])
+    chances = np.tile(generator.dirichlet(np.full(places, 4.0)) / 2, 2)
+    problem = ShallowProblem(net, Squared(), np.vstack([inputs, inputs]), targets, chances)
+    n = _draw_rows(generator, 2 * places)
     step_size = _wide_step(generator, problem, steps)
-    runs = problem.every_run(n, step_size, steps)
+    runs = EveryRun(problem, n, step_size, steps)
     excess = runs.expected(runs.true_risk)[1:] - noise**2 / 2
     horizons = step_size * np.arange(1.0, steps + 1)
     bound = formulas.excess_risk(problem.constants, n, horizons, distance, noise**2)

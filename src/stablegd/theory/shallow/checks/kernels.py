@@ -10,12 +10,13 @@ from scipy import linalg
 
 from stablegd.base.arrays import Floats
 from stablegd.models.activations import ACTIVATIONS
+from stablegd.models.losses import Squared
 from stablegd.models.shallow import ShallowConstants
-from stablegd.models.smoothness import Support
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.spectrum.limit import limit_kernel
 from stablegd.theory.checking import BOUNDED, Case, Families, draw_activation
 from stablegd.theory.shallow import PAPER, formulas
+from stablegd.theory.shallow.checks.problems import ShallowProblem
 from stablegd.theory.shallow.formulas import FAILURE_PROBABILITY
 from stablegd.theory.shallow.linearisation import interpolant
 
@@ -41,21 +42,18 @@ def _start(
     return TwoLayerNet(hidden, signs, activation)
 
 
-def _jacobian(net: TwoLayerNet, inputs: Floats) -> Floats:
-    return np.array([net.jacobian_transpose_product(row[None], [1.0]) for row in inputs])
-
-
-def _constants(net: TwoLayerNet, inputs: Floats) -> ShallowConstants:
-    return ShallowConstants.of(net, Support.of_sample(net, inputs, np.zeros((len(inputs), 1))))
+def _at_start(net: TwoLayerNet, inputs: Floats) -> tuple[Floats, ShallowConstants]:
+    """Return the Jacobian and the constants. G and H do not depend on the targets."""
+    problem = ShallowProblem.of(net, Squared(), inputs, np.zeros(len(inputs)))
+    return problem.jacobian(net.parameters), problem.constants
 
 
 def _objective(
-    net: TwoLayerNet, inputs: Floats, residuals: Floats, move: Floats
+    net: TwoLayerNet, constants: ShallowConstants, inputs: Floats, residuals: Floats, move: Floats
 ) -> tuple[Floats, Floats]:
     """Return the oracle's strengths for ηT from 0.1 to 10,000, and its objective after a move."""
     start_risk = float(np.mean(residuals**2)) / 2
-    horizons = np.geomspace(0.1, 1e4, 6)
-    strengths = formulas.oracle_strength(_constants(net, inputs), start_risk, horizons)
+    strengths = formulas.oracle_strength(constants, start_risk, np.geomspace(0.1, 1e4, 6))
     change = net.with_parameters(net.parameters + move).predict(inputs) - net.predict(inputs)
     return strengths, np.mean((change - residuals) ** 2) / 2 + strengths * (move @ move) / 2
 
@@ -72,9 +70,9 @@ def _draw_start(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     inputs = _rows(generator, n, n + 1, generator.choice([0.2, 1.0, 5.0, 20.0]))
     activation, paired = draw_activation(generator), generator.random() < 0.5
     net = _start(generator, draws, n + 1, activation, paired)
-    jacobian, limit = _jacobian(net, inputs), limit_kernel(inputs, activation).matrix
+    (jacobian, constants), limit = _at_start(net, inputs), limit_kernel(inputs, activation).matrix
     deviation = np.linalg.norm(jacobian @ jacobian.T - limit, 2) / n
-    allowed = formulas.kernel_deviation(_constants(net, inputs), n, draws, FAILURE_PROBABILITY)
+    allowed = formulas.kernel_deviation(constants, n, draws, FAILURE_PROBABILITY)
 
     activation = draw_activation(generator, BOUNDED)
     predictions = _start(generator, draws, n + 1, activation, paired=False).predict(inputs)
@@ -100,15 +98,15 @@ def _draw_empirical(generator: np.random.Generator, long: bool) -> dict[str, Cas
     inputs = _rows(generator, n, d, generator.uniform(0.2, 5))
     activation, paired = draw_activation(generator), generator.random() < 0.5
     net = _start(generator, int(2 ** generator.uniform(0, 8)), d, activation, paired)
-    jacobian = _jacobian(net, inputs)
+    jacobian, constants = _at_start(net, inputs)
     values = np.linalg.eigvalsh(jacobian @ jacobian.T)
     if values[0] < 1e-7 * max(1.0, values[-1]):
         return {}
     residuals = generator.uniform(-1, 1, n) * 10 ** generator.uniform(-2, 0.5)
     move = np.linalg.lstsq(jacobian, residuals)[0]
     found = interpolant(net, inputs, net.predict(inputs) + residuals).squared_distance
-    strengths, objective = _objective(net, inputs, residuals, move)
-    bound = formulas.oracle_by_empirical_kernel(_constants(net, inputs), strengths, found)
+    strengths, objective = _objective(net, constants, inputs, residuals, move)
+    bound = formulas.oracle_by_empirical_kernel(constants, strengths, found)
     # Both are tight, and carry the rounding of a system whose condition number may reach 10⁷.
     slack = 1e-7 * found
     return {
@@ -132,13 +130,13 @@ def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     kernel = limit.matrix - limit.error * np.eye(n)
     smallest = float(np.linalg.eigvalsh(kernel)[0]) / n
     # G does not depend on the width, so one neuron gives it.
-    one_neuron = _constants(TwoLayerNet(np.zeros((1, d)), [1.0], activation), inputs)
+    _, one_neuron = _at_start(TwoLayerNet(np.zeros((1, d)), [1.0], activation), inputs)
     needed = formulas.sufficient_draws(one_neuron, n, smallest, FAILURE_PROBABILITY)
     if needed > _MOST_DRAWS:
         return {}
     draws = math.ceil(needed)
     net = _start(generator, draws, d, activation, generator.random() < 0.5)
-    jacobian, constants = _jacobian(net, inputs), _constants(net, inputs)
+    jacobian, constants = _at_start(net, inputs)
     empirical = jacobian @ jacobian.T
     allowed = formulas.kernel_deviation(constants, n, draws, FAILURE_PROBABILITY)
     if np.linalg.norm(empirical - limit.matrix, 2) / n > allowed:
@@ -147,7 +145,7 @@ def _draw_wide(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     move = np.linalg.lstsq(jacobian, residuals)[0]
     distance = float(residuals @ np.linalg.solve(kernel, residuals))
     ratio = formulas.kernel_ratio(allowed, smallest)
-    strengths, objective = _objective(net, inputs, residuals, move)
+    strengths, objective = _objective(net, constants, inputs, residuals, move)
     bound = formulas.oracle_by_limit_kernel(constants, strengths, distance)
     return {
         "kernel_width_suffices": Case(allowed, smallest / 2),

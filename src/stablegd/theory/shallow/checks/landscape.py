@@ -122,17 +122,16 @@ def _draw_activation(generator: np.random.Generator, long: bool) -> dict[str, Ca
 )
 def _draw_curvature(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     problem = draw_problem(generator, int(generator.integers(1, 5)))
-    constants, shares = problem.constants, problem.population.probabilities
-    base = problem.net.parameters
+    constants, base = problem.constants, problem.net.parameters
     # Each neuron moves along the first input, where the Hessian's extreme directions lie.
-    move = np.outer(generator.standard_normal(problem.net.width), problem.population.inputs[0])
+    move = np.outer(generator.standard_normal(problem.net.width), problem.inputs[0])
     move += generator.choice([0.0, 1.0]) * generator.standard_normal(move.shape)
     distance = np.array(log_uniform(generator, 0.01, 10) / constants.model_slope)
     move = distance * move.ravel() / np.linalg.norm(move)
 
     segment = base + np.linspace(0, 1, 9)[:, None] * move
-    risks, spectra = problem.risk(segment, shares), problem.eigenvalues(segment, shares)
-    defect = risks[0] + problem.gradient(base, shares) @ move - risks[-1]
+    risks, spectra = problem.risk(segment), problem.eigenvalues(segment)
+    defect = risks[0] + problem.gradient(base) @ move - risks[-1]
     negativity, largest = -spectra[:, 0], spectra[:, -1]
     on_segment = formulas.segment_eigenvalue(constants, risks[0], distance)
     allowed = formulas.convexity_defect(constants, risks[0], distance)
@@ -155,9 +154,9 @@ def _draw_width(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     net, constants = problem.net, problem.constants
     step_size = constants.largest_step * log_uniform(generator, 0.1, 1)
     needed = formulas.sufficient_width(constants, net.width, np.array(step_size * steps))
-    squared_norm = np.square(problem.population.inputs).sum(axis=1).max()
+    squared_norm = np.square(problem.inputs).sum(axis=1).max()
     curvature = squared_norm * ACTIVATIONS[net.activation].max_second / math.sqrt(math.ceil(needed))
-    kappa = curvature * np.abs(problem.errors(net.parameters)).max()
+    kappa = curvature * np.abs(problem.slopes(net.parameters)).max()
     growth = formulas.expansion(replace(constants, model_curvature=curvature), step_size) ** steps
     return {
         "shallow_width": Case(3 * step_size * steps * kappa, 1.0, steps),

@@ -12,22 +12,15 @@ import numpy as np
 
 from stablegd.base.arrays import Floats
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.losses import LogCosh, Logistic, PseudoHuber, Squared
+from stablegd.models.losses import Squared
 from stablegd.models.smoothness import Smoothness, mean_slope, smoothness
-from stablegd.theory.checking import (
-    BOUNDED,
-    Case,
-    Families,
-    draw_activation,
-    draw_steps,
-    squared_norms,
-)
-from stablegd.theory.exact import EveryRun
+from stablegd.theory.checking import BOUNDED, Case, Families, draw_activation, draw_steps
+from stablegd.theory.exact import EveryRun, squared_norms
 from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.checks.problems import (
-    Problem,
-    Task,
+    WeakProblem,
     draw_fraction,
+    draw_loss,
     draw_problem,
     draw_task,
     draw_waves,
@@ -43,8 +36,7 @@ FAMILIES = Families(PAPER)
 )
 def _draw_suprema(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     phi = ACTIVATIONS[draw_activation(generator)]
-    scale = generator.uniform(0.3, 2)
-    loss = (Squared(), Logistic(), PseudoHuber(scale), LogCosh(scale))[generator.integers(4)]
+    loss = draw_loss(generator, generator.uniform(0.3, 2))
     z = np.linspace(-8, 8, 401) + generator.uniform(-0.02, 0.02)
     y, gaps = np.full_like(z, generator.choice([-1.0, 1.0])), np.diff(z)
     bends = loss.second_product(z, y, np.ones_like(z))
@@ -57,9 +49,11 @@ def _draw_suprema(generator: np.random.Generator, long: bool) -> dict[str, Case]
     }
 
 
-def _draw_run(generator: np.random.Generator, task: Task, steps: int) -> tuple[Floats, Floats]:
+def _draw_run(
+    generator: np.random.Generator, task: WeakProblem, steps: int
+) -> tuple[Floats, Floats]:
     """Return the iterates and their horizons. Only the squared loss needs ηβ ≤ 1."""
-    step_size = task.largest_step(steps)
+    step_size = task.safe_step(steps)
     if math.isfinite(task.loss.suprema[0]):
         step_size *= 10 ** generator.uniform(-2, 0.7)
     elif generator.random() < 0.5:
@@ -68,7 +62,7 @@ def _draw_run(generator: np.random.Generator, task: Task, steps: int) -> tuple[F
 
 
 def _with_edge_point(
-    generator: np.random.Generator, task: Task, points: Floats, horizons: Floats
+    generator: np.random.Generator, task: WeakProblem, points: Floats, horizons: Floats
 ) -> tuple[Floats, Floats]:
     """Append a point that goes as far in W as it can, where no run need go."""
     limits, start = region(task.net, task.loss, task.support, horizons[-1:]), task.net
@@ -101,20 +95,21 @@ def _draw_constants(generator: np.random.Generator, long: bool) -> dict[str, Cas
     points, horizons = _draw_run(generator, task, steps)
     if net.trained == "first" or net.activation in BOUNDED:
         points, horizons = _with_edge_point(generator, task, points, horizons)
-    f = task.model(points)
-    losses, moves = task.losses(f), np.linalg.norm(np.diff(points, axis=0), axis=1)
-    of_rows, of_risk = np.linalg.eigvalsh(losses.hessians), losses.mean_eigenvalues
+    # Axis 0 is the point, and axis 1 is the row.
+    rows, at = task.weighted(np.eye(len(task.inputs))), points[:, None]
+    of_model, of_loss = task.model_hessian(at, rows.shares), rows.hessian(at)
+    of_rows, of_risk = np.linalg.eigvalsh(of_loss), task.eigenvalues(points)
+    moves = np.linalg.norm(np.diff(points, axis=0), axis=1)
 
     constants = smoothness(net, loss, support, horizons)
     f1, f2, f3 = net.derivative_bounds(support.input_norm, mean_slope(loss, support) * horizons)
     own = smoothness(net, loss, risk_support(loss, support, task.inputs), horizons)
-    steepest = np.linalg.norm(losses.gradients, axis=2).max(axis=1)
-    changes = _norms(np.diff(losses.hessians, axis=0))
+    changes = _norms(np.diff(of_loss, axis=0))
     sides = {
-        "network_gradient": (np.linalg.norm(f.gradients, axis=2).max(axis=1), f1),
-        "network_hessian": (_norms(f.hessians), f2),
-        "network_hessian_change": (_norms(np.diff(f.hessians, axis=0)), f3[1:] * moves),
-        "row_lipschitz": (steepest, constants.lipschitz),
+        "network_gradient": (np.linalg.norm(task.jacobian(points), axis=2).max(axis=1), f1),
+        "network_hessian": (_norms(of_model), f2),
+        "network_hessian_change": (_norms(np.diff(of_model, axis=0)), f3[1:] * moves),
+        "row_lipschitz": (np.linalg.norm(rows.gradient(at), axis=2).max(1), constants.lipschitz),
         "row_smoothness": (np.abs(of_rows).max(axis=(1, 2)), constants.smoothness),
         "row_hessian_change": (changes, constants.hessian_lipschitz[1:] * moves),
         "row_weak_convexity": (-of_rows.min(axis=(1, 2)), constants.weak_convexity),
@@ -144,15 +139,15 @@ def _draw_squared(generator: np.random.Generator, long: bool) -> dict[str, Case]
     task = draw_task(generator, activations=BOUNDED, loss=Squared())
     steps = draw_steps(generator, long)
     points, horizons = _with_edge_point(generator, task, *_draw_run(generator, task, steps))
-    f, limits = task.model(points), region(task.net, task.loss, task.support, horizons)
-    losses, distances = task.losses(f), np.linalg.norm(points - points[0], axis=1)
-    errors = np.abs(f.values - task.targets).max(axis=1)
+    limits = region(task.net, task.loss, task.support, horizons)
+    distances = np.linalg.norm(points - points[0], axis=1)
+    errors = np.abs(task.slopes(points)).max(axis=1)
     f2 = smoothness(task.net, task.loss, task.support, horizons).model_curvature
-    by_risk = f2 * np.sqrt(2 * losses.values.mean(axis=1))
+    by_risk = f2 * np.sqrt(2 * task.risk(points))
     return {
         "squared_loss_radius": Case(distances[:-1], limits.radius[:-1], steps),
         "squared_loss_slope": Case(errors - errors[0], limits.max_slope - errors[0], steps),
-        "squared_loss_negative_curvature": Case(-losses.mean_eigenvalues[:, 0], by_risk, steps),
+        "squared_loss_negative_curvature": Case(-task.eigenvalues(points)[:, 0], by_risk, steps),
     }
 
 
@@ -179,21 +174,21 @@ _LEFT = "2η(1 − ηβ/2)‖q‖² − ⟨q, d⟩"
 def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Take d = x − y, q = ∇R(x) − ∇R(y) and D = ‖d − ηq‖, for one x and several y and η."""
     problem, n = draw_problem(generator)
-    points, start = np.eye(len(problem.population.targets)), problem.net.parameters
+    points, start = np.eye(len(problem.targets)), problem.net.parameters
     counts = generator.multinomial(n - 1, generator.dirichlet(np.full(len(points), 0.5)))
-    shares, replaced = (counts + points[generator.permutation(len(points))[:2]]) / n
+    shares = (counts + points[generator.permutation(len(points))[:2]]) / n
+    sample, replaced = map(problem.weighted, shares)
 
     # Most pairs lie along the most negative curvature, where the lemmas have least room.
     tries = start + generator.standard_normal((8, start.size)) * np.linspace(0, 2, 8)[:, None]
-    gradients, hessians = problem.derivatives(tries, shares)
-    values, vectors = np.linalg.eigh(hessians)
+    values, vectors = np.linalg.eigh(sample.hessian(tries))
     worst = int(values[:, 0].argmin())
     x, at_x = tries[worst], max(0.0, -values[worst, 0])
     noise = generator.standard_normal((_PAIRS, x.size)) * generator.random((_PAIRS, 1)) ** 3
     lengths = generator.choice([-1, 1], (_PAIRS, 1)) * 10 ** generator.uniform(-2, 0.3, (_PAIRS, 1))
     d = lengths * (vectors[worst, :, 0] + noise)
     y = x - d
-    q, at_y = gradients[worst] - problem.derivatives(y, shares)[0], problem.negativity(y, shares)
+    q, at_y = sample.gradient(x) - sample.gradient(y), sample.negativity(y)
 
     no_run = np.zeros(1)
     between = problem.constants(no_run, [x, *y])
@@ -208,7 +203,7 @@ def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case
         return Case(left, formulas.cocoercivity_defect(negativity, moved, rho), slack=1e-13)
 
     beta, rho, small = wider.smoothness[0], wider.hessian_lipschitz[0], eta_beta <= 2
-    both_runs = np.maximum(at_x, problem.negativity(y, replaced))
+    both_runs = np.maximum(at_x, replaced.negativity(y))
     printed = formulas.neighbour_negativity(both_runs, wider.smoothness, n)
     local = formulas.segment_negativity(np.array(at_x), between.hessian_lipschitz, size)
     # The expansions are compared above 1, so that the ratio says how tight ε is.
@@ -221,6 +216,13 @@ def _draw_one_step(generator: np.random.Generator, long: bool) -> dict[str, Case
         "weakly_convex_cocoercivity": case(between.smoothness[0], epsilon, 0.0),
         "weakly_convex_expansiveness": Case(growth, (formulas.expansion(eta, epsilon) - 1)[small]),
     }
+
+
+def _draw_schedule(
+    generator: np.random.Generator, problem: WeakProblem, steps: int, eta_beta: float
+) -> Floats:
+    sizes = np.full(steps, problem.largest_step(steps, eta_beta * draw_fraction(generator)))
+    return sizes * generator.random(steps) if generator.random() < 0.3 else sizes
 
 
 _GEN = "(2ηL²/n)·Σ_k (1 + ηε)^k"
@@ -238,14 +240,12 @@ _RECURSION = "Theorem 1, sharpened to a recursion"
 )
 def _draw_gaps(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
-    sizes = np.full(steps, problem.largest_step(steps, 2 * draw_fraction(generator)))
-    if generator.random() < 0.3:
-        sizes *= generator.random(steps)
-    runs, constants = problem.every_run(n, sizes), problem.constants(np.array([sizes.sum()]))
+    sizes = _draw_schedule(generator, problem, steps, 2)
+    runs, constants = EveryRun(problem, n, sizes, steps), problem.constants(np.array([sizes.sum()]))
     before, after, chances = runs.replace_one()
     apart = np.linalg.norm(runs.parameters[-1, before] - runs.parameters[-1, after], axis=1)
     gap, lipschitz = _gap(runs), constants.lipschitz[0]
-    local = _recursion(constants, sizes, n, _negativity(problem, runs))
+    local = _recursion(constants, sizes, n, runs.samples.negativity(runs.parameters[:-1]))
     uniform = formulas.distance_by_weak_convexity(constants, sizes, n, np.array([steps]))
     sides = {
         "gap_by_distance": (gap, lipschitz * (chances @ apart)),
@@ -271,7 +271,7 @@ def _draw_printed_gaps(generator: np.random.Generator, long: bool) -> dict[str, 
     rate = step_size * constants.weak_convexity[0]
     step_size *= min(1.0, generator.uniform(0.3, 0.49) / rate)
 
-    runs, sizes = problem.every_run(n, np.full(steps, step_size)), np.full(steps, step_size)
+    runs, sizes = EveryRun(problem, n, step_size, steps), np.full(steps, step_size)
     with np.errstate(over="ignore"):
         exponential = formulas.exponential_gap(constants, step_size, n, steps)
     uniform = constants.lipschitz * formulas.distance_by_weak_convexity(constants, sizes, n, ends)
@@ -282,8 +282,8 @@ def _draw_printed_gaps(generator: np.random.Generator, long: bool) -> dict[str, 
     with np.errstate(over="ignore", invalid="ignore"):
         while np.isinf(formulas.pointwise_gap(constants, sizes, n, ends, constants.weak_convexity)):
             sizes = sizes / 3
-        runs = problem.every_run(n, sizes)
-        negativity = _negativity(problem, runs)
+        runs = EveryRun(problem, n, sizes, steps)
+        negativity = runs.samples.negativity(runs.parameters[:-1])
         printed = formulas.pointwise_gap(constants, sizes, n, ends, negativity.max(axis=1)[:, None])
     local = constants.lipschitz * _recursion(constants, sizes, n, negativity)
     cases["pointwise_gap"] = Case(_gap(runs), printed, steps, 1e-12)
@@ -291,13 +291,8 @@ def _draw_printed_gaps(generator: np.random.Generator, long: bool) -> dict[str, 
     return cases
 
 
-def _gap(runs: EveryRun) -> float:
+def _gap(runs: EveryRun[WeakProblem]) -> float:
     return abs(float(runs.expected(runs.true_risk[-1] - runs.train_risk[-1])))
-
-
-def _negativity(problem: Problem, runs: EveryRun) -> Floats:
-    """Return each run's ε_s before each step, (T, S)."""
-    return problem.negativity(runs.parameters[:-1], runs.counts / runs.n)
 
 
 def _recursion(constants: Smoothness, sizes: Floats, n: int, negativity: Floats) -> Floats:
@@ -316,10 +311,8 @@ _SECOND_CLAIM = "Lemmas 3 and 4, the second claim"
 @FAMILIES.add(("weakly_convex_path", _SECOND_CLAIM, "‖w_T − w₀‖² ≤ ηT(R_0 − R_T)/(1 − ηβ/2)"))
 def _draw_path(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
-    sizes = np.full(steps, problem.largest_step(steps, 1.99 * draw_fraction(generator)))
-    if generator.random() < 0.3:
-        sizes *= generator.random(steps)
-    runs, horizons = problem.every_run(n, sizes), np.cumsum(sizes)
+    sizes = _draw_schedule(generator, problem, steps, 1.99)
+    runs, horizons = EveryRun(problem, n, sizes, steps), np.cumsum(sizes)
     eta_beta = np.maximum.accumulate(sizes) * problem.constants(horizons).smoothness
     # The risk may rise by rounding where the gradient is zero.
     descent = np.maximum(runs.train_risk[0] - runs.train_risk[1:], 0.0)
@@ -339,7 +332,7 @@ def _draw_path(generator: np.random.Generator, long: bool) -> dict[str, Case]:
 def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     (problem, n), steps = draw_problem(generator), draw_steps(generator, long)
     sizes = np.full(steps, problem.largest_step(steps, draw_fraction(generator)))
-    runs, horizon = problem.every_run(n, sizes), np.array([sizes.sum()])
+    runs, horizon = EveryRun(problem, n, sizes, steps), np.array([sizes.sum()])
     start, weights, shares = problem.net.parameters, runs.parameters, runs.counts / n
     descent = np.maximum(runs.train_risk[0] - runs.train_risk, 0.0)
     mean_risk = runs.train_risk[1:].mean(axis=0)
@@ -369,7 +362,7 @@ def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
 
     # This one is fixed in advance, so that its expected training risk is its true risk.
     fixed = start + generator.uniform(0.5, 2) * (runs.probabilities @ weights[-1] - start)
-    true_risk = problem.losses(fixed) @ problem.population.probabilities
+    true_risk = problem.risk(fixed)
     _, _, expected_refined, expected_decoupled = map(runs.expected, sides(fixed, slice(None)))
     constants = problem.constants(horizon)
     apart = formulas.distance_by_weak_convexity(constants, sizes, n, np.array([steps]))
@@ -397,15 +390,14 @@ def _draw_risks(generator: np.random.Generator, long: bool) -> dict[str, Case]:
 def _draw_printed_risk(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Use waves in one dimension. They sum to one wave, so w*, inf R and ŵ can all be found."""
     problem, n = draw_waves(generator, 2, 1), int(generator.integers(2, 300))
-    steps, population = draw_steps(generator, long), problem.population
-    constants, start = problem.constants(np.zeros(1)), problem.net.parameters[0]
-    epsilon, x = constants.weak_convexity[0], population.inputs[:, 0]
+    steps, constants = draw_steps(generator, long), problem.constants(np.zeros(1))
+    epsilon, x, start = constants.weak_convexity[0], problem.inputs[:, 0], problem.net.parameters[0]
     step_size = 0.49 * draw_fraction(generator) / epsilon
-    runs, frequency = problem.every_run(n, np.full(steps, step_size)), abs(x[0])
+    runs, frequency = EveryRun(problem, n, step_size, steps), abs(x[0])
 
     # A risk is 1 + Re(a·exp(iz)), with z = frequency·(w − w₀) and an amplitude a.
-    phasors = np.exp(1j * np.sign(x) * (x * start - population.targets))
-    true, amplitudes = population.probabilities @ phasors, runs.counts @ phasors / n
+    phasors = np.exp(1j * np.sign(x) * (x * start - problem.targets))
+    true, amplitudes = problem.shares @ phasors, runs.counts @ phasors / n
     to_best = (np.pi - abs(np.angle(true))) / frequency
     # ŵ minimises R + ε‖w − w₀‖², where ε = frequency². This fixed-point map contracts by ½.
     z = np.zeros(len(amplitudes))
@@ -419,18 +411,16 @@ def _draw_printed_risk(generator: np.random.Generator, long: bool) -> dict[str, 
     return {"weakly_convex_excess_risk": Case(_true_risk(runs) - (1 - abs(true)), right, steps)}
 
 
-def _seen_by_rows(problem: Problem, u: Floats) -> Floats:
+def _seen_by_rows(problem: WeakProblem, u: Floats) -> Floats:
     """Return G(u)/ε = max_x ‖A·x‖²/Cx² + ‖v‖², for directions u = (A, v) shaped (..., p).
 
     The loss sees the hidden weights only through the rows x, so this G is valid and below ε‖u‖².
     """
-    shape, inputs = problem.net.hidden.shape, problem.population.inputs
-    hidden, output = np.split(u, [problem.net.hidden.size], axis=-1)
-    sums = inputs @ np.swapaxes(hidden.reshape(*u.shape[:-1], *shape), -1, -2)
-    through_rows = squared_norms(sums).max(axis=-1) / squared_norms(inputs).max()
-    return np.asarray(through_rows + squared_norms(output))
+    sums = problem.inputs @ problem.weights(u)[0].mT
+    through_rows = squared_norms(sums).max(axis=-1) / squared_norms(problem.inputs).max()
+    return np.asarray(through_rows + squared_norms(u[..., problem.net.hidden.size :]))
 
 
-def _true_risk(runs: EveryRun) -> float:
+def _true_risk(runs: EveryRun[WeakProblem]) -> float:
     """Return E r(w_I), for I uniform on 1 to T."""
     return float(runs.expected(runs.true_risk[1:].mean(axis=0)))

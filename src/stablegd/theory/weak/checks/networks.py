@@ -16,9 +16,9 @@ from stablegd.models.smoothness import smoothness
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.checking import BOUNDED, Case, Families, draw_steps
-from stablegd.theory.exact import EveryRun, Population
+from stablegd.theory.exact import EveryRun
 from stablegd.theory.weak import PAPER, formulas
-from stablegd.theory.weak.checks.problems import Task, draw_task, interaction_by_force
+from stablegd.theory.weak.checks.problems import WeakProblem, draw_task, interaction_by_force
 from stablegd.theory.weak.complexity import (
     SparseExample,
     complexity,
@@ -27,7 +27,6 @@ from stablegd.theory.weak.complexity import (
     weighted_bound,
 )
 from stablegd.theory.weak.formulas import Charges, Sizes, region
-from stablegd.theory.weak.network_bounds import smallest_eigenvalue
 
 FAMILIES = Families(PAPER)
 
@@ -35,16 +34,15 @@ _TOP = "−λmin(∇²R) ≤ (a + √(a² + 4b²))/2"
 _ASSUMPTION_5 = "Assumption 5 for two layers"
 
 
-def _at_start(task: Task) -> tuple[Floats, Floats, Floats]:
+def _at_start(task: WeakProblem) -> tuple[Floats, Floats, Floats]:
     """Return ∇²R, the largest |g′| and ‖v‖∞."""
-    f = task.model(task.net.parameters)
-    slope, output_size = np.abs(task.slopes(f.values)).max(), np.abs(task.net.output).max()
-    return task.losses(f).hessians.mean(axis=0), np.asarray(slope), np.asarray(output_size)
+    start = task.net.parameters
+    return task.hessian(start), np.abs(task.slopes(start)).max(), np.abs(task.net.output).max()
 
 
-def _two_layer_case(task: Task) -> Case:
+def _two_layer_case(task: WeakProblem) -> Case:
     hessian, slope, output_size = _at_start(task)
-    floor = smallest_eigenvalue(task.net, slope, output_size, task.second_moment)
+    floor = formulas.two_layer_smallest_eigenvalue(task.layers, slope, output_size, task.moments[0])
     return Case(-np.linalg.eigvalsh(hessian)[0], -floor)
 
 
@@ -77,7 +75,7 @@ def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, 
     same = TwoLayerNet(lift @ first, top.output, top.activation, top.scaling, "both")
     hessian, slope, output_size = _at_start(replace(task, net=same))
     chain = linalg.block_diag(np.kron(lift, np.eye(top.n_features)), np.eye(top.width))
-    floor = smallest_eigenvalue(net, slope, output_size, task.second_moment)
+    floor = formulas.three_layer_smallest_eigenvalue(net, slope, output_size, task.moments[0])
     smallest = np.linalg.eigvalsh(chain.T @ hessian @ chain)[0]
     return {"three_layer_negative_curvature": Case(-smallest, -floor)}
 
@@ -89,22 +87,16 @@ def _draw_three_layers(generator: np.random.Generator, long: bool) -> dict[str, 
 def _draw_directions(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     """Try the bottom eigenvector, and the same with its output part stretched or shrunk."""
     task = draw_task(generator, trained=("both",), most_rows=8)
-    net, phi, moment = task.net, task.net.layers.activation, task.second_moment
+    net, layers, (moment, trace) = task.net, task.layers, task.moments
     hessian, slope, output_size = _at_start(task)
     directions = np.tile(np.linalg.eigh(hessian).eigenvectors[:, 0], (4, 1))
     directions[:, net.hidden.size :] *= np.array([[0.0], [0.2], [1.0], [5.0]])
     sizes = [complexity(net.with_parameters(direction)) for direction in directions]
-    constant = formulas.nonconvexity_constant(slope, output_size, phi, moment, task.trace)
+    constant = formulas.nonconvexity_constant(slope, output_size, layers.activation, moment, trace)
     by_interaction = [constant * size.nonconvexity.upper for size in sizes]
     by_neuron = [
         formulas.nonconvexity_by_neuron(
-            float(slope),
-            float(output_size),
-            phi,
-            moment,
-            scale=size.scale,
-            squared_hidden=size.norm_term,
-            total_weight=size.total_weight,
+            layers, slope, output_size, moment, size.norm_term, size.total_weight
         )
         for size in sizes
     ]
@@ -187,27 +179,25 @@ _SHARP = "‖u − w₀‖²/(2ηt) + C·m^−c·(1.25J + 1.25‖A‖² + ½√J
 _REGULARISED = "‖u − w₀‖²/(2ηt) + 3C·m^−c·ηt·Δ_t + λ·H(u − w₀)"
 
 Form = Callable[[Floats, float, Floats, Floats], Charges[Floats]]
+Moments = tuple[float, float]  # ‖S‖ and Tr S
 
 
 def charged(
-    form: Form,
-    task: Task,
-    point: Floats,
-    step_size: float,
-    steps: Floats,
-    fall: Floats,
-    moments: tuple[float, float],
+    form: Form, task: WeakProblem, point: Floats, step: float, fall: Floats, moments: Moments
 ) -> Floats:
-    """Return what a form of the theorem adds to R(point), given ‖S‖ and Tr S, with the exact K."""
-    net = task.net
-    limits = region(net, task.loss, task.support, step_size * steps, net.with_parameters(point))
+    """Return what a form of the theorem adds to R(point) at each step t ≥ 1, with the exact K.
+
+    `fall` holds Δ_t on its last axis.
+    """
+    net, steps = task.net, np.arange(1.0, fall.shape[-1] + 1)
+    limits = region(net, task.loss, task.support, step * steps, net.with_parameters(point))
     constant = formulas.nonconvexity_constant(
         limits.max_slope, limits.max_output, net.layers.activation, *moments
     )
     hidden, output = task.weights(point - net.parameters)
     coupled = interaction_by_force(hidden, output)
     sizes = Sizes(float(np.square(hidden).sum()), float(np.linalg.norm(output)), coupled)
-    return form(net.layers.scale * constant, step_size, steps, fall).total(sizes)
+    return form(net.layers.scale * constant, step, steps, fall).total(sizes)
 
 
 @FAMILIES.add(
@@ -219,13 +209,13 @@ def _draw_training(generator: np.random.Generator, long: bool) -> dict[str, Case
     """Compare with the start, the end, a later iterate, and two points off the path."""
     task = draw_task(generator, activations=BOUNDED, trained=("both",), most_rows=6)
     steps = draw_steps(generator, long)
-    step_size = task.largest_step(steps) * min(1.0, 10 ** generator.uniform(-2, 1))
+    step_size = task.safe_step(steps) * min(1.0, 10 ** generator.uniform(-2, 1))
     path = task.descend(step_size, 2 * steps)
     noise = generator.standard_normal((2, path.shape[1])) * np.array([[0.1], [2.0]])
     points = np.vstack([path[[0, steps, -1]], path[steps] + noise])
-    risks, counts = task.risks(path[: steps + 1]), np.arange(1.0, steps + 1)
-    excess = np.cumsum(risks[1:]) / counts - task.risks(points)[:, None]
-    run = step_size, counts, risks[0] - risks[1:], (task.second_moment, task.trace)
+    risks, counts = task.risk(path[: steps + 1]), np.arange(1.0, steps + 1)
+    excess = np.cumsum(risks[1:]) / counts - task.risk(points)[:, None]
+    run = step_size, risks[0] - risks[1:], task.moments
     sharp, regularised = (
         np.array([charged(form, task, point, *run) for point in points])
         for form in (formulas.both_layers_charges, formulas.regularised_charges)
@@ -245,17 +235,15 @@ def _draw_true(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     if points == 1:
         return {}
     n = int(generator.integers(2, 400 if points == 2 else 25))
-    step_size = task.largest_step(steps) * min(1.0, 10 ** generator.uniform(-2, 1))
-    population = Population(task.inputs, task.targets, np.full(points, 1 / points))
-    sizes = np.full(steps, step_size)
-    runs = EveryRun(task.net, task.loss, population, n, sizes)
+    step_size = task.safe_step(steps) * min(1.0, 10 ** generator.uniform(-2, 1))
+    runs, sizes = EveryRun(task, n, step_size, steps), np.full(steps, step_size)
     point, counts = task.descend(step_size, steps)[-1], np.arange(1.0, steps + 1)
 
     # Cx² bounds ‖S‖ and Tr S of every sample.
     moments, fall = (task.support.input_norm**2,) * 2, (runs.train_risk[0] - runs.train_risk[1:]).T
-    charges = charged(formulas.both_layers_charges, task, point, step_size, counts, fall, moments)
+    charges = charged(formulas.both_layers_charges, task, point, step_size, fall, moments)
     constants = smoothness(task.net, task.loss, task.support, step_size * counts)
     apart = formulas.distance_by_weak_convexity(constants, sizes, n, counts.astype(int))
     gap = constants.lipschitz * apart
-    excess = np.cumsum(runs.expected(runs.true_risk[1:])) / counts - task.risks(point)
+    excess = np.cumsum(runs.expected(runs.true_risk[1:])) / counts - task.risk(point)
     return {"both_layers_true_risk": Case(excess, gap + runs.expected(charges.T), steps)}
