@@ -8,11 +8,12 @@ from scipy import optimize
 
 import stablegd as sg
 from stablegd.theory.declared import Declared
+from stablegd.theory.penalised import declared_point
 from stablegd.theory.setting import Setting
 from stablegd.theory.weak import network_bounds as module
 from stablegd.theory.weak.bounds import weak_convexity_bounds
 from stablegd.theory.weak.checks.problems import interaction_by_force
-from stablegd.theory.weak.formulas import Charges
+from stablegd.theory.weak.formulas import Charges, Sizes
 from stablegd.theory.weak.network_bounds import network_bounds, penalty, regularised_minimiser
 
 NAMES = ["both_layers_training_risk", "both_layers_true_risk"]
@@ -83,10 +84,11 @@ def test_a_comparator_is_a_candidate_and_enlarges_its_own_set():
 
     far = run.start.parameters + 50
     with np.errstate(over="ignore", invalid="ignore"):
-        weighed = module._Comparison(Setting(run, Declared()))._weigh("far", far, 0.0)
-    assert weighed.max_output[-1] == pytest.approx(abs(far[-4:]).max())
-    assert weighed.constant[-1] == pytest.approx(stated_bound(run, far, 1)[1])
-    assert weighed.constant[-1] > plain.constants["C"]
+        point = declared_point(run, run.start.with_parameters(far))
+        weighed = module._Comparison(Setting(run))._weigh(point).named
+    assert weighed["L_v"] == pytest.approx(abs(far[-4:]).max())
+    assert weighed["C"] == pytest.approx(stated_bound(run, far, 1)[1])
+    assert weighed["C"] > plain.constants["C"]
     with pytest.raises(sg.InputError, match="comparator"):
         found(run, comparator=network(2, 5, trained="both"))
 
@@ -128,14 +130,20 @@ def test_the_penalty_has_the_gradient_of_its_value(width):
     oracles.assert_close(cost(move)[1], numerical, 1e-5)
 
 
+def minimised(run, charges, max_output):
+    """Return the solver's parameters, and their risk plus charges with the exact K."""
+    point = regularised_minimiser(run, run.steps, charges, max_output, run.start.parameters)
+    hidden, output = point.model.hidden - run.start.hidden, point.model.output - run.start.output
+    sizes = Sizes(np.sum(hidden**2), np.linalg.norm(output), interaction_by_force(hidden, output))
+    return point.model.parameters, point.risk + charges.total(sizes)
+
+
 def test_the_minimiser_keeps_to_its_box():
     run, charges = trained(), Charges(0.0, 1e-4, 1e-4, 1e-4, 1e-4)
     limit = abs(run.start.output).max()
-    free, boxed = (
-        regularised_minimiser(run, charges, size, run.start.parameters) for size in (100.0, limit)
-    )
-    assert abs(boxed.parameters[-4:]).max() <= limit < abs(free.parameters[-4:]).max()
-    assert boxed.value < run.train_risk[0]
+    (free, _), (boxed, value) = (minimised(run, charges, size) for size in (100.0, limit))
+    assert abs(boxed[-4:]).max() <= limit < abs(free[-4:]).max()
+    assert value < run.train_risk[0]
 
 
 def test_the_solver_leaves_the_corner_at_the_start():
@@ -147,5 +155,5 @@ def test_the_solver_leaves_the_corner_at_the_start():
         return float(risk(oracles.tensor(start + np.pad(move, (0, 4))))) + 0.2 * move @ move
 
     best = optimize.minimize(objective, np.zeros(8)).fun
-    gain = run.train_risk[0] - regularised_minimiser(run, charges, 100.0, start).value
+    gain = run.train_risk[0] - minimised(run, charges, 100.0)[1]
     assert gain == pytest.approx(run.train_risk[0] - best, rel=0.2)

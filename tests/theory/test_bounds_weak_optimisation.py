@@ -118,7 +118,7 @@ def test_the_constants_grow_to_cover_a_distant_comparator(loss, activation):
     net, (x, y) = network(3, 2, activation, "both"), sample(1, 3, loss)
     far = net.with_parameters(net.parameters * np.repeat([1.0, -300.0], [6, 2]))
     arguments = as_loss(loss), Support.of_sample(net, x, y[:, None]), np.array([0.1])
-    own, wide = smoothness(net, *arguments), comparison.smoothness_covering(net, [far], *arguments)
+    own, wide = smoothness(net, *arguments), smoothness(net, *arguments, [far])
     along = np.linspace(net.parameters, far.parameters, 4)
     spectra = np.array(
         [oracles.eigenvalue_range(net.with_parameters(w), x, y, loss) for w in along]
@@ -126,7 +126,7 @@ def test_the_constants_grow_to_cover_a_distant_comparator(loss, activation):
     assert -spectra.min() <= wide.weak_convexity[0]
     assert spectra.max() <= wide.smoothness[0]
     assert own.weak_convexity[0] < wide.weak_convexity[0] / 10
-    assert comparison.smoothness_covering(net, [net], *arguments) == own
+    assert smoothness(net, *arguments, [net]) == own
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_the_oracle_is_the_global_minimum_for_one_neuron(step):
 
 def test_a_search_cut_short_says_so_and_still_brackets_the_oracle():
     run = sg.train(sg.TwoLayerNet.random(2, 1024), X * [1, 0.3], Y, step_size=1.0, steps=500)
-    short, full = search(Setting(run, Declared()), 500, run.start.parameters, 1), oracle(run)
+    short, full = search(Setting(run, Declared()), 500, 1, from_start=True), oracle(run)
     assert full.converged
     assert not short.converged
     assert "not converged" in repr(short)

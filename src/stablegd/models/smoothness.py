@@ -5,6 +5,7 @@ an array of horizons and then gives an array of constants.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -30,6 +31,10 @@ class HasDerivativeBounds(Protocol):
     @property
     def n_outputs(self) -> int:
         """The number of outputs."""
+
+    @property
+    def parameters(self) -> Floats:
+        """The trained parameters."""
 
     def derivative_bounds(self, input_norm: float, push: Floats) -> DerivativeBounds:
         """Bound f's derivatives for ‖x‖ ≤ input_norm, on runs with Σ_s η_s·mean|g′| ≤ push."""
@@ -99,25 +104,30 @@ def mean_slope(loss: Loss, support: Support, n_outputs: int = 1) -> float:
 
 
 def smoothness(
-    model: HasDerivativeBounds, loss: Loss, support: Support, horizons: Floats
+    model: HasDerivativeBounds,
+    loss: Loss,
+    support: Support,
+    horizons: Floats,
+    holding: Sequence[HasDerivativeBounds] = (),
 ) -> Smoothness:
-    """Return the constants for runs whose step sizes sum to at most `horizons`."""
-    push = mean_slope(loss, support, model.n_outputs) * horizons
-    bounds = model.derivative_bounds(support.input_norm, push)
-    return chain_rule(bounds, loss, support, horizons, model.n_outputs)
-
-
-def chain_rule(
-    bounds: DerivativeBounds, loss: Loss, support: Support, horizons: Floats, n_outputs: int
-) -> Smoothness:
-    """Return the constants of the loss composed with a model that has these derivative bounds.
+    """Return the constants for runs whose step sizes sum to at most `horizons`.
 
     They are L = G1·F1, β = G2·F1² + G1·F2, ρ = G3·F1³ + 3·G2·F1·F2 + G1·F3 and ε = G1·F2.
     The squared loss has no global G1. If ηβ ≤ 1, though, a run stays within B·√horizon of its
     start, where B bounds the starting error, and there G1 = B + F1·B·√horizon.
+
+    The set grows to hold the models `holding` too. Derivative bounds are convex in the weights, so
+    on a convex hull they are largest at a corner. The squared loss's ball reaches the farthest one.
     """
+    push = mean_slope(loss, support, model.n_outputs) * horizons
+    bounds = np.array(model.derivative_bounds(support.input_norm, push))
+    for other in holding:
+        bounds = np.maximum(bounds, other.derivative_bounds(support.input_norm, np.zeros(1)))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            reach = np.linalg.norm(other.parameters - model.parameters) / support.start_error
+        horizons = np.fmax(horizons, reach**2)
     (f1, f2, f3), (max_slope, g2, g3) = bounds, loss.suprema
-    g1: Floats | float = max_slope * math.sqrt(n_outputs)
+    g1: Floats | float = max_slope * math.sqrt(model.n_outputs)
     if math.isinf(max_slope):
         g1 = support.start_error * (1 + f1 * np.sqrt(horizons))
     constants = {

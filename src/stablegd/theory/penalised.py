@@ -1,17 +1,18 @@
-"""The minimiser of the risk plus a penalty on the distance from the start.
+"""The points with which both papers compare descent, among them the penalised minimiser.
 
-Both papers compare descent with such a point. Their bounds hold for any point, so a solver that
-stops early gives a looser bound and never a wrong one.
+Their bounds hold for any point, so the best one found gives the bound, and a solver that stops
+early gives a looser bound and never a wrong one.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import optimize
 
 from stablegd.base.arrays import Floats
+from stablegd.models.protocol import Model
 from stablegd.training.trajectory import Trajectory
 
 # Takes the displacement w − w₀, and returns the penalty and its gradient.
@@ -19,13 +20,38 @@ Penalty = Callable[[Floats], tuple[float, Floats]]
 
 
 @dataclass(frozen=True)
-class Minimiser:
-    """The best point found, its training risk, its risk plus penalty, and the solver's verdict."""
+class Point:
+    """A point u, with R(u), ‖u − w₀‖², and a phrase that says where it came from.
 
-    parameters: Floats
+    Attributes:
+        converged: The solver's verdict, or None if no solver found it.
+    """
+
+    model: Any
     risk: float
-    value: float
-    converged: bool
+    squared_distance: float
+    origin: str
+    converged: bool | None = None
+
+    @classmethod
+    def of(cls, run: Trajectory[Any], model: Model, risk: float, origin: str) -> "Point":
+        move = model.parameters - run.start.parameters
+        return cls(model, float(risk), float(move @ move), origin)
+
+
+def checkpoint_point(run: Trajectory[Any], index: int) -> Point:
+    step, model = run.checkpoints[index], run.checkpoint_models[index]
+    return Point.of(run, model, run.train_risk[step], f"the model at step {step:,}")
+
+
+def declared_point(run: Trajectory[Any], comparator: Model) -> Point:
+    return Point.of(run, comparator, risk_at(run, comparator.parameters), "the declared comparator")
+
+
+def lowest(curves: Sequence[Floats] | Floats) -> tuple[Floats, int]:
+    """Return the least of the points' bounds at each step, and whose it is at the last step."""
+    known = np.fmin(curves, np.inf)
+    return known.min(axis=0), int(known[:, -1].argmin())
 
 
 def ridge(strength: float) -> Penalty:
@@ -42,29 +68,29 @@ def risk_at(run: Trajectory[Any], parameters: Floats) -> float:
 
 def minimise(
     run: Trajectory[Any],
+    step: int,
     penalty: Penalty,
     first_guess: Floats,
-    *,
-    max_evaluations: int = 200,
+    max_evaluations: int,
     box: optimize.Bounds | None = None,
-) -> Minimiser:
-    """Minimise R(w) + penalty(w − w₀) by L-BFGS, within `box` if one is given."""
+) -> Point:
+    """Minimise R(w) + penalty(w − w₀), the penalty of that step, by L-BFGS and within any `box`."""
     origin, targets = run.start.parameters, run.y.reshape(len(run.X), -1)
     # The solver's tolerance is absolute below 1, so the objective is given to it in this unit.
     unit = abs(float(run.train_risk[0])) or 1.0
-    best = Minimiser(first_guess, np.inf, np.inf, converged=False)
+    least, best = np.inf, (run.start.with_parameters(first_guess), np.inf)
 
     def objective(parameters: Floats) -> tuple[float, Floats]:
-        nonlocal best
+        nonlocal least, best
         if not np.isfinite(parameters).all():  # the solver overflowed, under a vast penalty
             return np.inf, np.zeros_like(parameters)
-        model = run.start.with_parameters(parameters)
+        model = run.start.with_parameters(parameters.copy())
         predictions = model.predict(run.X).reshape(len(targets), -1)
         risk = float(run.loss.value(predictions, targets).mean())
         slopes = run.loss.first(predictions, targets) / len(targets)
         cost, pull = penalty(parameters - origin)
-        if risk + cost < best.value:
-            best = Minimiser(parameters.copy(), risk, risk + cost, converged=False)
+        if risk + cost < least:
+            least, best = risk + cost, (model, risk)
         gradient = model.jacobian_transpose_product(run.X, slopes) + pull
         return (risk + cost) / unit, gradient / unit
 
@@ -72,5 +98,5 @@ def minimise(
     solution = optimize.minimize(
         objective, first_guess, jac=True, method="L-BFGS-B", bounds=box, options=options
     )
-    converged = solution.success and np.isfinite(solution.fun)
-    return Minimiser(best.parameters, best.risk, best.value, bool(converged))
+    point = Point.of(run, *best, f"the penalised minimiser for step {step:,}")
+    return replace(point, converged=bool(solution.success and np.isfinite(solution.fun)))

@@ -77,9 +77,9 @@ def constant_step(step_sizes: Floats, remedy: str = "Use one step size throughou
 class Setting:
     """A run, with the bounds on its sample and on the population that the sample came from."""
 
-    def __init__(self, run: Trajectory[Any], declared: Declared) -> None:
-        self.run, self.declared, self.n = run, declared, len(run.X)
-        max_input_norm, max_target = declared.max_input_norm, declared.max_target
+    def __init__(self, run: Trajectory[Any], declared: Declared | None = None) -> None:
+        self.run, self.declared, self.n = run, declared or Declared(), len(run.X)
+        max_input_norm, max_target = self.declared.max_input_norm, self.declared.max_target
         self.horizons = sums_before(run.step_sizes)
         self.first_step = float(run.step_sizes[0]) if run.steps else 0.0
         self.refusals: list[Hypothesis] = []

@@ -10,7 +10,7 @@ from stablegd.models.protocol import Model
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.bound import Bound, Hypothesis
-from stablegd.theory.penalised import risk_at
+from stablegd.theory.penalised import lowest, risk_at
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.conditions import (
@@ -20,7 +20,7 @@ from stablegd.theory.shallow.conditions import (
     step_conditions,
     width_condition,
 )
-from stablegd.theory.shallow.oracle import latest_weights, search
+from stablegd.theory.shallow.oracle import search
 from stablegd.training.trajectory import Trajectory
 
 _GAP = Result("shallow_gap", f"{PAPER}, Theorem 1", "gap", "(4e^1.5·s + 4e³·s²)·Σ_T/T, s = G²ηT/n")
@@ -184,17 +184,12 @@ def _least_objective(
     if comparator is not None and not _differences(comparator, run.start):
         points.append((risk_at(run, comparator.parameters), _distance(run, comparator)))
     if last_valid > 0:
-        found = search(setting, last_valid, latest_weights(run, last_valid), _MOST_EVALUATIONS)
+        found = search(setting, last_valid, _MOST_EVALUATIONS)
         points.append((found.risk, found.distance))
 
     strengths = formulas.oracle_strength(constants, run.train_risk[0], setting.horizons)
-    least, (best_risk, best_distance) = np.full(run.steps + 1, np.inf), points[0]
-    for risk, distance in points:
-        values = formulas.oracle_objective(strengths, risk, distance)
-        if values[-1] < least[-1]:
-            best_risk, best_distance = risk, distance
-        least = np.fmin(least, values)
-    return least, {"oracle_risk": float(best_risk), "oracle_distance": float(best_distance)}
+    least, best = lowest([formulas.oracle_objective(strengths, *point) for point in points])
+    return least, {"oracle_risk": points[best][0], "oracle_distance": points[best][1]}
 
 
 def _excess_risk(

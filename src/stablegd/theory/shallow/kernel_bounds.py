@@ -11,7 +11,7 @@ from stablegd.models.shallow import ShallowConstants
 from stablegd.spectrum.limit import limit_kernel
 from stablegd.spectrum.tangent import tangent_kernel
 from stablegd.theory.bound import Bound, Hypothesis
-from stablegd.theory.penalised import risk_at
+from stablegd.theory.penalised import lowest, risk_at
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.shallow import PAPER, formulas
 from stablegd.theory.shallow.conditions import paper_form, shown_width
@@ -83,24 +83,22 @@ def _by_linearisation(
     That point is W₀ + Jᵀ(JJᵀ + nλI)⁻¹r. Any point bounds Δ at every step, so each step takes the
     best of them, and the bound does not depend on how well the system was solved.
     """
-    run, curve = setting.run, np.full(len(strengths), start_risk)
-    usable = strengths[np.isfinite(strengths) & (strengths > 0)]
+    run, usable = setting.run, strengths[np.isfinite(strengths) & (strengths > 0)]
     ridges = usable[::-1]
     if len(usable) > _MOST_RIDGES:
         # A strength within a factor √3 of the right one loses under 8% of the linearised objective.
         gaps = np.ceil((np.log(usable[0]) - np.log(usable[-1])) / np.log(3))
         ridges = np.geomspace(usable[-1], usable[0], min(_MOST_RIDGES, int(gaps) + 1))
-    named = {"risk": start_risk, "squared_distance": 0.0}
+    points, curves = [(start_risk, 0.0)], [np.full(len(strengths), start_risk)]
     for ridge in ridges:
         coefficients = parts.solve(setting.n * float(ridge))
-        if not np.abs(coefficients).max() < _SIZES[1] ** 4:
-            continue
-        move = run.start.jacobian_transpose_product(rows, coefficients)
-        risk, squared_distance = risk_at(run, run.start.parameters + move), float(move @ move)
-        values = risk + strengths * squared_distance / 2
-        if values[-1] < curve[-1]:
-            named = {"risk": risk, "squared_distance": squared_distance}
-        curve = np.fmin(curve, values)
+        if np.abs(coefficients).max() < _SIZES[1] ** 4:
+            move = run.start.jacobian_transpose_product(rows, coefficients)
+            risk, squared_distance = risk_at(run, run.start.parameters + move), float(move @ move)
+            points.append((risk, squared_distance))
+            curves.append(risk + strengths * squared_distance / 2)
+    curve, best = lowest(curves)
+    named = {"risk": points[best][0], "squared_distance": points[best][1]}
     return setting.bound(_BY_LINEARISATION, curve, paper_form(setting), named)
 
 

@@ -1,17 +1,14 @@
 """The oracle of Richards & Kuzborskij (2021): the best trade of training risk against distance."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stablegd.base.arrays import Floats, as_count
+from stablegd.base.arrays import as_count
 from stablegd.base.errors import InputError
 from stablegd.models.shallow import ShallowConstants
 from stablegd.models.two_layer import TwoLayerNet
-from stablegd.theory.declared import Declared
 from stablegd.theory.penalised import minimise, ridge, risk_at
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow import formulas
@@ -71,25 +68,19 @@ def oracle(run: Trajectory[Any], step: int | None = None) -> Oracle:
     if step > run.steps:
         raise InputError(f"step is {step}, but the run took {run.steps}. Use 0 to {run.steps}.")
     with np.errstate(over="ignore", invalid="ignore"):
-        setting = Setting(run, Declared())
+        setting = Setting(run)
         if unmet := [h for h in paper_form(setting) if h.status == "failed"]:
             needs = " ".join(f"{h.statement}: not so. {h.detail}" for h in unmet)
             raise InputError(f"The oracle is defined in Richards & Kuzborskij's setting. {needs}")
-        found = search(setting, step, latest_weights(run, step), _MOST_EVALUATIONS)
+        found = search(setting, step, _MOST_EVALUATIONS)
         if found.converged:
             return found
-        again = search(setting, step, run.start.parameters, _MOST_EVALUATIONS)
+        again = search(setting, step, _MOST_EVALUATIONS, from_start=True)
     return min(found, again, key=lambda candidate: candidate.value)
 
 
-def latest_weights(run: Trajectory[Any], step: int) -> Floats:
-    """Return the parameters at the last checkpoint that is not after `step`."""
-    latest = int(np.searchsorted(run.checkpoints, step, side="right")) - 1
-    return np.asarray(run.checkpoint_models[latest].parameters)
-
-
-def search(setting: Setting, step: int, first_guess: Floats, max_evaluations: int) -> Oracle:
-    """Search from one point, for a run in the paper's setting. The start is always a candidate."""
+def search(setting: Setting, step: int, max_evaluations: int, from_start: bool = False) -> Oracle:
+    """Search from the last checkpoint up to `step`, or the start, which is always a candidate."""
     run, origin = setting.run, setting.run.start.parameters
     constants = ShallowConstants.of(run.start, setting.sample)
     start_risk = risk_at(run, origin)
@@ -97,11 +88,14 @@ def search(setting: Setting, step: int, first_guess: Floats, max_evaluations: in
     if not np.isfinite(strength) or start_risk == 0:
         return Oracle(start_risk, start_risk, run.start, start_risk, 0.0)
 
-    best = minimise(run, ridge(float(strength)), first_guess, max_evaluations=max_evaluations)
-    parameters, risk, value = best.parameters, best.risk, best.value
+    latest = run.checkpoint_models[np.searchsorted(run.checkpoints, step, side="right") - 1]
+    first_guess = origin if from_start else latest.parameters
+    best = minimise(run, step, ridge(float(strength)), first_guess, max_evaluations)
+    model, risk = best.model, best.risk
+    value = risk + float(strength) * best.squared_distance / 2
     if not value < start_risk:
-        parameters, risk, value = origin, start_risk, start_risk
-    model, move = run.start.with_parameters(parameters), parameters - origin
+        model, risk, value = run.start, start_risk, start_risk
+    move = model.parameters - origin
     errors = model.predict(run.X).ravel() - run.y.ravel()
     gradient = model.jacobian_transpose_product(run.X, errors / setting.n) + strength * move
     floor = formulas.oracle_floor(

@@ -17,20 +17,18 @@ from stablegd.base.arrays import Floats, Indices, as_count, as_floats, as_nonneg
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.base.weighted import mean_of_steps, sums_before
-from stablegd.models.smoothness import mean_slope
+from stablegd.models.smoothness import mean_slope, smoothness
 from stablegd.optim.algorithm import StepSize, schedule
 from stablegd.theory.bound import Bound, Hypothesis, checked
 from stablegd.theory.declared import Constants
+from stablegd.theory.penalised import Point, declared_point, lowest
 from stablegd.theory.setting import Finding, Result, Setting, constant_step, largest_steps
 from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.comparison import (
     Nonconvexity,
-    Point,
     checkpoint_points,
-    declared_point,
     mean_nonconvexity,
     penalised_point,
-    smoothness_covering,
 )
 from stablegd.theory.weak.premises import (
     Premises,
@@ -270,7 +268,7 @@ def solved_point(run: Trajectory[Any], sample: Premises) -> Point | None:
 def training_risk_against(setting: Setting, sample: Premises, points: Sequence[Point]) -> Finding:
     """Evaluate Theorem 2's Q at each step, at the best of the points."""
     run, errors = setting.run, [error_against(setting, sample, point) for point in points]
-    curve, best = _lowest(points, np.array([error for error, _ in errors]))
+    curve, best = lowest([u.risk + error for u, (error, _) in zip(points, errors, strict=True)])
     detail = f"At the last step, u is {points[best].origin}."
     if sample.claims:
         covered = setting.assumed(_COVERED, f"{detail} The declared set must hold it.")
@@ -294,8 +292,7 @@ def error_against(setting: Setting, sample: Premises, point: Point) -> tuple[Flo
     """
     run, constants = setting.run, sample.constants
     if sample.support is not None:
-        arguments = run.loss, sample.support, setting.horizons
-        constants = smoothness_covering(run.start, [point.model], *arguments)
+        constants = smoothness(run.start, run.loss, sample.support, setting.horizons, [point.model])
     error = formulas.weakly_convex_optimisation_error(
         point.squared_distance, constants.weak_convexity, run.step_sizes, _descent(run)
     )
@@ -307,15 +304,10 @@ def _generalised(
 ) -> Finding:
     means, assumption = mean_nonconvexity(setting.run, nonconvexity, points)
     distances = np.array([[point.squared_distance] for point in points])
-    curve, best = _lowest(points, formulas.optimisation_error(distances, setting.horizons, means))
+    errors = formulas.optimisation_error(distances, setting.horizons, means)
+    curve, best = lowest(errors + [[point.risk] for point in points])
     named = {"beta": sample.named["beta"], "mean_G": float(means[best, -1])} | _named(points[best])
     return Finding(_GENERALISED, curve, [*_descent_conditions(sample), assumption], named)
-
-
-def _lowest(points: Sequence[Point], errors: Floats) -> tuple[Floats, int]:
-    """Return the least R(u) + error at each step, and the point that gives it at the last."""
-    curves = np.fmin(errors + [[point.risk] for point in points], np.inf)
-    return curves.min(axis=0), int(curves[:, -1].argmin())
 
 
 def _descent(run: Trajectory[Any]) -> Floats:

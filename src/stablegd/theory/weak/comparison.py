@@ -1,13 +1,13 @@
-"""The points u with which Theorem 2 and Lemma 4 compare a run, and the constants that cover them.
+"""The points u with which Theorem 2 and Lemma 4 compare a run.
 
-Both results hold for any u in the set W of the constants, so the best point found gives the bound.
+Both results hold for any u in the set W of the constants.
 Lemma 4 with a G of the user's own compares u with every iterate, so the run is replayed.
 """
 
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,18 +15,8 @@ import numpy as np
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.models.examples import HasOwnPrecision
-from stablegd.models.losses import Loss
-from stablegd.models.protocol import Model
-from stablegd.models.smoothness import (
-    DerivativeBounds,
-    HasDerivativeBounds,
-    Smoothness,
-    Support,
-    chain_rule,
-    mean_slope,
-)
 from stablegd.theory.bound import Hypothesis
-from stablegd.theory.penalised import Minimiser, minimise, ridge, risk_at
+from stablegd.theory.penalised import Point, checkpoint_point, minimise, ridge
 from stablegd.theory.weak.premises import risk_rounding, unless_refuted
 from stablegd.training.replay import Replay
 from stablegd.training.trajectory import Trajectory
@@ -36,55 +26,28 @@ Nonconvexity = Callable[[Floats], float]
 # The penalty makes the objective strongly convex, and the solver starts from a good checkpoint.
 _MOST_EVALUATIONS = 20
 
-# Each live run's latest solve and its penalty, so that `bounds` and `decompose_error` share it.
-_solved: WeakKeyDictionary[Trajectory[Any], tuple[float, Minimiser]] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Point:
-    """A point u, with R(u), ‖u − w₀‖², and a phrase that says where it came from.
-
-    Attributes:
-        converged: The solver's verdict, or None if no solver found it.
-    """
-
-    model: Model
-    risk: float
-    squared_distance: float
-    origin: str
-    converged: bool | None = None
+# Each live run's latest step, penalty and solution, which `bounds` and `decompose_error` share.
+_solved: WeakKeyDictionary[Trajectory[Any], tuple[int, float, Point]] = WeakKeyDictionary()
 
 
 def checkpoint_points(run: Trajectory[Any]) -> list[Point]:
     """Return the start, and then each later checkpoint."""
-    later = zip(run.checkpoints[1:], run.checkpoint_models[1:], strict=True)
-    return [
-        _point(run, run.start, run.train_risk[0], "the start"),
-        *(_point(run, m, run.train_risk[s], f"the model at step {s:,}") for s, m in later),
-    ]
-
-
-def declared_point(run: Trajectory[Any], comparator: Model) -> Point:
-    """Return the point of `Setting.comparator`."""
-    return _point(run, comparator, risk_at(run, comparator.parameters), "the declared comparator")
+    later = (checkpoint_point(run, index) for index in range(1, len(run.checkpoints)))
+    return [Point.of(run, run.start, run.train_risk[0], "the start"), *later]
 
 
 def penalised_point(run: Trajectory[Any], step: int, weak_convexity: float) -> Point:
     """Minimise R(u) + (1/(2ηt) + ε)‖u − w₀‖², the part of Theorem 2 that depends on u."""
     strength = 1 / float(run.step_sizes[:step].sum()) + 2 * weak_convexity
-    solved = _solved.get(run)
-    if solved is None or solved[0] != strength:
+    if run not in _solved or _solved[run][:2] != (step, strength):
         points = checkpoint_points(run)
         guess = min(points, key=lambda u: u.risk + strength * u.squared_distance / 2)
         first = np.asarray(guess.model.parameters, dtype=np.float64)
-        found = minimise(run, ridge(strength), first, max_evaluations=_MOST_EVALUATIONS)
-        solved = _solved[run] = strength, found
-    found = solved[1]
-    origin = f"the penalised minimiser for step {step:,}"
-    if not found.converged:
-        origin += " (the solver stopped early, which can only loosen the bound)"
-    model = run.start.with_parameters(found.parameters)
-    return _point(run, model, found.risk, origin, found.converged)
+        found = minimise(run, step, ridge(strength), first, _MOST_EVALUATIONS)
+        _solved[run] = step, strength, found
+    found = _solved[run][2]
+    note = "" if found.converged else " (the solver stopped early, which can only loosen the bound)"
+    return replace(found, origin=found.origin + note)
 
 
 def mean_nonconvexity(
@@ -136,29 +99,3 @@ def _evaluate(nonconvexity: Nonconvexity, direction: Floats) -> float:
         shown = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
         raise InputError(f"nonconvexity returned {shown}. Return one number of 0 or more.")
     return float(value)
-
-
-def smoothness_covering(
-    start: Model, others: Sequence[Model], loss: Loss, support: Support, horizons: Floats
-) -> Smoothness:
-    """Return the constants of `smoothness`, enlarged until their set holds `others` too.
-
-    A model's derivative bounds are convex in its weights, so on a convex hull they are largest at
-    a corner. The squared loss's ball, of radius B·√horizon, grows to reach the farthest point.
-    """
-    own, x = cast(HasDerivativeBounds, start), support.input_norm
-    bounds = np.array(own.derivative_bounds(x, mean_slope(loss, support) * horizons))
-    for other in others:
-        theirs = cast(HasDerivativeBounds, other).derivative_bounds(x, np.zeros(1))
-        bounds = np.maximum(bounds, theirs)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            reach = np.linalg.norm(other.parameters - start.parameters) / support.start_error
-        horizons = np.fmax(horizons, reach**2)
-    return chain_rule(DerivativeBounds(*bounds), loss, support, horizons, start.n_outputs)
-
-
-def _point(
-    run: Trajectory[Any], model: Model, risk: float, origin: str, converged: bool | None = None
-) -> Point:
-    move = model.parameters - run.start.parameters
-    return Point(model, float(risk), float(move @ move), origin, converged)

@@ -1,7 +1,5 @@
 """`decompose_error`: test error as generalisation + optimisation + approximation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -12,6 +10,7 @@ from stablegd.base.weighted import mean_of_steps
 from stablegd.models.protocol import Model
 from stablegd.theory.bound import Bound
 from stablegd.theory.declared import Constants, Declared
+from stablegd.theory.penalised import Point, declared_point
 from stablegd.theory.setting import Result, Setting
 from stablegd.theory.weak import PAPER
 from stablegd.theory.weak.bounds import (
@@ -24,7 +23,7 @@ from stablegd.theory.weak.bounds import (
     true_risk,
     uniform_gap,
 )
-from stablegd.theory.weak.comparison import Point, checkpoint_points, declared_point
+from stablegd.theory.weak.comparison import checkpoint_points
 from stablegd.theory.weak.premises import Premises, derivable, premises_of
 from stablegd.training.trajectory import Trajectory, require_plain_descent
 

@@ -5,8 +5,8 @@ finds a local minimum at best. The theorem holds for any point of W.
 """
 
 import math
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from dataclasses import astuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize
@@ -18,11 +18,17 @@ from stablegd.models.smoothness import smoothness, top_second_moment
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.bound import Bound, Hypothesis
-from stablegd.theory.penalised import Minimiser, Penalty, minimise
+from stablegd.theory.penalised import (
+    Penalty,
+    Point,
+    checkpoint_point,
+    declared_point,
+    lowest,
+    minimise,
+)
 from stablegd.theory.setting import Result, Setting, constant_step
 from stablegd.theory.weak import PAPER, formulas
 from stablegd.theory.weak.bounds import uniform_gap
-from stablegd.theory.weak.comparison import declared_point
 from stablegd.theory.weak.complexity import good_signs, interaction
 from stablegd.theory.weak.formulas import Charges, Sizes, region, risk_support
 from stablegd.theory.weak.premises import Premises, known_loss, step_within
@@ -96,17 +102,12 @@ def _output_size(run: Trajectory[Any]) -> Floats:
     return np.asarray(at_checkpoints[latest] + since)
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    """A comparison point u, and at each step the bound that it gives with its own W."""
+class _Candidate(NamedTuple):
+    """A comparison point u, the bound that it gives with its own W, and its last constants."""
 
-    label: str
-    parameters: Floats
-    risk: float
-    sizes: Sizes
-    max_output: Floats
-    constant: Floats
+    point: Point
     curve: Floats
+    named: dict[str, float]
 
 
 def _both_layers_bounds(setting: Setting) -> list[Bound]:
@@ -164,35 +165,26 @@ class _Comparison:
 
     def best(self, solve_at: int) -> tuple[Floats, Hypothesis, dict[str, float]]:
         """Return the least bound at each step, how it was found, and its last constants."""
-        run, note, named, candidates = self._run, "", {}, []
+        run, note, named = self._run, "", {}
         picks = np.linspace(0, len(run.checkpoints) - 1, _MOST_CHECKPOINTS).round().astype(int)
-        for pick in np.unique(picks):
-            step, weights = run.checkpoints[pick], run.checkpoint_models[pick].parameters
-            label, risk = f"the model at step {step:,}", float(run.train_risk[step])
-            candidates.append(self._weigh(label, weights, risk, quick=True))
+        candidates = [self._weigh(checkpoint_point(run, i), quick=True) for i in np.unique(picks)]
         if (comparator := self._setting.comparator) is not None:
-            point = declared_point(run, comparator)
-            candidates.append(self._weigh(point.origin, point.model.parameters, point.risk))
+            candidates.append(self._weigh(declared_point(run, comparator)))
         guess = min(candidates, key=lambda candidate: candidate.curve[solve_at])
         if np.isfinite(guess.curve[solve_at]):
-            solved, converged = self._solve(solve_at, guess.parameters)
-            candidates.append(solved)
-            named["converged"] = float(converged)
-            if not converged:
+            solved = self._solve(solve_at, guess.point.model.parameters)
+            candidates.append(self._weigh(solved))
+            named["converged"] = float(bool(solved.converged))
+            if not solved.converged:
                 note = " The solver stopped before converging, which only loosens the bound."
 
-        last = min(candidates, key=lambda candidate: candidate.curve[-1])
-        named |= {
-            "C": float(last.constant[-1]),
-            "L_v": float(last.max_output[-1]),
-            "comparator_risk": last.risk,
-            "K": last.sizes.interaction,
-        }
-        detail = f"The best point found is {last.label}. W grows to hold it, and C with W."
+        curve, best = lowest([candidate.curve for candidate in candidates])
+        last = candidates[best]
+        detail = f"The best point found is {last.point.origin}. W grows to hold it, and C with W."
         in_region = self._setting.fact("The comparison point lies in W", True, detail + note)
-        curve = np.min([candidate.curve for candidate in candidates], axis=0)
         # The formula has no value before the run moves, but then its risk is the start's.
-        return np.where(self._setting.horizons > 0, curve, run.train_risk[0]), in_region, named
+        curve = np.where(self._setting.horizons > 0, curve, run.train_risk[0])
+        return curve, in_region, named | last.named
 
     def _charges(self, holding: TwoLayerNet | None) -> tuple[Charges[Floats], Floats, Floats]:
         """Return the charges, L_v and C at each step.
@@ -210,32 +202,20 @@ class _Comparison:
             charges = formulas.both_layers_charges(scaled, setting.first_step, steps, fall)
         return charges, limits.max_output, constant
 
-    def _weigh(self, label: str, point: Floats, risk: float, *, quick: bool = False) -> _Candidate:
-        charges, max_output, constant = self._charges(self._net.with_parameters(point))
-        sizes = sizes_of(self._net.layers, point - self._net.parameters, quick=quick)
-        curve = np.fmin(risk + charges.total(sizes), np.inf)
-        return _Candidate(label, point, risk, sizes, max_output, constant, curve)
+    def _weigh(self, u: Point, *, quick: bool = False) -> _Candidate:
+        """K is exact or an upper bound: if `quick`, just Σ_j |v_j|·‖A_j‖."""
+        charges, max_output, constant = self._charges(u.model)
+        hidden, output = self._net.layers.split(u.model.parameters - self._net.parameters)
+        squares, output = np.einsum("ja,ja->j", hidden, hidden), output.ravel()
+        coupled = np.abs(output) @ np.sqrt(squares) if quick else interaction(hidden, output).upper
+        sizes = Sizes(float(squares.sum()), float(np.linalg.norm(output)), float(coupled))
+        named = {"C": constant[-1], "L_v": max_output[-1], "comparator_risk": u.risk, "K": coupled}
+        return _Candidate(u, np.fmin(u.risk + charges.total(sizes), np.inf), named)
 
-    def _solve(self, step: int, first_guess: Floats) -> tuple[_Candidate, bool]:
-        charges, max_output, _ = self._charges(None)
-        work = self._setting.n * self._net.width * (1 + self._net.n_features / 32)
-        found = regularised_minimiser(
-            self._run,
-            Charges(*(float(rates[step]) for rates in astuple(charges))),
-            float(max_output[step]),
-            first_guess,
-            max_evaluations=int(np.clip(_SOLVER_WORK / work, 3, 200)),
-        )
-        label = f"the penalised minimiser for step {step:,}"
-        return self._weigh(label, found.parameters, found.risk), found.converged
-
-
-def sizes_of(layers: Layers, move: Floats, *, quick: bool = False) -> Sizes:
-    """Measure a displacement. K is exact or an upper bound: if `quick`, just Σ_j |v_j|·‖A_j‖."""
-    hidden, output = layers.split(move)
-    squares, output = np.einsum("ja,ja->j", hidden, hidden), output.ravel()
-    coupled = np.abs(output) @ np.sqrt(squares) if quick else interaction(hidden, output).upper
-    return Sizes(float(squares.sum()), float(np.linalg.norm(output)), float(coupled))
+    def _solve(self, step: int, first_guess: Floats) -> Point:
+        by_step, max_output, _ = self._charges(None)
+        charges = Charges(*(float(rates[step]) for rates in astuple(by_step)))
+        return regularised_minimiser(self._run, step, charges, max_output[step], first_guess)
 
 
 def penalty(layers: Layers, charges: Charges[float], softening: float) -> Penalty:
@@ -263,22 +243,13 @@ def penalty(layers: Layers, charges: Charges[float], softening: float) -> Penalt
 
 
 def regularised_minimiser(
-    run: Trajectory[TwoLayerNet],
-    charges: Charges[float],
-    max_output: float,
-    first_guess: Floats,
-    max_evaluations: int = 200,
-) -> Minimiser:
-    """Minimise R(u) + charges over ‖v‖∞ ≤ max_output. The value has the exact or the upper K."""
+    run: Trajectory[Any], step: int, charges: Charges[float], max_output: float, first_guess: Floats
+) -> Point:
+    """Minimise R(u) plus the charges of that step, over ‖v‖∞ ≤ max_output."""
     net = run.start
     limits = net.layers.join(np.full(net.hidden.shape, np.inf), np.full(net.width, max_output))
     reach = math.sqrt(run.train_risk[0] / charges.squared_distance)
-    found = minimise(
-        run,
-        penalty(net.layers, charges, _SOFTENING * reach),
-        np.clip(first_guess, -limits, limits),
-        max_evaluations=max_evaluations,
-        box=optimize.Bounds(-limits, limits),
-    )
-    sizes = sizes_of(net.layers, found.parameters - net.parameters)
-    return replace(found, value=found.risk + charges.total(sizes))
+    work = len(run.X) * net.width * (1 + net.n_features / 32)
+    evaluations = int(np.clip(_SOLVER_WORK / work, 3, 200))
+    cost, box = penalty(net.layers, charges, _SOFTENING * reach), optimize.Bounds(-limits, limits)
+    return minimise(run, step, cost, np.clip(first_guess, -limits, limits), evaluations, box)

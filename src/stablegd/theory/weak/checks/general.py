@@ -101,7 +101,7 @@ def _draw_constants(generator: np.random.Generator, long: bool) -> dict[str, Cas
     of_rows, of_risk = np.linalg.eigvalsh(of_loss), task.eigenvalues(points)
     moves = np.linalg.norm(np.diff(points, axis=0), axis=1)
 
-    constants = smoothness(net, loss, support, horizons)
+    constants = task.constants(horizons)
     f1, f2, f3 = net.derivative_bounds(support.input_norm, mean_slope(loss, support) * horizons)
     own = smoothness(net, loss, risk_support(loss, support, task.inputs), horizons)
     changes = _norms(np.diff(of_loss, axis=0))
@@ -142,7 +142,7 @@ def _draw_squared(generator: np.random.Generator, long: bool) -> dict[str, Case]
     limits = region(task.net, task.loss, task.support, horizons)
     distances = np.linalg.norm(points - points[0], axis=1)
     errors = np.abs(task.slopes(points)).max(axis=1)
-    f2 = smoothness(task.net, task.loss, task.support, horizons).model_curvature
+    f2 = task.constants(horizons).model_curvature
     by_risk = f2 * np.sqrt(2 * task.risk(points))
     return {
         "squared_loss_radius": Case(distances[:-1], limits.radius[:-1], steps),

@@ -12,7 +12,6 @@ import numpy as np
 from scipy import linalg
 
 from stablegd.base.arrays import Floats
-from stablegd.models.smoothness import smoothness
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.checking import BOUNDED, Case, Families, draw_steps
@@ -242,7 +241,7 @@ def _draw_true(generator: np.random.Generator, long: bool) -> dict[str, Case]:
     # Cx² bounds ‖S‖ and Tr S of every sample.
     moments, fall = (task.support.input_norm**2,) * 2, (runs.train_risk[0] - runs.train_risk[1:]).T
     charges = charged(formulas.both_layers_charges, task, point, step_size, fall, moments)
-    constants = smoothness(task.net, task.loss, task.support, step_size * counts)
+    constants = task.constants(step_size * counts)
     apart = formulas.distance_by_weak_convexity(constants, sizes, n, counts.astype(int))
     gap = constants.lipschitz * apart
     excess = np.cumsum(runs.expected(runs.true_risk[1:])) / counts - task.risk(point)

@@ -16,11 +16,10 @@ from stablegd.base.arrays import Floats
 from stablegd.models.activations import ACTIVATIONS, Activation
 from stablegd.models.layers import Layers
 from stablegd.models.losses import LOSSES, LogCosh, Logistic, Loss, PseudoHuber, Squared
-from stablegd.models.smoothness import Smoothness
+from stablegd.models.smoothness import Smoothness, smoothness
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.theory.checking import draw_activation
 from stablegd.theory.exact import Problem
-from stablegd.theory.weak.comparison import smoothness_covering
 
 _IDENTITY = Activation(lambda z: z, np.ones_like, np.zeros_like, np.inf, 1.0, 0.0, 0.0)
 
@@ -61,7 +60,7 @@ class WeakProblem(Problem):
     def constants(self, horizons: Floats, holding: Sequence[Floats] = ()) -> Smoothness:
         """Return constants on a convex set that holds every run, and the points `holding`."""
         others = [self.net.with_parameters(point) for point in holding]
-        found = smoothness_covering(self.net, others, self.loss, self.support, horizons)
+        found = smoothness(self.net, self.loss, self.support, horizons, others)
         if not isinstance(self.loss, Wave):
             return found
         return replace(found, weak_convexity=found.smoothness)
