@@ -1,7 +1,8 @@
 """The smallest eigenvalue and its companions, against the width and against the scaling c."""
 
-from dataclasses import dataclass
+from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,10 +15,11 @@ from stablegd.models.shallow import ShallowConstants
 from stablegd.models.three_layer import ThreeLayerNet
 from stablegd.models.two_layer import TwoLayerNet
 from stablegd.report.drawing import BLUE, BOUND_COLOURS, SKY
+from stablegd.runs.run import Run
 from stablegd.runs.train import train
 from stablegd.spectrum.hessian import curvature
 from stablegd.spectrum.tangent import tangent_kernel
-from stablegd.theory.declared import Declared
+from stablegd.theory.bound import Bound
 from stablegd.theory.setting import Setting
 from stablegd.theory.shallow.bounds import shallow_bounds
 from stablegd.theory.weak.complexity import complexity
@@ -28,38 +30,37 @@ _EIGENVALUE, _DRIFT = "smallest_eigenvalue", "kernel_drift"
 _SOLVER = f"{_EIGENVALUE}_converged", "the smallest eigenvalue"
 
 
-@dataclass(frozen=True)
-class WidthCase:
-    width: int
-    rows: int = 100
-    steps: int = 100
+def _eigenvalue_columns(run: Run[Any], bound: Bound) -> Row:
+    found = curvature(run, tolerance=1e-6)
+    return {
+        f"{_EIGENVALUE}_measured": found.smallest,
+        f"{_EIGENVALUE}_converged": found.smallest_converged,
+        **bound_columns(f"{_EIGENVALUE}_bound", bound, run.steps),
+    }
 
 
-def _measure_width(case: WidthCase, seed: int) -> list[Row]:
+def _measure_width(width: int, seed: int, rows: int = 100, steps: int = 100) -> list[Row]:
     """Train the first layer, and look at the last step.
 
     The drift is ‖K̂_T − K̂₀‖op with K̂ = JJᵀ/n. A row's gradient has length at most G and moves by
     at most H·‖W_T − W₀‖, so the drift is at most 2GH·‖W_T − W₀‖ at any width and step. That
     lets all the neurons' changes add up, whereas from a symmetric start their signs cancel.
     """
-    X, y = Teacher.random(_INPUTS, seed=seed).sample(case.rows, seed)
-    start = TwoLayerNet.random(_INPUTS, case.width, seed)
-    run = train(start, X, y, step_size=_WIDTH_STEP, steps=case.steps, checkpoints=[], n_jobs=1)
-    found = curvature(run.model, X, y, tolerance=1e-6)
-    drift = (tangent_kernel(run.model, X) - tangent_kernel(start, X)) / case.rows
+    X, y = Teacher.random(_INPUTS, seed=seed).sample(rows, seed)
+    start = TwoLayerNet.random(_INPUTS, width, seed)
+    run = train(start, X, y, step_size=_WIDTH_STEP, steps=steps, checkpoints=[], n_jobs=1)
+    drift = (tangent_kernel(run.model, X) - tangent_kernel(start, X)) / rows
 
-    setting = Setting(run, Declared())
+    setting = Setting(run)
     lemma = by_name(shallow_bounds(setting))["shallow_smallest_eigenvalue"]
     constants, moved = ShallowConstants.of(start, setting.sample), run.distance_from_start[-1]
     limit = 2 * constants.model_slope * constants.model_curvature * moved
     return [
         {
-            "width": case.width,
-            "rows": case.rows,
-            "horizon": _WIDTH_STEP * case.steps,
-            f"{_EIGENVALUE}_measured": found.smallest,
-            f"{_EIGENVALUE}_converged": found.smallest_converged,
-            **bound_columns(f"{_EIGENVALUE}_bound", lemma, run.steps),
+            "width": width,
+            "rows": rows,
+            "horizon": _WIDTH_STEP * steps,
+            **_eigenvalue_columns(run, lemma),
             f"{_DRIFT}_measured": float(np.linalg.norm(drift, 2)),
             f"{_DRIFT}_bound": limit,
             f"{_DRIFT}_bound_applies": lemma.applies,
@@ -99,71 +100,50 @@ def _read_width(table: pd.DataFrame) -> list[str]:
 
 
 WIDTH = Study(
-    [WidthCase(2**power) for power in range(5, 13)],
-    [WidthCase(width, rows=12, steps=8) for width in (8, 16, 32)],
-    _measure_width,
+    [partial(_measure_width, 2**power) for power in range(5, 13)],
+    [partial(_measure_width, width, rows=12, steps=8) for width in (8, 16, 32)],
     _draw_width,
     _read_width,
 )
 
 
 _BASE_STEP, _TEST_ROWS = 0.25, 2000
+_TINY = {"width": 8, "rows": 12, "steps": 8}
 # The predicted slopes take the largest output weight to be constant, so the reading shows it.
 _OTHERS = {"max_output": "‖v‖∞", "total_weight": "Total Weight", "test_risk": "Test risk"}
-
-
-@dataclass(frozen=True)
-class _Depth:
-    """`power` is the number of layers that are divided by width^c."""
-
-    label: str
-    power: int
-    result: str
-    colours: tuple[str, str]
-
-
+# For each number of layers: its label, the result that bounds it, and the colours of both
 _DEPTHS = {
-    2: _Depth("two layers", 1, "Theorem 3", (BLUE, BOUND_COLOURS[0])),
-    3: _Depth("three layers", 2, "Theorem 6", (SKY, BOUND_COLOURS[1])),
+    2: ("two layers", "Theorem 3", BLUE, BOUND_COLOURS[0]),
+    3: ("three layers", "Theorem 6", SKY, BOUND_COLOURS[1]),
 }
 
 
-@dataclass(frozen=True)
-class ScalingCase:
-    layers: int
-    scaling: float
-    width: int = 128
-    rows: int = 100
-    steps: int = 500
-
-
-def _measure_scaling(case: ScalingCase, seed: int) -> list[Row]:
+def _measure_scaling(
+    layers: int, scaling: float, seed: int, width: int = 128, rows: int = 100, steps: int = 500
+) -> list[Row]:
     """Train the first and the last layer, and look at the last step."""
     teacher = Teacher.random(_INPUTS, seed=seed)
-    inputs, targets = teacher.sample(case.rows + _TEST_ROWS, seed)
-    X, y = inputs[: case.rows], targets[: case.rows]
+    inputs, targets = teacher.sample(rows + _TEST_ROWS, seed)
+    X, y = inputs[:rows], targets[:rows]
     start: TwoLayerNet | ThreeLayerNet
-    if case.layers == 2:
-        start = TwoLayerNet.random(_INPUTS, case.width, seed, scaling=case.scaling, trained="both")
+    if layers == 2:
+        start = TwoLayerNet.random(_INPUTS, width, seed, scaling=scaling, trained="both")
     else:
-        start = ThreeLayerNet.random(_INPUTS, case.width, seed, scaling=case.scaling)
-    step_size = _scaled_step(case)
-    run = train(start, X, y, step_size=step_size, steps=case.steps, checkpoints=[], n_jobs=1)
-    found = curvature(run.model, X, y, tolerance=1e-6)
-    theorem = hessian_bound(Setting(run, Declared()), case.layers)
-    errors = run.model.predict(inputs[case.rows :]) - targets[case.rows :]
+        start = ThreeLayerNet.random(_INPUTS, width, seed, scaling=scaling)
+    step_size = _scaled_step(layers, scaling, width)
+    run = train(start, X, y, step_size=step_size, steps=steps, checkpoints=[], n_jobs=1)
+    theorem = hessian_bound(Setting(run), layers)
+    errors = run.model.predict(inputs[rows:]) - targets[rows:]
     return [
         {
-            "layers": case.layers,
-            "scaling": case.scaling,
-            "width": case.width,
-            "rows": case.rows,
+            "layers": layers,
+            "scaling": scaling,
+            "width": width,
+            "rows": rows,
             "step_size": step_size,
-            "steps": case.steps,
+            "steps": steps,
             "noise_floor": teacher.noise_variance / 2,
-            f"{_EIGENVALUE}_measured": found.smallest,
-            f"{_EIGENVALUE}_converged": found.smallest_converged,
-            **bound_columns(f"{_EIGENVALUE}_bound", theorem, run.steps),
+            **_eigenvalue_columns(run, theorem),
             "max_output_measured": float(np.abs(run.model.output).max()),
             "total_weight_measured": complexity(run.model, start).total_weight,
             "train_risk_measured": run.train_risk[-1],
@@ -172,26 +152,24 @@ def _measure_scaling(case: ScalingCase, seed: int) -> list[Row]:
     ]
 
 
-def _scaled_step(case: ScalingCase) -> float:
+def _scaled_step(layers: int, c: float, width: int) -> float:
     """Grow the step as the curvature falls, or a larger c would only mean less training.
 
     The starting kernel is of order width^(1 − 2c) with two layers and width^(2 − 4c) with three.
     Past c = ¾ three layers must grow to fit at all, and end with curvature width^(½ − 2c).
     """
-    c = case.scaling
-    exponent = 2 * c - 1 if case.layers == 2 else min(4 * c - 2, 2 * c - 0.5)
-    return float(_BASE_STEP * case.width**exponent)
+    exponent = 2 * c - 1 if layers == 2 else min(4 * c - 2, 2 * c - 0.5)
+    return float(_BASE_STEP * width**exponent)
 
 
 def _draw_scaling(table: pd.DataFrame) -> Figure:
     figure, (left, middle, right) = plots.figure_of(
         table, "Most negative curvature", "Total Weight of w − w₀", "Test risk"
     )
-    for layers, depth in _DEPTHS.items():
-        part, label = table[table["layers"] == layers], f"{depth.label}, measured"
-        own, bound = depth.colours
+    for layers, (depth, result, own, bound) in _DEPTHS.items():
+        part, label = table[table["layers"] == layers], f"{depth}, measured"
         plots.measured(left, part, "scaling", f"{_EIGENVALUE}_measured", label, own, sign=-1)
-        source = f"R. & Rabbat, {depth.result}"
+        source = f"R. & Rabbat, {result}"
         plots.bound(left, part, "scaling", f"{_EIGENVALUE}_bound", source, bound, sign=-1)
         plots.measured(middle, part, "scaling", "total_weight_measured", label, own)
         plots.measured(right, part, "scaling", "test_risk_measured", label, own)
@@ -205,13 +183,14 @@ def _draw_scaling(table: pd.DataFrame) -> Figure:
 
 def _read_scaling(table: pd.DataFrame) -> list[str]:
     paragraphs, (low, high) = [], (table["scaling"].min(), table["scaling"].max())
-    for layers, depth in _DEPTHS.items():
+    for layers, (depth, result, _, _) in _DEPTHS.items():
         part, column = table[table["layers"] == layers], f"{_EIGENVALUE}_measured"
         divided = part.assign(divisor=part["width"] ** part["scaling"])
-        what = f"{depth.label.capitalize()}, −(smallest eigenvalue) against width^c"
-        source = f"Richards & Rabbat's {depth.result}"
+        what = f"{depth.capitalize()}, −(smallest eigenvalue) against width^c"
+        source = f"Richards & Rabbat's {result}"
         lines = [
-            summary.verdict(what, fit_slope(divided, "divisor", column, -1), -depth.power),
+            # Each layer but the first is divided by width^c.
+            summary.verdict(what, fit_slope(divided, "divisor", column, -1), 1 - layers),
             summary.looseness(source, part, ["scaling"], column, f"{_EIGENVALUE}_bound"),
         ]
         for name, what in _OTHERS.items():
@@ -226,9 +205,8 @@ def _read_scaling(table: pd.DataFrame) -> list[str]:
 
 
 SCALING = Study(
-    [ScalingCase(*case) for case in product(_DEPTHS, (0.5, 0.625, 0.75, 0.875, 1.0))],
-    [ScalingCase(*case, width=8, rows=12, steps=8) for case in product(_DEPTHS, (0.5, 0.75, 1.0))],
-    _measure_scaling,
+    [partial(_measure_scaling, *case) for case in product(_DEPTHS, (0.5, 0.625, 0.75, 0.875, 1.0))],
+    [partial(_measure_scaling, *case, **_TINY) for case in product(_DEPTHS, (0.5, 0.75, 1.0))],
     _draw_scaling,
     _read_scaling,
 )

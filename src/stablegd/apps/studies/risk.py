@@ -1,7 +1,7 @@
 """The chain behind Richards & Kuzborskij's risk bound: stability, early stopping and the oracle."""
 
 import math
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stablegd.apps.studies import plots, summary
-from stablegd.apps.studies.summary import Row, Study, bound_columns, by_name, fit_slope
+from stablegd.apps.studies.summary import Case, Row, Study, bound_columns, by_name, fit_slope
 from stablegd.apps.studies.teacher import Teacher
 from stablegd.heldout.schemes import ReplaceOne
 from stablegd.models.two_layer import TwoLayerNet
@@ -32,32 +32,26 @@ _STABILITY_BOUNDS = {
 _PREDICTED = {"stability": (-2, 2), "gap": (-1, 1)}
 
 
-@dataclass(frozen=True)
-class StabilityCase:
-    rows: int
-    width: int = 512
-    steps: int = 256
-    neighbours: int = 8
-
-
-def _measure_stability(case: StabilityCase, seed: int) -> list[Row]:
+def _measure_stability(
+    n: int, seed: int, width: int = 512, steps: int = 256, neighbours: int = 8
+) -> list[Row]:
     """Train on a sample and on neighbours with one row redrawn, and record steps 2, 4, 8 and on."""
     teacher = Teacher.random(_STABILITY_INPUTS, seed=seed)
-    X, y = teacher.sample(case.rows + case.neighbours, seed)
+    X, y = teacher.sample(n + neighbours, seed)
     # The fresh rows come first, so that every n replaces the same rows by the same examples.
-    fresh, kept = slice(case.neighbours), slice(case.neighbours, None)
-    start = TwoLayerNet.random(_STABILITY_INPUTS, case.width, seed)
+    fresh, kept = slice(neighbours), slice(neighbours, None)
+    start = TwoLayerNet.random(_STABILITY_INPUTS, width, seed)
     replaced = ReplaceOne(X[fresh], y[fresh])
     run = train(
-        start, X[kept], y[kept], "squared", _SAFE_STEP, case.steps, neighbours=replaced, n_jobs=1
+        start, X[kept], y[kept], "squared", _SAFE_STEP, steps, neighbours=replaced, n_jobs=1
     )
     declared = Declared(teacher.max_input_norm, teacher.max_target)
     found = by_name(shallow_bounds(Setting(run, declared)))
     stabilities, gaps, rows = np.asarray(run.stability), np.asarray(run.gap), []
     for step, stability in zip(run.checkpoints[2:], stabilities[2:], strict=True):
         row: Row = {
-            "width": case.width,
-            "rows": case.rows,
+            "width": width,
+            "rows": n,
             "horizon": _SAFE_STEP * step,
             "stability_measured": stability,
             "gap_measured": gaps[step],
@@ -122,9 +116,8 @@ def _read_stability(table: pd.DataFrame) -> list[str]:
 
 
 STABILITY = Study(
-    [StabilityCase(rows) for rows in (16, 32, 64, 128, 256)],
-    [StabilityCase(rows, width=32, steps=16, neighbours=4) for rows in (8, 16, 32)],
-    _measure_stability,
+    [partial(_measure_stability, n) for n in (16, 32, 64, 128, 256)],
+    [partial(_measure_stability, n, width=32, steps=16, neighbours=4) for n in (8, 16, 32)],
     _draw_stability,
     _read_stability,
 )
@@ -138,21 +131,14 @@ _LONG_STEP, _LONG_STEPS_PER_ROW = 8.0, 4
 _RUNS = {"stopped": ("stopped at ηT = √n", BLUE), "long": ("trained on to ηT = 32·n", SKY)}
 
 
-@dataclass(frozen=True)
-class ConsistencyCase:
-    rows: int
-    test_rows: int = 1000
-
-
-def _measure_consistency(case: ConsistencyCase, seed: int) -> list[Row]:
+def _measure_consistency(n: int, seed: int, test_rows: int = 1000) -> list[Row]:
     """Train twice from one start, on a teacher at a fixed distance from it.
 
     The noise has mean 0, so the excess risk is ½·E(f − teacher)², which needs no noisy labels.
     """
-    n = case.rows
     start = TwoLayerNet.random(_INPUTS, _WIDTH_PER_ROW * n, seed)
     teacher = Teacher.near(start, _DISTANCE, seed, noise=_NOISE)
-    inputs, targets = teacher.sample(n + case.test_rows, seed)
+    inputs, targets = teacher.sample(n + test_rows, seed)
     X, y, fresh = inputs[:n], targets[:n], inputs[n:]
     truth = teacher.net.predict(fresh)
 
@@ -219,9 +205,8 @@ def _read_consistency(table: pd.DataFrame) -> list[str]:
 
 
 CONSISTENCY = Study(
-    [ConsistencyCase(rows) for rows in (32, 64, 128, 256, 512)],
-    [ConsistencyCase(rows, test_rows=100) for rows in (16, 24, 32)],
-    _measure_consistency,
+    [partial(_measure_consistency, n) for n in (32, 64, 128, 256, 512)],
+    [partial(_measure_consistency, n, test_rows=100) for n in (16, 24, 32)],
     _draw_consistency,
     _read_consistency,
 )
@@ -239,24 +224,17 @@ _ORACLE_BOUNDS = {
 }
 
 
-@dataclass(frozen=True)
-class OracleCase:
-    """`steps` lists the steps at which to solve for Δ, in order."""
-
-    width: int
-    steps: tuple[int, ...]
-
-
-def _measure_oracle(case: OracleCase, seed: int) -> list[Row]:
+def _measure_oracle(width: int, steps: tuple[int, ...], seed: int) -> list[Row]:
+    """Solve for Δ at each of the steps, which ascend."""
     X, y = Teacher.random(_INPUTS, seed=seed).sample(_ORACLE_ROWS, seed)
-    start, last = TwoLayerNet.random(_INPUTS, case.width, seed), case.steps[-1]
-    run = train(start, X, y, step_size=_ORACLE_STEP, steps=last, checkpoints=case.steps, n_jobs=1)
-    found = by_name(kernel_bounds(Setting(run, Declared())))
+    start, last = TwoLayerNet.random(_INPUTS, width, seed), steps[-1]
+    run = train(start, X, y, step_size=_ORACLE_STEP, steps=last, checkpoints=steps, n_jobs=1)
+    found = by_name(kernel_bounds(Setting(run)))
     rows = []
-    for step in case.steps:
+    for step in steps:
         best = oracle(run, step)
         row: Row = {
-            "width": case.width,
+            "width": width,
             "rows": _ORACLE_ROWS,
             "horizon": _ORACLE_STEP * step,
             "oracle_measured": best.value,
@@ -305,14 +283,14 @@ def _read_oracle(table: pd.DataFrame) -> list[str]:
     ]
 
 
-def _oracle_cases(widths: tuple[int, ...], steps: tuple[int, ...]) -> list[OracleCase]:
-    return [OracleCase(width, steps if width == widths[-1] else steps[-1:]) for width in widths]
+def _oracle_cases(widths: tuple[int, ...], steps: tuple[int, ...]) -> list[Case]:
+    narrow = [partial(_measure_oracle, width, steps[-1:]) for width in widths[:-1]]
+    return [*narrow, partial(_measure_oracle, widths[-1], steps)]
 
 
 ORACLE = Study(
     _oracle_cases((32, 128, 512, 2048, 8192, 32768), (1, 4, 16, 64, 256)),
     _oracle_cases((8, 32, 128), (1, 4, 16)),
-    _measure_oracle,
     _draw_oracle,
     _read_oracle,
 )

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import io
+import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import pandas as pd
@@ -17,16 +17,14 @@ from matplotlib.figure import Figure
 from stablegd.apps.studies import NAMES, QUICK_SEEDS, SEEDS
 from stablegd.apps.studies.curvature import SCALING, WIDTH
 from stablegd.apps.studies.risk import CONSISTENCY, ORACLE, STABILITY
-from stablegd.apps.studies.summary import Row, Study
+from stablegd.apps.studies.summary import Row
 from stablegd.base.arrays import as_count
 from stablegd.base.errors import InputError
 from stablegd.base.workers import Workers
 from stablegd.report.drawing import as_svg
 from stablegd.report.results import Makers, write_results
 
-_STUDIES: dict[str, Study[Any]] = dict(
-    zip(NAMES, (WIDTH, SCALING, STABILITY, CONSISTENCY, ORACLE), strict=True)
-)
+_STUDIES = dict(zip(NAMES, (WIDTH, SCALING, STABILITY, CONSISTENCY, ORACLE), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,12 +96,12 @@ def study(
     chosen, default = _STUDIES[name], QUICK_SEEDS if quick else SEEDS
     seeds = as_count(default if seeds is None else seeds, "The number of seeds", 2)
     first, cases = as_count(seed, "The seed", 0), chosen.quick_cases if quick else chosen.cases
-    tasks = [(case, each) for each in range(first, first + seeds) for case in cases]
+    tasks = [partial(case, each) for each in range(first, first + seeds) for case in cases]
     rows: list[Row] = []
     progress = progress or (lambda done, total: None)
     progress(0, len(tasks))
     with Workers(n_jobs, at_most=len(tasks)) as workers:
-        for place, found in enumerate(workers.map(lambda task: chosen.measure(*task), tasks)):
-            rows += [{"seed": tasks[place][1], **row} for row in found]
+        for place, found in enumerate(workers.map(operator.call, tasks)):
+            rows += [{"seed": first + place // len(cases), **row} for row in found]
             progress(place + 1, len(tasks))
     return StudyResult(name, pd.DataFrame(rows))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,26 +12,24 @@ from stablegd.base.arrays import Floats
 from stablegd.report.words import number
 from stablegd.theory.bound import Bound
 
-Case = TypeVar("Case")
 Row = dict[str, float | bool | str]
+Case = Callable[[int], list[Row]]
 
 
 @dataclass(frozen=True)
-class Study(Generic[Case]):
+class Study:
     """An experiment, with the figure and the reading of its table.
 
     Attributes:
-        cases: The settings to run with each seed.
+        cases: The settings to run with each seed. Each takes the seed, and returns rows of the
+            table. A column of results ends in its kind: _measured or _bound.
         quick_cases: Tiny ones, which show the outputs and nothing about the theory.
-        measure: Takes a case and a seed, and returns rows of the table. A column of results ends
-            in its kind: _measured or _bound.
         draw: Sees only the table, so the CSV file holds all that the figure shows.
         read: Likewise, and returns a few paragraphs.
     """
 
     cases: Sequence[Case]
     quick_cases: Sequence[Case]
-    measure: Callable[[Case, int], list[Row]]
     draw: Callable[[pd.DataFrame], Figure]
     read: Callable[[pd.DataFrame], list[str]]
 
