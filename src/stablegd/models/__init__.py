@@ -1,1 +1,1 @@
-"""Activations, losses and networks, with their smoothness constants and the compiled kernel."""
+"""Activations, losses and networks, with their smoothness constants."""

@@ -1,14 +1,14 @@
 """What the two-layer and the three-layer network share: their products, and their random start."""
 
-from __future__ import annotations
-
+import numbers
 from abc import abstractmethod
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import Floats, as_columns, as_inputs, as_vector
+from stablegd.base.arrays import Floats, as_columns, as_count, as_inputs, as_vector, choose
 from stablegd.base.errors import InputError
+from stablegd.models.activations import ACTIVATIONS
 from stablegd.models.layers import Layers, hessian_operator
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Model, Operator, Residuals
@@ -71,13 +71,22 @@ class LayeredNet(Model):
         return columns[:, 0] if self.output.ndim == 1 else columns
 
 
-def require_even_width(width: int) -> None:
-    """Refuse a width that a random start cannot fill with pairs."""
-    if width % 2:
+def checked_form(activation: str, scaling: float) -> dict[str, object]:
+    """Return the two attributes that every network has besides its weights."""
+    if not isinstance(scaling, numbers.Real) or not 0 <= scaling <= 2:
+        raise InputError(f"scaling is {scaling!r}. Use 0 to 2; the papers use 0.5 to 1.")
+    name = choose(activation, {name: name for name in ACTIVATIONS}, "activation")
+    return {"activation": name, "scaling": float(scaling)}
+
+
+def as_even_width(width: int) -> int:
+    """Return a width that a random start can fill with pairs."""
+    if (width := as_count(width, "The width", 2)) % 2:
         raise InputError(
             f"The width is {width}, but neurons start in cancelling pairs. "
             f"Use an even width, such as {width + 1}."
         )
+    return width
 
 
 def cancelling_pairs(

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import math
-import numbers
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -15,19 +14,11 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stablegd.base.arrays import (
-    Floats,
-    as_count,
-    as_floats,
-    as_vector,
-    choose,
-    frozen,
-    require_torch,
-)
+from stablegd.base.arrays import Floats, as_count, as_floats, as_vector, frozen, require_torch
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layered import LayeredNet, cancelling_pairs, require_even_width
+from stablegd.models.layered import LayeredNet, as_even_width, cancelling_pairs, checked_form
 from stablegd.models.layers import Layers, residual_range
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Residuals
@@ -94,13 +85,8 @@ class ThreeLayerNet(LayeredNet):
                 "first as (first_width, inputs), middle as (width, first_width), and output as "
                 "(width,) or (width, outputs)."
             )
-        if not isinstance(scaling, numbers.Real) or not 0 <= scaling <= 2:
-            raise InputError(f"scaling is {scaling!r}. Use 0 to 2; the paper uses 0.5 to 1.")
-        vars(self).update(
-            activation=choose(activation, {name: name for name in ACTIVATIONS}, "activation"),
-            scaling=float(scaling),
-            _middle=_Middle(frozen(mid), len(low) ** -float(scaling)),
-        )
+        vars(self).update(checked_form(activation, scaling))
+        vars(self).update(_middle=_Middle(frozen(mid), len(low) ** -self.scaling))
         self._set_weights(low, top)
 
     @classmethod
@@ -127,9 +113,8 @@ class ThreeLayerNet(LayeredNet):
             activation: As for the class.
             scaling: As for the class.
         """
-        n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
+        n_features, width = as_count(n_features, "n_features"), as_even_width(width)
         first_width = width if first_width is None else as_count(first_width, "first_width")
-        require_even_width(width)
         require_memory(
             3 * 8 * (width * first_width + (width + first_width) * n_features),
             f"A network of widths {first_width:,} and {width:,}",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -22,7 +21,7 @@ from stablegd.base.arrays import (
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
 from stablegd.models.activations import ACTIVATIONS
-from stablegd.models.layered import LayeredNet, cancelling_pairs, require_even_width
+from stablegd.models.layered import LayeredNet, as_even_width, cancelling_pairs, checked_form
 from stablegd.models.layers import Layers, residual_range, tangent_block
 from stablegd.models.losses import Loss
 from stablegd.models.protocol import Residuals
@@ -68,13 +67,10 @@ class TwoLayerNet(LayeredNet):
                 f"hidden has shape {first.shape} and output {second.shape}. Pass hidden as "
                 "(width, inputs), and output as (width,) or (width, outputs)."
             )
-        if not isinstance(scaling, numbers.Real) or not 0 <= scaling <= 2:
-            raise InputError(f"scaling is {scaling!r}. Use 0 to 2; the papers use 0.5 to 1.")
         vars(self).update(
             hidden=frozen(first),
             output=frozen(second),
-            activation=choose(activation, {name: name for name in ACTIVATIONS}, "activation"),
-            scaling=float(scaling),
+            **checked_form(activation, scaling),
             trained=choose(trained, {"first": "first", "both": "both"}, "trained layers"),
         )
 
@@ -103,14 +99,10 @@ class TwoLayerNet(LayeredNet):
             trained: As for the class.
             n_outputs: The number of outputs, such as one for each class.
         """
-        n_features, width = as_count(n_features, "n_features"), as_count(width, "The width", 2)
+        n_features, width = as_count(n_features, "n_features"), as_even_width(width)
         n_outputs = as_count(n_outputs, "n_outputs")
-        require_even_width(width)
-        require_memory(
-            3 * 8 * width * (n_features + n_outputs),
-            f"A network of width {width:,}",
-            "Use a smaller width.",
-        )
+        needed = 3 * 8 * width * (n_features + n_outputs)
+        require_memory(needed, f"A network of width {width:,}", "Use a smaller width.")
         generator = np.random.default_rng(as_count(seed, "The seed", 0))
         hidden, output = cancelling_pairs(generator, width, n_features, n_outputs)
         return cls(hidden, output, activation, scaling, trained)
