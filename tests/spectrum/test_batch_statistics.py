@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import stablegd as sg
-from stablegd.spectrum import hessian
 
 LOSS = nn.CrossEntropyLoss()
 
@@ -40,7 +39,7 @@ def test_a_loaders_batches_are_not_joined_and_rows_are_not_chunked():
 
 
 def test_batches_that_change_and_cannot_be_kept_are_refused(monkeypatch):
-    monkeypatch.setattr(hessian, "_KEPT_BYTES", 0)
+    monkeypatch.setattr("stablegd.spectrum.risk._KEPT_BYTES", 0)
     module, X, y = problem()
     with pytest.raises(sg.InputError, match="Turn off shuffling"):
         sg.curvature(sg.from_torch(module), DataLoader(TensorDataset(X, y), 5, True), loss=LOSS)

@@ -83,7 +83,6 @@ def test_a_three_layer_network_is_measured_by_its_effective_hidden_weights():
         (lambda: complexity(network(2, 3), network(2, 3, scaling=1)), "scaling"),
         (lambda: complexity(network(2, 3), horizon=-1), "horizon"),
         (lambda: complexity(network(2, 3), horizon=np.nan), "horizon"),
-        (lambda: SparseExample(3, 4, 1.0, 1.0, 11), "at least that width"),
     ],
 )
 def test_bad_input(call, message):

@@ -24,8 +24,6 @@ from stablegd.spectrum.trace import as_samples, estimate_trace
 
 # Rounding moves an eigenvalue by up to about this many units in the last place of the norm.
 _ROUNDING_UNITS = 8
-# Data, or the graphs of forward passes, are kept up to this size. More are made in every product.
-_KEPT_BYTES = 256 << 20
 
 
 class _Default(str):
@@ -163,7 +161,7 @@ def curvature(
     max_products, seed = as_count(max_products, "max_products"), as_count(seed, "The seed", 0)
     top, samples = as_count(top, "top", 0), as_samples(trace)
     operator, floor, values = hessian_of(
-        model, X, y, any_loss(loss), sample_weight, chunk_rows, algorithm, _KEPT_BYTES
+        model, X, y, any_loss(loss), sample_weight, chunk_rows, algorithm
     )
     if loss is _SQUARED and values in ({0, 1}, {-1, 1}):
         warnings.warn(

@@ -21,6 +21,8 @@ from stablegd.models.losses import LossLike
 from stablegd.models.protocol import HasCurvatureFloor, Model, Operator
 from stablegd.optim.algorithm import Algorithm
 
+# Data, or the graphs of forward passes, are kept up to this size. More are made in every product.
+_KEPT_BYTES = 256 << 20
 _PAIRS = "Pass X and y, or a DataLoader whose batches are (inputs, targets)."
 
 
@@ -45,7 +47,6 @@ def hessian_of(
     sample_weight: ArrayLike | None,
     chunk_rows: int | None,
     algorithm: Algorithm | None,
-    kept_bytes: int,
 ) -> Hessian:
     """Read `curvature`'s arguments. Batch statistics are those of the algorithm's first epoch."""
     indexed = isinstance(X, Mapping) or (hasattr(X, "__getitem__") and not isinstance(X, Iterable))
@@ -54,7 +55,7 @@ def hessian_of(
     elif sample_weight is not None:
         raise InputError("sample_weight needs rows in a fixed order. Pass X and y as arrays.")
     else:
-        batches, algorithm = _Batches(model, X, loss, kept_bytes), None
+        batches, algorithm = _Batches(model, X, loss), None
         if batches.kept is None or len(batches.kept) > 1:
             return Hessian(batches.operator(), -np.inf, batches.target_values)
         model, loss, inputs, targets = batches.kept[0]
@@ -84,7 +85,7 @@ def hessian_of(
     if len(parts) == 1:
         return Hessian(operator_of(slice(None)), floor, _some_values(targets))
     sizes = [graph_bytes(model, len(rows)) for rows in parts]
-    room = kept_bytes if chunk_rows is None else 0
+    room = _KEPT_BYTES if chunk_rows is None else 0
     operator = sum_of_parts([partial(operator_of, rows) for rows in parts], sizes, room)
     return Hessian(operator, floor, _some_values(targets))
 
@@ -133,7 +134,7 @@ class _Batches:
         target_values: As in `Hessian`.
     """
 
-    def __init__(self, model: Model, loader: object, loss: LossLike, kept_bytes: int) -> None:
+    def __init__(self, model: Model, loader: object, loss: LossLike) -> None:
         if not isinstance(loader, Iterable) or hasattr(loader, "shape"):
             raise InputError(f"y is missing. {_PAIRS}")
         if isinstance(loader, Iterator):
@@ -143,7 +144,6 @@ class _Batches:
         self._model, self._loader, self._loss = model, loader, loss
         self._signature: tuple[int, int] | None = None
         self._grouping: int | None = None
-        self._kept_bytes = kept_bytes
         self.kept: list[Examples] | None = None
         self.target_values: set[float] = set()
         self.n, size, kept = 0, 0, []
@@ -151,13 +151,13 @@ class _Batches:
             self.n += len(batch.inputs)
             self.target_values |= _some_values(batch.targets)
             size += batch.inputs.nbytes + batch.targets.nbytes
-            if size <= kept_bytes:
+            if size <= _KEPT_BYTES:
                 # A loader may fill the same tensors again.
                 inputs, targets = batch.inputs.copy(), batch.targets.copy()
                 kept.append(batch._replace(inputs=inputs, targets=targets))
         if not self.n:
             raise InputError(f"The loader gives no batches. {_PAIRS}")
-        self.kept = _joined(kept) if size <= kept_bytes else None
+        self.kept = _joined(kept) if size <= _KEPT_BYTES else None
         if self.kept is not None:
             for _ in self._read():  # random data would otherwise go unnoticed
                 pass
@@ -173,7 +173,7 @@ class _Batches:
         if self.kept is None:
             return _sum_of(lambda: map(operator_of, self._read()))
         sizes = [graph_bytes(batch.model, len(batch.inputs)) for batch in self.kept]
-        return sum_of_parts([partial(operator_of, b) for b in self.kept], sizes, self._kept_bytes)
+        return sum_of_parts([partial(operator_of, b) for b in self.kept], sizes, _KEPT_BYTES)
 
     def _read(self) -> Iterator[Examples]:
         """Pass over the loader, and refuse it if its rows have changed."""

@@ -1,5 +1,7 @@
 """What a check is made of, how its cases are drawn, and how they are judged."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from stablegd.base.threads import single_threaded_blas
 from stablegd.models.activations import ACTIVATIONS
 
 # Half of each statement's cases take at least this many steps.
@@ -193,6 +196,7 @@ class CheckResult:
         return max(0, self.failures - self.allowed_failures)
 
 
+@single_threaded_blas()
 def draw_cases(family: Family, count: int, long: bool, seed: int) -> dict[str, list[Case]]:
     """Draw until each statement has `count` cases, or give up and return fewer."""
     cases: dict[str, list[Case]] = {statement.name: [] for statement in family.statements}

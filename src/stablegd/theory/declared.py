@@ -1,7 +1,5 @@
 """What a user may declare about a problem, beyond what a run shows."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable, Sequence

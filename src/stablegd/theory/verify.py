@@ -1,5 +1,7 @@
 """`verify`: both sides of every inequality of the two papers, on seeded random cases."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +10,7 @@ import joblib
 
 from stablegd.base.arrays import as_count
 from stablegd.base.errors import InputError
-from stablegd.base.threads import single_threaded_blas
-from stablegd.theory.checking import Case, CheckResult, Counterexample, Family, draw_cases, judge
+from stablegd.theory.checking import Case, CheckResult, Counterexample, draw_cases, judge
 from stablegd.theory.shallow.checks import counterexamples as shallow, descent, kernels, landscape
 from stablegd.theory.weak.checks import counterexamples as weak, general, networks
 
@@ -35,14 +36,11 @@ class Verification:
     @property
     def problems(self) -> list[str]:
         """A sentence for each violation, shortage of cases and counterexample not reproduced."""
-        short = (check for check in self.checks if check.cases < self.cases)
+        short = ((c.statement.name, c.cases) for c in self.checks if c.cases < self.cases)
         lost = (example for example in self.counterexamples if not example.reproduced)
         return [
             *(f"{c.statement.name} is violated." for c in self.checks if c.violations),
-            *(
-                f"{c.statement.name} has only {c.cases} cases that meet its hypotheses."
-                for c in short
-            ),
+            *(f"{name} has only {count} cases that meet its hypotheses." for name, count in short),
             *(f"A counterexample to {example.source} was not reproduced." for example in lost),
         ]
 
@@ -85,11 +83,11 @@ def verify(
         raise InputError(f"No check has {only!r} in its name or source. Try 'Lemma 1'.")
     families = [f for f in FAMILIES if any(s in statements for s in f.statements)]
     halves = [(cases // 2, False), (cases - cases // 2, True)]
-    tasks = [(family, *half, seed) for family in families for half in halves]
+    tasks = [joblib.delayed(draw_cases)(f, *half, seed) for f in families for half in halves]
     drawn: dict[str, list[Case]] = {}
     # The cases are many and tiny, so they hold the interpreter's lock, and go to processes.
     parallel = joblib.Parallel(n_jobs or -1, return_as="generator", batch_size=1)
-    for done, part in enumerate(parallel(joblib.delayed(_draw)(*task) for task in tasks), 1):
+    for done, part in enumerate(parallel(tasks), 1):
         for name, more in part.items():
             drawn.setdefault(name, []).extend(more)
         if progress is not None:
@@ -101,8 +99,3 @@ def verify(
         tuple(example for example in examples if wanted(example.source)),
         cases,
     )
-
-
-def _draw(family: Family, count: int, long: bool, seed: int) -> dict[str, list[Case]]:
-    with single_threaded_blas():
-        return draw_cases(family, count, long, seed)

@@ -1,7 +1,5 @@
 """The hypotheses of Richards & Kuzborskij's results: judged on a run, or solved for by a `Plan`."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left
 from dataclasses import dataclass

@@ -207,12 +207,12 @@ def squared_gradient(constants: ShallowConstants, losses: Floats) -> Floats:
     return 2 * constants.squared_slope * losses
 
 
-def remainder(layers: Layers, move: Floats, inputs: Floats, nodes: int = 64) -> Floats:
+def remainder(layers: Layers, move: Floats, inputs: Floats) -> Floats:
     """Lemma 8: e(x) = Σ_k u_k·⟨x, D_k⟩²·∫₀¹(1 − τ)·φ″(⟨x, V_k + τD_k⟩)dτ, by Gauss-Legendre.
 
     V is `layers.hidden` and D is `move`, both (width, d). The result is (n, outputs).
     """
-    points, weights = np.polynomial.legendre.leggauss(nodes)
+    points, weights = np.polynomial.legendre.leggauss(64)
     sums, changes = inputs @ layers.hidden.T, inputs @ move.T
     integrals = sum(
         weight * (1 - time) * layers.activation.second(sums + time * changes)

@@ -1,5 +1,7 @@
 """The oracle of Richards & Kuzborskij (2021): the best trade of training risk against distance."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 

@@ -240,13 +240,6 @@ class SparseExample:
     width: int
     scaling: float = 0.5
 
-    def __post_init__(self) -> None:
-        if self.width < self._used:
-            raise InputError(
-                f"The width is {self.width}, but the example has {self._used} neurons that are not "
-                "zero. Use at least that width."
-            )
-
     def network(self) -> TwoLayerNet:
         """Build the network. The output weights alternate in sign, which changes no measure."""
         neurons = np.arange(self._used)

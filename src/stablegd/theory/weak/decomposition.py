@@ -1,5 +1,7 @@
 """`decompose_error`: test error as generalisation + optimisation + approximation."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 

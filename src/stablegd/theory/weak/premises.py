@@ -211,7 +211,10 @@ def premises_of(setting: Setting, *, population: bool) -> Premises | None:
         premises = _confronted(declared_premises(declared, run.step_sizes), run)
         if (curvatures := setting.declared.curvatures) is None:
             return premises
-        return _with_measurements(premises, declared, _Measured(run, curvatures))
+        measured = _Measured(run, curvatures)
+        premises = _refuted(premises, measured.least_constants(), "The measured eigenvalues")
+        claims = {**premises.claims, "epsilon_s": measured.hypothesis()}
+        return replace(premises, claims=claims, negativity=measured.negativity(declared))
     grounds = derivable(setting)
     if any_failed(grounds):
         return None
@@ -273,12 +276,6 @@ def _confronted(premises: Premises, run: Trajectory[Any]) -> Premises:
     }
     least = {symbol: np.append(0.0, np.where(moved, shown[symbol], 0.0)) for symbol in shown}
     return _refuted(premises, least, "The run's own steps")
-
-
-def _with_measurements(premises: Premises, constants: Constants, measured: _Measured) -> Premises:
-    premises = _refuted(premises, measured.least_constants(), "The measured eigenvalues")
-    claims = {**premises.claims, "epsilon_s": measured.hypothesis()}
-    return replace(premises, claims=claims, negativity=measured.negativity(constants))
 
 
 def _refuted(premises: Premises, least: Mapping[str, Floats], witness: str) -> Premises:
