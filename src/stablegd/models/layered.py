@@ -1,5 +1,7 @@
 """What the two-layer and the three-layer network share: their products, and their random start."""
 
+from __future__ import annotations
+
 import numbers
 from abc import abstractmethod
 
