@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from honesty import over_draws, print_header, print_row
-from scipy.special import expit
+from scipy import special
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.metrics import log_loss
@@ -54,7 +54,7 @@ def one_comparison(pair: tuple, n: int, seed: int) -> tuple[bool, bool, bool]:
     X = rng.normal(size=(n + 20_000, 6))
     # The faint column gains about as much as learning it costs.
     signal = X[:, 0] + X[:, 1] + (2.5 if classes else 1) * X[:, 3] / np.sqrt(n)
-    y = rng.random(len(X)) < expit(signal) if classes else signal + rng.normal(size=len(X))
+    y = rng.random(len(X)) < special.expit(signal) if classes else signal + rng.normal(size=len(X))
     first = sg.cross_fit(pair[0], X[:n], y[:n], 10, seed=seed)
     second = sg.cross_fit(pair[1], X[:n], y[:n], first.folds)
     mine, other = (

@@ -13,6 +13,9 @@ from stablegd.heldout.score import clustered_mean
 
 # Row by row, the standard error misses that both models vary with their training rows.
 _WIDENING = 1.55
+# Two nested fits that nearly agree differ steadily, whichever is the better. No difference is
+# trusted that is worth less than this many parameters.
+_PARAMETERS = 3.0
 
 
 @dataclass(frozen=True)
@@ -68,15 +71,16 @@ def paired(ours: Any, theirs: Any, metric: str = "loss") -> Comparison:
     choices = [held.folds.units[ours.rows] for held in (ours, theirs)]
     # The errors within a window of time go together.
     choices += [folds.of_row[ours.rows]] * (len(folds) > 2 and any(map(len, folds.unused)))
-    reach = 0.0
+    means, reach = [np.average(each, weights=weights) for each in (mine, other)], 0.0
+    # What one needless parameter adds to the summed loss, or one more mistake
+    least = {"log-loss": 0.5, "share of wrong classes": 1.0}.get(measure, min(means))
     for units in choices:
         (difference, se), count = clustered_mean(mine - other, units, weights), len(set(units))
-        reach = max(
-            reach, _WIDENING * special.stdtrit(count - 1, 0.975) * se if count > 1 else math.inf
-        )
+        usual = _WIDENING * special.stdtrit(count - 1, 0.975) * se if count > 1 else math.inf
+        reach = max(reach, math.hypot(usual, _PARAMETERS * least / count))
     if measure == "RMSE":
         # √a − √b = (a − b)/(√a + √b)
-        roots = sum(math.sqrt(np.average(each, weights=weights)) for each in (mine, other)) or 1.0
+        roots = sum(map(math.sqrt, means)) or 1.0
         difference, reach = unit * (difference / roots), unit * (reach / roots)
     low, high = float(difference - reach), float(difference + reach)
     clear = (high < 0 or low > 0) and not np.allclose(mine, other, 1e-6, 0)
