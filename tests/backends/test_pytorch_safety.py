@@ -184,6 +184,86 @@ def test_the_module_is_ready_to_predict():
     np.testing.assert_allclose(run.best_model.module(X).detach(), run.best_model.predict(X))
 
 
+class Tally(nn.Module):
+    """It wraps its own method anew in every copy, as a metric of torchmetrics does."""
+
+    def __init__(self):
+        super().__init__()
+        self.__setstate__({"total": torch.zeros(())})
+
+    def __getstate__(self):
+        return {key: value for key, value in vars(self).items() if key != "update"}
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        update = self.update
+        self.update = lambda value: update(value)
+
+    def update(self, value):
+        self.total += value
+
+    def compute(self):
+        return self.total
+
+
+def summing_metric():
+    from torchmetrics import SumMetric  # which is slow to import
+
+    return SumMetric()
+
+
+@pytest.mark.parametrize("make", [Tally, summing_metric])
+def test_a_copied_metric_updates_its_own_state(make):
+    module = nn.Linear(2, 1)
+    module.metric = make()
+    module.metric.update(1.0)
+    model = sg.from_torch(module)
+    copied = model.module.metric
+    copied.update(5.0)
+    assert type(copied).compute(copied) == copied.compute() == 6
+    assert module.metric.compute() == model.module.metric.compute() == 1
+
+
+class Rewrapped(nn.Module):
+    """A copy's `outer` is new, and holds both that copy and the original's `inner`."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 1)
+        self.inner = lambda inputs: self.first(inputs)
+        self.__setstate__({})
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        inner = self.inner
+        self.outer = lambda inputs: self.second(inner(inputs))
+
+    def forward(self, inputs):
+        return self.outer(inputs)
+
+
+class Rebuilt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = layers = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        self.outer = lambda inputs: layers(inputs)
+
+    def __deepcopy__(self, memo):
+        return Rebuilt()
+
+    def forward(self, inputs):
+        return self.outer(inputs)
+
+
+@pytest.mark.parametrize("kind", [Rewrapped, Rebuilt])
+def test_a_function_that_is_made_while_copying_runs_the_copy(kind):
+    module, inputs = sg.from_torch(kind()).module, torch.randn(4, 2)
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight.fill_(1)
+    torch.testing.assert_close(module(inputs)[:, 0], 2 * inputs.sum(1) + 3)
+
+
 def test_an_optimiser_with_modes_is_refused():
     class Averaging(optim.SGD):
         train = eval = None

@@ -49,8 +49,6 @@ def measurable_copy(module: nn.Module, optimiser: Any, trains: Callable[[Any], b
         if "dist_sync_fn" in vars(layer):  # a metric of torchmetrics
             # Detached, so that a loss made of all processes' states fails the derivatives' check
             vars(layer)["dist_sync_fn"] = lambda state, group: [state.detach()]
-            del layer.update, layer.compute  # they are bound to another copy, so bind them anew
-            layer.__setstate__({})  # type: ignore[no-untyped-call]
     allow_second_derivatives(duplicate)
     return duplicate
 

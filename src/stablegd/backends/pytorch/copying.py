@@ -51,6 +51,7 @@ def duplicate(module: nn.Module, stand_ins: Mapping[int, Tensor]) -> nn.Module:
     """Return a deep copy, in which `stand_ins` take the places of the tensors with those ids."""
     copier = _Copier(stand_ins)
     copied: nn.Module = copier.copied(module)
+    copier.keep(copied.modules())  # a __deepcopy__ may build layers that the memo does not list
     for weight in module.parameters():
         if (new := copier.memo.get(id(weight), weight)) is not weight and new.requires_grad:
             for hook in gradient_hooks(weight):
@@ -108,6 +109,8 @@ class _Copier:
     """A deep copy that also rebuilds each function that can reach a part of the module.
 
     deepcopy's memo lists every object that it made, and so every place that holds a function.
+    Nothing that it made is copied again, so a function that `__setstate__` or `__deepcopy__` built
+    around the copy stays bound to the copy.
     """
 
     def __init__(self, stand_ins: Mapping[int, Tensor]) -> None:
@@ -118,13 +121,16 @@ class _Copier:
     def copied(self, value: Any) -> Any:
         return self._rebound(copy.deepcopy(_uncompiled(value), self.memo))
 
+    def keep(self, made: Iterable[Any]) -> None:
+        self.memo.update({id(value): value for value in made})
+
     def rebind_all(self) -> None:
         done = {id(self.memo)}  # under which deepcopy keeps the originals alive
         while waiting := self.memo.keys() - done:
             done |= waiting
-            for key in waiting:
-                if id(made := self.memo[key]) != key:
-                    self._rebind_within(made)
+            self.keep(made := [self.memo[key] for key in waiting if id(self.memo[key]) != key])
+            for value in made:
+                self._rebind_within(value)
 
     def _rebind_within(self, made: Any) -> None:
         if isinstance(made, dict | list):
@@ -156,8 +162,11 @@ class _Copier:
         return value
 
     def _holds_part(self, value: Any) -> bool:
-        held = reachable([value], _DEPTH, _contents)
-        return any(id(x) in self.memo or isinstance(x, nn.Module) for x in held)
+        """Say whether it reaches an original that has a copy, or a layer that has none yet."""
+        return any(
+            self.memo[id(x)] is not x if id(x) in self.memo else isinstance(x, nn.Module)
+            for x in reachable([value], _DEPTH, _contents)
+        )
 
     def _rebuild(self, old: FunctionType) -> None:
         def own(value: Any) -> Any:
