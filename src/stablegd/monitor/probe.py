@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
-from stablegd.backends.pytorch.datasets import without_labels
+from stablegd.backends.pytorch.datasets import map_inputs, without_labels
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, as_rows
 from stablegd.monitor.isolation import forked_generators
@@ -146,19 +146,12 @@ def _checked(batch: Any) -> Batch:
     if isinstance(batch, Mapping):
         batch = without_labels(batch)
     if isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], torch.Tensor):
-        inputs = as_rows(_rebuilt(batch[0], lambda leaf: leaf), "A batch's X")
+        # A DataLoader makes lists of tuples.
+        given = map_inputs(lambda leaf: leaf, batch[0], list | tuple)
+        inputs = as_rows(given, "A batch's X")
         if batch[1].shape[:1] == (len(inputs),):
-            return Batch(inputs, batch[1], _rebuilt(batch[0], lambda leaf: None))
+            return Batch(inputs, batch[1], map_inputs(lambda leaf: None, given))
     raise InputError(
         "A batch must be a pair (inputs, targets) or a dict with 'labels', and its targets a "
         f"tensor with one entry for each row. {_REMEDY}"
     )
-
-
-def _rebuilt(inputs: Any, change: Callable[[Any], Any]) -> Any:
-    """Change each tensor of nested inputs, and restore the tuples that a DataLoader made lists."""
-    if isinstance(inputs, Mapping):
-        return {key: _rebuilt(part, change) for key, part in inputs.items()}
-    if isinstance(inputs, list | tuple):
-        return tuple(_rebuilt(part, change) for part in inputs)
-    return change(inputs)

@@ -25,7 +25,7 @@ from stablegd.backends.pytorch import settings
 from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
 from stablegd.backends.pytorch.entry import from_torch
 from stablegd.backends.pytorch.isolation import require_self_contained
-from stablegd.backends.pytorch.network import as_array, gradients, joined, pull_back
+from stablegd.backends.pytorch.network import as_array, gradients, joined, pull_back, split_like
 from stablegd.backends.pytorch.probe import agree, kinks_behind, require_derivatives
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
@@ -88,13 +88,11 @@ class Risk:
             pairs = zip(module.named_parameters(), self._module.parameters(), strict=True)
             weights = {name: original for (name, own), original in pairs if own.requires_grad}
             first = _trained(module)[0]
-            if first.is_cuda and any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
-                stack.enter_context(settings.plain_recurrence)
             # The checks are repeated only if the layers, their modes or the trained weights change.
             kinds = [(type(layer).__name__, layer.training) for layer in module.modules()]
             shapes = [(name, weight.shape) for name, weight in weights.items()]
             checked = self._checked.setdefault((*kinds, *shapes, first.dtype), {})
-            with settings.plain_attention, settings.full_precision:
+            with settings.for_curvature, settings.plain_recurrence(module, first.device):
                 read = self._step_parts if self.reruns_step else self._output_parts
                 loss, hessian = _differentiated(list(read(module, checked)), module, self._rows)
                 norms = any(isinstance(x, _BatchNorm) and x.training for x in module.modules())
@@ -168,8 +166,7 @@ def _differentiated(parts: list[Part], module: nn.Module, rows: int) -> tuple[fl
             gradients([loss], weights, [None])
 
     def product(direction: Floats) -> Floats:
-        pieces = torch.split(weights[0].new_tensor(direction), [x.numel() for x in weights])
-        slopes = [piece.view(weight.shape) for piece, weight in zip(pieces, weights, strict=True)]
+        slopes = split_like(weights[0].new_tensor(direction), weights)
         result = sum(joined(pull_back(graph, weights, slopes)) for graph in kept.values())
         for loss in map(run, range(len(kept), len(parts))):
             graph = pull_back([loss], weights, [torch.ones_like(loss)], differentiable=True)
@@ -197,11 +194,9 @@ def _check_step(loss: Part, trial: nn.Module, original: nn.Module) -> None:
     require_self_contained(network, trial, {"held": held})
     if not agree(as_array(first := outputs()), as_array(outputs()), dtype):
         raise InputError("The step gives another loss each time that it is run on one batch.")
-    tables = (x for x in trial.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
-    padding = {id(x.weight): x.padding_idx for x in tables if x.padding_idx is not None}
 
     def subject_in(dtype: torch.dtype) -> Subject:
-        return Subject(_trained(trial.to(dtype)), outputs, padding)
+        return trial.to(dtype), outputs
 
     if any(is_wrong(order, subject_in, dtype, not kinks_behind(first)) for order in (1, 2)):
         raise InputError(

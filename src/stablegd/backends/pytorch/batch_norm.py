@@ -10,38 +10,32 @@ from torch.nn.modules.batchnorm import _NormBase
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
-# Returns which slots of the present batch count, shaped (rows,), or None for all
-Mask = Callable[[], Tensor | None]
 
+def skip_rows(module: nn.Module, kept: Callable[[], Tensor | None]) -> None:
+    """Hand each normalisation layer only the kept rows, and give the others an output of 0.
 
-def skip_rows(module: nn.Module, kept: Mask) -> None:
-    """Hand each normalisation layer only the kept rows, and give the others an output of 0."""
+    `kept` returns which slots of the present batch count, shaped (rows,), or None for all.
+    """
 
-    def wrap(layer: _NormBase) -> None:
-        forward = layer.forward
-
-        def masked(inputs: Tensor, *arguments: Any, **options: Any) -> Tensor:
-            mask, index = kept() if layer.training else None, None
-            # If the first axis is not the rows, the stepper's check will say so.
-            if mask is not None and len(inputs) % len(mask) == 0:
-                index = mask.repeat_interleave(len(inputs) // len(mask)).nonzero()[:, 0]
-            chosen = inputs if index is None else inputs.index_select(0, index)
-            training = layer.training
-            # One value has no variance, so the running statistics stand in.
-            layer.training = training and chosen.numel() > layer.num_features
-            try:
-                outputs: Tensor = forward(chosen, *arguments, **options)
-            finally:
-                layer.training = training
-            if index is None:
-                return outputs
-            return outputs.new_zeros(len(inputs), *outputs.shape[1:]).index_copy_(0, index, outputs)
-
-        vars(layer)["forward"] = masked
+    def masked(layer: _NormBase, forward: Any, inputs: Tensor, /, *more: Any, **named: Any) -> Any:
+        mask, index, training = kept() if layer.training else None, None, layer.training
+        # If the first axis is not the rows, the stepper's check will say so.
+        if mask is not None and len(inputs) % len(mask) == 0:
+            index = mask.repeat_interleave(len(inputs) // len(mask)).nonzero()[:, 0]
+        chosen = inputs if index is None else inputs.index_select(0, index)
+        # One value has no variance, so the running statistics stand in.
+        layer.training = training and chosen.numel() > layer.num_features
+        try:
+            outputs = forward(chosen, *more, **named)
+        finally:
+            layer.training = training
+        if index is None:
+            return outputs
+        return outputs.new_zeros(len(inputs), *outputs.shape[1:]).index_copy_(0, index, outputs)
 
     for layer in module.modules():
         if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
-            wrap(layer)
+            vars(layer)["forward"] = partial(masked, layer, layer.forward)
 
 
 class DifferentiableNorms:
@@ -52,12 +46,8 @@ class DifferentiableNorms:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.layers = [
-            layer
-            for layer in module.modules()
-            if isinstance(layer, _PLAIN) and type(layer) in _PLAIN and layer.training
-            if layer.track_running_stats
-        ]
+        plain: list[Any] = [layer for layer in module.modules() if type(layer) in _PLAIN]
+        self.layers = [layer for layer in plain if layer.training and layer.track_running_stats]
         self._sizes = [layer.num_features for layer in self.layers for _ in range(2)]
         self._statistics: list[Tensor] = []
         self._batches: list[int] = []
@@ -67,9 +57,8 @@ class DifferentiableNorms:
 
     def start(self, like: Tensor) -> tuple[Tensor, list[int]]:
         """Return every layer's running mean and variance, end to end, and its count of batches."""
-        layers: list[Any] = self.layers
-        parts = [part for layer in layers for part in (layer.running_mean, layer.running_var)]
-        return torch.cat([like[:0], *parts]), [int(layer.num_batches_tracked) for layer in layers]
+        parts = [part for layer in self.layers for part in (layer.running_mean, layer.running_var)]
+        return torch.cat([like[:0], *parts]), [int(x.num_batches_tracked) for x in self.layers]
 
     def begin(self, statistics: Tensor, batches: Sequence[int], weights: Tensor | None) -> None:
         """Prepare for a pass in which the rows have these weights, or else all 1."""

@@ -3,7 +3,7 @@
 Each item is read under a seed of its own, so its augmentation depends on no other item.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from stablegd.backends.pytorch.settings import seed_generators, seeded
 from stablegd.base.arrays import without_tensor
 from stablegd.base.errors import OWN_LOOP, InputError
-from stablegd.base.rows import LazyRow, Packed, as_rows, converted, digest_of, form_of
+from stablegd.base.rows import LazyRow, Packed, as_rows, converted, digest_of, form_of, is_lazy
 
 LABEL_KEYS = ("labels", "label")
 _REREAD_ROWS = 32
@@ -38,6 +38,10 @@ class DatasetRow(LazyRow):
     random: bool = False
     reading: tuple[bool, bool] = False, False
     augmented: Any = None
+
+    def hashes_in(self, dataset: Any) -> tuple[str, str | None]:
+        """Read this item of a Dataset under its own seed. Call it inside `seeded`."""
+        return _hashed(dataset, self.index, self.labelled, self.target is not None, self.index)[:2]
 
 
 def is_dataset(X: object) -> bool:
@@ -87,15 +91,16 @@ def read_dataset(
             targets.append(target)
     if random:
         require_unchanged(rows[some])
-    return rows, _joined(targets) if gives_targets else None
+    if gives_targets and len({target.shape for target in targets}) > 1:
+        raise InputError("The Dataset's targets differ in shape. Give every item the same shape.")
+    return rows, np.concatenate(targets) if gives_targets else None
 
 
 def require_unchanged(rows: Any) -> None:
     """Read the items again, under the same seeds."""
     with seeded(0):
         for row in rows:
-            place = row.dataset, row.index, row.labelled, row.target is not None, row.index
-            if _hashed(*place)[:2] != (row.digest, row.target):
+            if row.hashes_in(row.dataset) != (row.digest, row.target):
                 raise InputError(
                     f"Item {row.index} of the Dataset differs between two reads with one seed. If "
                     "you have edited it, call train again. Draw any noise from the global "
@@ -109,8 +114,8 @@ def augmented_by(rows: Any, dataset: Any) -> Packed:
         raise InputError("X and evaluate_on must be Datasets of the same rows, in the same order.")
     with seeded(0):
         for row in rows[:: -(-len(rows) // _REREAD_ROWS)]:
-            place = dataset, row.index, row.labelled, row.target is not None, row.index
-            if (found := _hashed(*place)[:2]) != _hashed(*place)[:2] or found[1] != row.target:
+            found = row.hashes_in(dataset)
+            if found != row.hashes_in(dataset) or found[1] != row.target:
                 raise InputError(
                     f"Item {row.index} of X has another target than that of evaluate_on, as with "
                     "mixup, or has noise from a generator of its own. Let X vary only each row's "
@@ -120,7 +125,9 @@ def augmented_by(rows: Any, dataset: Any) -> Packed:
 
 
 def read_as(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
-    """Return the same lazy rows, to be converted in this way whenever they are loaded."""
+    """Convert rows in this way: an array at once, and lazy rows whenever they are loaded."""
+    if not is_lazy(rows):
+        return converted(rows, as_floats, as_column)
     if rows[0].reading == (reading := (as_floats, as_column)):
         return rows
     return np.fromiter((replace(row, reading=reading) for row in rows), object, len(rows))
@@ -140,7 +147,7 @@ def load(rows: Any, seeds: Sequence[int] | None = None) -> Packed:
 
 def one_row(value: Any, name: str) -> Packed:
     """Pack one item's inputs. An image of bytes stays one, since a module may scale by the type."""
-    return as_rows(_with_row_axis(value), name, keep_bytes=True)
+    return as_rows(map_inputs(_with_row_axis, value), name, keep_bytes=True)
 
 
 def _hashed(
@@ -150,7 +157,7 @@ def _hashed(
     seed_generators(seed)
     (inputs, target), name = _parts(dataset, index, labelled), f"Item {index} of the Dataset"
     inputs = one_row(inputs, name)
-    target = as_rows(_with_row_axis(target), name) if gives_target else None
+    target = as_rows(map_inputs(_with_row_axis, target), name) if gives_target else None
     return digest_of(inputs), None if target is None else digest_of(target), inputs, target
 
 
@@ -170,11 +177,16 @@ def _parts(dataset: Any, index: int, labelled: bool) -> tuple[Any, Any]:
     return item, target
 
 
+def map_inputs(change: Callable[[Any], Any], inputs: Any, sequences: Any = tuple) -> Any:
+    """Change each tensor of nested dicts and `sequences`, which come back as tuples."""
+    if isinstance(inputs, Mapping):
+        return {key: map_inputs(change, part, sequences) for key, part in inputs.items()}
+    if isinstance(inputs, sequences):
+        return tuple(map_inputs(change, part, sequences) for part in inputs)
+    return change(inputs)
+
+
 def _with_row_axis(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _with_row_axis(part) for key, part in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_with_row_axis, value))
     try:
         return np.array(without_tensor(value))[None]  # a copy, as the Dataset may reuse its memory
     except (ValueError, TypeError, RuntimeError):
@@ -187,9 +199,3 @@ def _require_form(inputs: Packed, form: object, index: int) -> None:
             f"Item {index} of the Dataset is {inputs.dtype} shaped {inputs.shape[1:]}, unlike the "
             "first. Pad or crop every item to one shape. " + OWN_LOOP
         )
-
-
-def _joined(targets: Sequence[Packed]) -> Packed:
-    if len({target.shape for target in targets}) > 1:
-        raise InputError("The Dataset's targets differ in shape. Give every item the same shape.")
-    return np.concatenate(targets)

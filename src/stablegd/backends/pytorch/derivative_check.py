@@ -12,16 +12,15 @@ Rounding, and a kink within a step, give each step size another result, so they 
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from stablegd.backends.pytorch.network import pull_back
+from stablegd.backends.pytorch.network import pull_back, trained_in
 from stablegd.base.errors import InputError
 
 # Relative steps and the tolerance. Steps this small seldom cross a kink of even a large network.
@@ -30,20 +29,8 @@ _TOLERANCE = {torch.float64: 1e-4, torch.float32: 3e-2}
 _NARROW = torch.float32, torch.float16, torch.bfloat16
 _IN_PLACE = re.compile(r"\w*[^_]_|__(i(add|sub|mul|truediv|div|pow)|setitem|set|get)__")
 
-
-@dataclass(frozen=True)
-class Subject:
-    """A function to check.
-
-    Attributes:
-        leaves: Its variables, which the check alters.
-        outputs: Computes it from their present values.
-        fixed: By a leaf's id, a row that is meant to get no gradient, such as that of padding.
-    """
-
-    leaves: Sequence[Tensor]
-    outputs: Callable[[], Tensor]
-    fixed: dict[int, int] = field(default_factory=dict)
+# A module, whose trained parameters the check alters, and a function of their present values
+Subject = tuple[nn.Module, Callable[[], Tensor]]
 
 
 def is_wrong(
@@ -57,23 +44,24 @@ def is_wrong(
     for precision in dict.fromkeys([torch.float64, dtype]):
         if precision == torch.float64 or order == 1 or smooth:
             try:
-                return _is_wrong(order, subject_in(precision), precision)
-            except torch.OutOfMemoryError:
-                continue
-            except (InputError, RuntimeError, TypeError):
+                return _is_wrong(order, *subject_in(precision), precision)
+            except (InputError, RuntimeError, TypeError):  # which include a lack of memory
                 continue  # a missing derivative raises its own error wherever it is needed
     return False
 
 
-def _is_wrong(order: int, subject: Subject, dtype: torch.dtype) -> bool:
-    leaves, generator = subject.leaves, torch.Generator().manual_seed(0)
+def _is_wrong(order: int, module: nn.Module, f: Callable[[], Tensor], dtype: torch.dtype) -> bool:
+    leaves, generator = [*trained_in(module).values()], torch.Generator().manual_seed(0)
+    # An embedding's row of padding is meant to get no gradient.
+    tables = (x for x in module.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
+    padding = {id(x.weight): x.padding_idx for x in tables if x.padding_idx is not None}
 
     def noise(like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=generator, dtype=torch.float32).to(like.device)
 
     def outputs() -> Tensor:
         with _InFloat64() if dtype == torch.float64 else nullcontext():
-            return subject.outputs()
+            return f()
 
     def along(parts: Sequence[Tensor]) -> Tensor:
         """One number for each leaf, so that no further vector of their size is held."""
@@ -89,15 +77,15 @@ def _is_wrong(order: int, subject: Subject, dtype: torch.dtype) -> bool:
             else:
                 leaf.add_(noise(leaf), alpha=0.02)
             direction.append(noise(leaf).sub_(0.5).mul_(_size(leaf)))
-            if id(leaf) in subject.fixed:
-                direction[-1][subject.fixed[id(leaf)]] = 0
+            if id(leaf) in padding:
+                direction[-1][padding[id(leaf)]] = 0
 
     start = outputs()
     origin, coefficients = start.detach().clone(), noise(start).to(start.dtype) - 0.5
 
-    def gradient(f: Tensor, differentiable: bool = False) -> list[Tensor]:
-        slopes = coefficients + (f - origin) / _size(origin)
-        return pull_back([f], leaves, [slopes], differentiable=differentiable)
+    def gradient(values: Tensor, differentiable: bool = False) -> list[Tensor]:
+        slopes = coefficients + (values - origin) / _size(origin)
+        return pull_back([values], leaves, [slopes], differentiable=differentiable)
 
     if order == 1:
         if start.requires_grad:

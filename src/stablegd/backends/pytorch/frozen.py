@@ -10,7 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from stablegd.backends.pytorch.network import Batch, Network, as_array, evaluating, rows_of
+from stablegd.backends.pytorch.network import (
+    Batch,
+    Network,
+    as_array,
+    evaluating,
+    rows_of,
+    trained_in,
+)
 from stablegd.backends.pytorch.probe import agree
 from stablegd.backends.pytorch.settings import generator_states, seeded
 
@@ -33,14 +40,10 @@ class FrozenPart:
         self._unread: set[tuple[str, int]] = set()
         if all(weight.requires_grad for weight in module.parameters()):
             return
-        frozen = [
-            name
-            for name, layer in module.named_modules()
-            if not any(weight.requires_grad for weight in layer.parameters())
-        ]
+        frozen = [name for name, layer in module.named_modules() if not trained_in(layer)]
         whole = self._capture(module, sample, frozen)
         with torch.no_grad():
-            for weight in (w for w in module.parameters() if w.requires_grad):
+            for weight in trained_in(module).values():
                 wave = torch.arange(1, weight.numel() + 1).sin().view(weight.shape)
                 weight.add_(wave.to(weight), alpha=0.01)
         part = torch.arange(rows - 1, 0, -1)
@@ -48,11 +51,10 @@ class FrozenPart:
         with evaluating(module):
             evaluated = self._capture(module, sample, frozen)
         for name in frozen:
-            if any(name.startswith(f"{outer}.") for outer in self.names):
-                continue
             if (
-                all(name in found for found in (whole, fewer, evaluated))
-                and _by_row(whole[name], rows)
+                not any(name.startswith(f"{outer}.") for outer in self.names)
+                and all(name in found for found in (whole, fewer, evaluated))
+                and all(leaf.shape[:1] == (rows,) for leaf in _tensors(whole[name]))
                 and self._same(_take(whole[name], part), fewer[name])
                 and self._same(whole[name], evaluated[name])
             ):
@@ -103,9 +105,8 @@ class FrozenPart:
                 if not layer._forward_hooks:  # they would be applied twice
                     stack.enter_context(layer.register_forward_hook(partial(note, name)))
             self._network.call(module, batch)
-        return {
-            name: seen[0] for name, seen in calls.items() if len(seen) == 1 and seen[0] is not None
-        }
+        once = {name: seen[0] for name, seen in calls.items() if len(seen) == 1}
+        return {name: outputs for name, outputs in once.items() if outputs is not None}
 
     def _find_unread(self, module: nn.Module, sample: Batch, features: Features, rows: int) -> None:
         """Keep no feature that only feeds another. NaN stands in, so a mistake would show."""
@@ -130,17 +131,17 @@ class FrozenPart:
                 self.row_bytes += 0 if leaf is None else leaf[0].nbytes
 
     def _blanked(self, features: Features) -> Features:
-        def blanked(name: str) -> Any:
-            leaves, structure = tree_flatten(features[name])
+        blanked = {}
+        for name, tree in features.items():
+            leaves, structure = tree_flatten(tree)
             for index, leaf in enumerate(leaves):
                 if (name, index) in self._unread:
                     leaves[index] = leaf.new_full((), np.nan).expand(leaf.shape)
-            return tree_unflatten(leaves, structure)
-
-        return {name: blanked(name) for name in features}
+            blanked[name] = tree_unflatten(leaves, structure)
+        return blanked
 
     def _same(self, first: Any, second: Any) -> bool:
-        ones, others = ([x for x in tree_leaves(tree) if x is not None] for tree in (first, second))
+        ones, others = _tensors(first), _tensors(second)
         return len(ones) == len(others) and all(
             agree(as_array(one.cpu().double()), as_array(other.cpu().double()), self._network.dtype)
             for one, other in zip(ones, others, strict=True)
@@ -155,5 +156,5 @@ def _take(tree: Any, rows: Tensor) -> Any:
     return _each(lambda leaf: leaf[rows], tree)
 
 
-def _by_row(tree: Any, rows: int) -> bool:
-    return all(leaf is None or leaf.shape[:1] == (rows,) for leaf in tree_leaves(tree))
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if leaf is not None]

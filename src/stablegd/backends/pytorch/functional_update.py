@@ -10,9 +10,6 @@ from stablegd.backends.pytorch.optimizers import Recipe
 from stablegd.base.errors import InputError
 from stablegd.optim.optimizers import GradientDescent
 
-# One value for every coordinate, or a tensor with one for each
-Coefficient = float | Tensor
-
 
 class FunctionalUpdate:
     """The arithmetic of `torch.optim`, on the named parameters laid end to end.
@@ -99,7 +96,8 @@ class FunctionalUpdate:
         below = (used + torch.finfo(used.dtype).tiny).sqrt() + self._each(floors)
         return [self._add(w, mean / below, rates), mean, square, *most]
 
-    def _each(self, values: list[float]) -> Coefficient:
+    def _each(self, values: list[float]) -> float | Tensor:
+        """Spread each parameter's value over its coordinates, unless all are equal."""
         if len(set(values)) == 1:
             return float(values[0])
         return self._like.new_tensor(values).repeat_interleave(self._sizes)

@@ -4,8 +4,8 @@ Both take a batch whose slots are the same in every run, and in which a left-out
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from torch import Tensor
 from stablegd.backends.pytorch import batch_norm, datasets
 from stablegd.backends.pytorch.frozen import Features, FrozenPart
 from stablegd.backends.pytorch.loss import DeviceLoss
-from stablegd.backends.pytorch.network import Batch, Network, evaluating, rows_of
+from stablegd.backends.pytorch.network import Batch, Network, evaluating, rows_of, split_like
 from stablegd.backends.pytorch.optimizers import flattened
 from stablegd.backends.pytorch.probe import Layout
 from stablegd.backends.pytorch.settings import derive_seed, seeded
@@ -120,33 +120,37 @@ class Group(ABC):
         weights: Each trained parameter. In a stack it has a first axis for the runs.
     """
 
-    weights: Sequence[Tensor]
-
     def __init__(self, shared: Shared, runs: int) -> None:
         self.shared, self.runs, self.module = shared, runs, shared.network.copy(shared.optimised)
-        self._trained = shared.network.weights_of(self.module)
+        self.weights = shared.network.weights_of(self.module)
         self._start_buffers = {name: b.clone() for name, b in self.buffers().items()}
-
-    @property
-    def optimised(self) -> list[Tensor]:
-        """The weights that the optimiser moves."""
-        return [weight for weight in self.weights if weight.requires_grad]
 
     @abstractmethod
     def backward(self, slots: Slots) -> Tensor:
         """Leave the gradient of the batch's loss in `weights`, and return that loss (runs,)."""
 
     @abstractmethod
+    def outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
+        """Run the module on rows (m,) that all runs share, or (runs, m) for a stack."""
+
     def predict(self, table: Table, rows: Indices) -> Tensor:
         """Return outputs (runs, m, k) in evaluation mode, for row numbers (runs, m)."""
+        parts = []
+        with evaluating(self.module):
+            for chunk in slices(rows.shape[1], max(1, table.chunk_rows // self.runs)):
+                chosen = _once_if_shared(rows[:, chunk])
+                outputs = self.outputs(table, chosen, table.inputs(chosen)).detach()
+                if table.losses_from is not None:
+                    targets = self.shared.targets(chosen + table.losses_from)
+                    outputs = self.shared.loss.by_row(outputs, targets)
+                parts.append(outputs.reshape(self.runs, chosen.shape[-1], -1))
+        return torch.cat(parts, dim=1)
 
     @torch.no_grad()
     def load(self, states: Sequence[RunState]) -> None:
-        """Take on the runs' weights and buffers."""
         flat = self.shared.network.tensor(np.array([state["weights"] for state in states]))
-        parts = torch.split(flat, [weight.numel() for weight in self._trained], dim=1)
-        for weight, part in zip(self.weights, parts, strict=True):
-            weight.copy_(part.reshape(weight.shape))
+        for weight, part in zip(self.weights, split_like(flat, self.weights), strict=True):
+            weight.copy_(part)
         for name, buffer in self.buffers().items():
             stored = states[0].get(BUFFER + name)
             buffer.copy_(self._start_buffers[name] if stored is None else torch.tensor(stored))
@@ -162,7 +166,7 @@ class Group(ABC):
         """Scale each run's gradient to a norm of at most `most`, as `clip_grad_norm_` does."""
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if gradients:
-            norms = flattened([part.to_dense() for part in gradients], self.runs).norm(dim=1)
+            norms = flattened(gradients, self.runs).norm(dim=1)
             factors = (most / (norms + 1e-6)).clamp(max=1)
             for part in gradients:
                 part.mul_(factors.view(-1, *[1] * (part.ndim - 1)) if self.runs > 1 else factors[0])
@@ -176,24 +180,21 @@ class Group(ABC):
             if self.shared.layout.training.changes_buffers and layer.training
         }
 
-    def _descend(self, seed: int, losses: Callable[[], Tensor]) -> Tensor:
-        """Run the forward pass under a step's noise, and the backward pass beside other threads."""
-        with self.shared.noise(seed):
-            totals = losses()
-            if self.shared.layout.training.recomputes and totals.requires_grad:
+    def _descend(self, seed: int, rows: Indices, inputs: Batch, weights: Floats) -> Tensor:
+        """Add the gradient of each run's Σ weight·loss, and return that sum (runs,)."""
+        shared = self.shared
+        with ExitStack() as noise:
+            noise.enter_context(shared.noise(seed))
+            outputs, targets = self.outputs(shared.table, rows, inputs), shared.targets(rows)
+            if len(targets) < weights.size:
+                targets = targets.repeat(self.runs, *[1] * (targets.ndim - 1))
+            each = shared.loss.by_row(outputs.reshape(weights.size, -1), targets)
+            totals = (each.view(weights.shape) * shared.network.tensor(weights)).sum(dim=1)
+            if not shared.layout.training.recomputes:
+                noise.close()  # so that the backward pass runs beside other threads
+            if totals.requires_grad:
                 totals.sum().backward()  # type: ignore[no-untyped-call]
-                return totals.detach()
-        if totals.requires_grad:
-            totals.sum().backward()  # type: ignore[no-untyped-call]
         return totals.detach()
-
-    def _losses(self, outputs: Tensor, rows: Indices, weights: Floats) -> Tensor:
-        """Return Σ weight·loss for each run, from outputs (runs, slots, ...)."""
-        loss, targets = self.shared.loss, self.shared.targets(rows)
-        if len(targets) < weights.size:
-            targets = targets.repeat(self.runs, *[1] * (targets.ndim - 1))
-        each = loss.by_row(outputs.reshape(weights.size, -1), targets).view(weights.shape)
-        return (each * self.shared.network.tensor(weights)).sum(dim=1)
 
 
 class OneRun(Group):
@@ -201,7 +202,6 @@ class OneRun(Group):
 
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared, 1)
-        self.weights = self._trained
         # What the layers that were altered need to know of the pass that is under way
         self._mask: Tensor | None = None
         self._lookup: tuple[Features, Tensor] = {}, torch.zeros(0)
@@ -227,38 +227,24 @@ class OneRun(Group):
         self._mask = shared.table.index(mask) if mask is not None and training.uses_batch else None
         parts = []
         for chunk in shared.training_chunks(len(rows)):
-
-            def losses(chunk: slice = chunk) -> Tensor:
-                outputs = self._outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
-                return self._losses(outputs, rows[chunk], weights[None, chunk])
-
-            parts.append(self._descend(derive_seed(slots.seed, chunk.start), losses))
+            seed, chosen = derive_seed(slots.seed, chunk.start), rows_of(inputs, chunk)
+            parts.append(self._descend(seed, rows[chunk], chosen, weights[None, chunk]))
         self._mask = None
         return sum(parts[1:], parts[0])
 
-    def predict(self, table: Table, rows: Indices) -> Tensor:
-        parts = []
-        with evaluating(self.module):
-            for chunk in slices(rows.shape[1], table.chunk_rows):
-                chosen = rows[0, chunk]
-                outputs = self._outputs(table, chosen, table.inputs(chosen)).detach()
-                if table.losses_from is not None:
-                    targets = self.shared.targets(chosen + table.losses_from)
-                    outputs = self.shared.loss.by_row(outputs, targets)
-                parts.append(outputs.reshape(len(chosen), -1))
-        return torch.cat(parts)[None]
-
-    def _outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
+    def outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
         if table.features:
             self._lookup = table.features, table.index(rows)
         return self.shared.network.call(self.module, inputs)
 
     def _backward_without_rows(self, slots: Slots) -> Tensor:
         """Autograd says which parameters have a gradient, and it is then set to exactly 0."""
-        table, rows = self.shared.table, slots.rows[0, :1]
+        shared, rows = self.shared, slots.rows[0, :1]
         # cuDNN's recurrent layers have no backward pass in evaluation mode.
-        with evaluating(self.module), self.shared.network.plain_recurrence():
-            self._descend(slots.seed, lambda: self._outputs(table, rows, table.inputs(rows)))
+        with evaluating(self.module), shared.network.plain_recurrence(), shared.noise(slots.seed):
+            outputs = self.outputs(shared.table, rows, shared.table.inputs(rows))
+            if outputs.requires_grad:
+                outputs.sum().backward()  # type: ignore[no-untyped-call]
         for weight in self.weights:
             if weight.grad is not None:
                 weight.grad.zero_()
@@ -270,36 +256,24 @@ class Stack(Group):
 
     def __init__(self, shared: Shared, runs: int) -> None:
         super().__init__(shared, runs)
-
-        def stacked(weight: Tensor) -> Tensor:
-            copies = weight.detach().repeat(runs, *[1] * weight.ndim).contiguous()
-            return copies.requires_grad_(weight.requires_grad)
-
-        self.weights = [stacked(weight) for weight in self._trained]
+        self.weights = [
+            torch.stack([weight.detach()] * runs).contiguous().requires_grad_(weight.requires_grad)
+            for weight in self.weights
+        ]
         self._tensors = shared.network.by_name(self.weights)
 
     def backward(self, slots: Slots) -> Tensor:
         """A left-out row passes through with a weight of 0."""
-        rows = slots.rows[0] if (slots.rows == slots.rows[0]).all() else slots.rows
+        rows = _once_if_shared(slots.rows)
         inputs = self.shared.table.examples(rows, slots.seed)
+        return self._descend(derive_seed(slots.seed, 0), rows, inputs, slots.weights)
 
-        def losses() -> Tensor:
-            return self._losses(self._outputs(rows, inputs), rows, slots.weights)
-
-        return self._descend(derive_seed(slots.seed, 0), losses)
-
-    def predict(self, table: Table, rows: Indices) -> Tensor:
-        parts = []
-        with evaluating(self.module):
-            for chunk in slices(rows.shape[1], max(1, table.chunk_rows // self.runs)):
-                part = rows[:, chunk]
-                chosen = part[0] if (part == part[0]).all() else part
-                outputs = self._outputs(chosen, table.inputs(chosen))
-                parts.append(outputs.detach().reshape(*part.shape, -1))
-        return torch.cat(parts, dim=1)
-
-    def _outputs(self, rows: Indices, inputs: Batch) -> Tensor:
+    def outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
         of_one_run = partial(self.shared.network.call, self.module)
         mapped = torch.vmap(of_one_run, (0 if rows.ndim == 2 else None, 0), randomness="same")
         outputs: Tensor = mapped(inputs, self._tensors)
         return outputs
+
+
+def _once_if_shared(rows: Indices) -> Indices:
+    return rows[0] if len(rows) == 1 or (rows == rows[0]).all() else rows

@@ -148,9 +148,8 @@ class TorchLoss(Loss):
 
     def tokens(self, y: Floats) -> Floats | None:
         """Count the tokens that each row's loss is the sum over, if it is such a sum."""
-        return (
-            1.0 * (y != self.padding).sum(axis=1) if self.per_token and not self.averaged else None
-        )
+        summed = self.per_token and not self.averaged
+        return 1.0 * (y != self.padding).sum(axis=1) if summed else None
 
     def value(self, f: Floats, y: Floats) -> Floats:
         return self._by_batch(f, y, None, 0).reshape(f.shape[:-1])
@@ -192,9 +191,8 @@ class TorchLoss(Loss):
     def _targets(self, y: Floats) -> Tensor:
         assert self.target_shape is not None, "fitted_to comes first"
         shaped = np.ascontiguousarray(y).reshape(len(y), *self.target_shape)
-        if self.target_kind == "f":
-            return self._floats(shaped)
-        return torch.tensor(shaped, device=self.device)
+        as_floats = self.target_kind == "f"
+        return self._floats(shaped) if as_floats else torch.tensor(shaped, device=self.device)
 
     def _row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         n = len(outputs)
@@ -243,8 +241,8 @@ class TorchLoss(Loss):
             )
 
         def subject_in(dtype: torch.dtype) -> Subject:
-            leaf = outputs.detach().to(dtype, copy=True).requires_grad_()
-            return Subject([leaf], lambda: self._row_losses(leaf, targets))
+            leaves = nn.ParameterList([outputs.detach().to(dtype, copy=True)])
+            return leaves, lambda: self._row_losses(leaves[0], targets)
 
         kinks = kinks_behind(losses)
         with recording():
@@ -283,48 +281,38 @@ class _Broadcasts(TorchFunctionMode):
         return result
 
 
-class DeviceLoss:
-    """Any loss as a function of tensors, so that a training step stays on the device.
+# Each built-in loss's entries, from the loss, outputs and targets. A subclass may compute anything.
+_ON_DEVICE: dict[type, Callable[[Any, Tensor, Tensor], Tensor]] = {
+    Squared: lambda _, f, y: (f - y) ** 2 / 2,
+    Logistic: lambda _, f, y: -nn.functional.logsigmoid(y * f),
+    Softmax: lambda _, f, y: -y * f.log_softmax(dim=1),
+    PseudoHuber: lambda loss, f, y: loss.scale**2 * ((1 + ((f - y) / loss.scale) ** 2).sqrt() - 1),
+    LogCosh: lambda loss, f, y: loss.scale**2 * _log_cosh((f - y) / loss.scale),
+}
 
-    Attributes:
-        targets: Of all rows.
-    """
+
+class DeviceLoss:
+    """Any loss as a function of tensors, so that a training step stays on the device."""
 
     def __init__(self, loss: Loss, targets: Floats, network: Network) -> None:
-        self._loss = loss
-        self.targets = (
-            loss._targets(targets) if isinstance(loss, TorchLoss) else network.tensor(targets)
-        )
-
-    @property
-    def has_second_derivative(self) -> bool:
-        """Whether autograd can differentiate `by_row` twice."""
-        built_in = Squared, Logistic, Softmax, PseudoHuber, LogCosh
-        return isinstance(self._loss, TorchLoss) or type(self._loss) in built_in
+        to_device = loss._targets if isinstance(loss, TorchLoss) else network.tensor
+        self._loss, self.targets = loss, to_device(targets)
+        self.has_second_derivative = isinstance(loss, TorchLoss) or type(loss) in _ON_DEVICE
 
     def by_row(self, f: Tensor, y: Tensor) -> Tensor:
-        """Return each row's loss, for outputs (rows, k). Types are matched exactly."""
-        loss = self._loss
-        if isinstance(loss, TorchLoss):
+        """Return each row's loss, for outputs (rows, k)."""
+        if isinstance(loss := self._loss, TorchLoss):
             return loss._row_losses(f, y)
-        if type(loss) is Squared:
-            entries = (f - y) ** 2 / 2
-        elif type(loss) is Logistic:
-            entries = -nn.functional.logsigmoid(y * f)
-        elif type(loss) is Softmax:
-            entries = -y * f.log_softmax(dim=1)
-        elif type(loss) is PseudoHuber:
-            entries = loss.scale**2 * ((1 + ((f - y) / loss.scale) ** 2).sqrt() - 1)
-        elif type(loss) is LogCosh:
-            error = (f - y) / loss.scale
-            entries = loss.scale**2 * (torch.logaddexp(error, -error) - math.log(2))
-        else:
-            # A subclass has only NumPy methods. This has its value and its first derivative.
-            fitted, targets = as_array(f), as_array(y)
-            slopes = f.new_tensor(loss.first(fitted, targets))
-            linear_term = (slopes * (f - f.detach())).sum(dim=1)
-            return f.new_tensor(loss.value(fitted, targets)) + linear_term
-        return entries.sum(dim=1)
+        if type(loss) in _ON_DEVICE:
+            return _ON_DEVICE[type(loss)](loss, f, y).sum(dim=1)
+        # Any other has only NumPy methods. This has its value and its first derivative.
+        fitted, targets = as_array(f), as_array(y)
+        linear_term = (f.new_tensor(loss.first(fitted, targets)) * (f - f.detach())).sum(dim=1)
+        return f.new_tensor(loss.value(fitted, targets)) + linear_term
+
+
+def _log_cosh(x: Tensor) -> Tensor:
+    return torch.logaddexp(x, -x) - math.log(2)
 
 
 def _one_per_row(y: object, n_rows: int, name: str) -> Packed:

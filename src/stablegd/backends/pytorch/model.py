@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import nn
 
-from stablegd.backends.pytorch import datasets, passes
+from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.loss import TorchLoss
-from stablegd.backends.pytorch.network import Network
-from stablegd.backends.pytorch.passes import Passes
+from stablegd.backends.pytorch.network import Network, as_array
+from stablegd.backends.pytorch.passes import Passes, hessian_operator, tangent_block
 from stablegd.backends.pytorch.probe import Layout, laid_out
 from stablegd.backends.pytorch.settings import recording
 from stablegd.base.arrays import Floats, as_columns, as_vector, frozen
@@ -139,7 +139,9 @@ class TorchModel(Model):
 
     def predict(self, X: object) -> Floats:
         """Return the outputs at each row of X, in evaluation mode."""
-        return _shaped(self._passes(X, order=0).predictions())
+        rows = self._passes(X, order=0)
+        with rows.working():
+            return _shaped(np.concatenate([as_array(rows.outputs(chunk)) for chunk in rows.chunks]))
 
     def jacobian_product(self, X: object, direction: ArrayLike) -> Floats:
         vector = as_vector(direction, self.parameters.size, "direction")
@@ -152,27 +154,19 @@ class TorchModel(Model):
         return rows.vjp(lambda chunk, _: columns[chunk])
 
     def hessian_operator(
-        self,
-        X: object,
-        y: ArrayLike,
-        loss: LossLike = "squared",
-        weights: ArrayLike | None = None,
+        self, X: object, y: ArrayLike, loss: LossLike = "squared", weights: ArrayLike | None = None
     ) -> Operator:
-        return passes.hessian_operator(*self._risk(X, y, loss, weights, order=2))
+        return hessian_operator(*self._risk(X, y, loss, weights, order=2))
 
     def gradient(
-        self,
-        X: object,
-        y: ArrayLike,
-        loss: LossLike = "squared",
-        weights: ArrayLike | None = None,
+        self, X: object, y: ArrayLike, loss: LossLike = "squared", weights: ArrayLike | None = None
     ) -> Floats:
         rows, fitted, targets, shares = self._risk(X, y, loss, weights, order=1)
         return rows.vjp(lambda chunk, f: shares[chunk, None] * fitted.first(f, targets[chunk]))
 
     def tangent_block(self, inputs: Packed, others: Packed) -> Floats:
         layout = self.read(inputs)[0].layout
-        return passes.tangent_block(self.network, layout, self.parameters, inputs, others)
+        return tangent_block(self.network, layout, self.parameters, inputs, others)
 
     def _passes(self, X: object, order: int) -> Passes:
         model, rows = self.read(X)

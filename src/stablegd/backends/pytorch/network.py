@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -15,10 +15,9 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stablegd.backends.pytorch import datasets
+from stablegd.backends.pytorch import built_in, datasets
 from stablegd.backends.pytorch.copying import PickledModule, duplicate, private_copy
 from stablegd.backends.pytorch.settings import plain_recurrence, recording
-from stablegd.backends.pytorch.stacking import is_stackable
 from stablegd.base.arrays import Floats, as_floats, frozen
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, is_lazy, position_name
@@ -27,6 +26,12 @@ from stablegd.base.rows import Packed, is_lazy, position_name
 Batch = Tensor | dict[str, Any]
 
 _FAILURES = RuntimeError, TypeError, ValueError, LookupError, AssertionError, AttributeError
+# Each is a function of one row and its own weights alone, with autograd's own gradient.
+_STACKABLE = {
+    *(built_in.LinearModule, built_in.TwoLayerModule, built_in.ThreeLayerModule),
+    *(nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.LayerNorm, nn.Dropout),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Tanh, nn.Sigmoid),
+}
 
 
 class Network:
@@ -37,16 +42,15 @@ class Network:
         buffers: Those whose values differ from the original module's, by name.
         layouts: What probing has found for each form of rows.
         originals: The parameters of the user's module, which no copy may reach.
-        stackable: Whether other tensors can stand in for a copy's own.
+        stackable: Whether other tensors can stand in for a copy's own, under `vmap`.
         key_orders: The order in which the user gave each set of keys. Packed rows sort them.
     """
 
     def __init__(self, module: nn.Module, chunk_rows: int | None) -> None:
         with recording():
             self._module = private_copy(module)
-        trained = self._trained(self._module)
+        trained = trained_in(self._module)
         self.names, self.chunk_rows = tuple(trained), chunk_rows
-        self._shapes = [tuple(weight.shape) for weight in trained.values()]
         first = trained[self.names[0]]
         self.dtype, self.device = first.dtype, first.device
         self.parameter_bytes = sum(weight.nbytes for weight in trained.values())
@@ -58,11 +62,8 @@ class Network:
             for name, weight in layer.named_parameters(prefix, False, remove_duplicate=False)
             if id(weight) in numbers
         }
-        self._uses_cudnn_recurrence = self.device.type == "cuda" and any(
-            isinstance(layer, nn.RNNBase) for layer in self._module.modules()
-        )
         self.buffers: Mapping[str, Packed] = {}
-        self.stackable = is_stackable(self._module)
+        self.stackable = _is_stackable(self._module)
         self.__setstate__({})
         self.originals.update(dict.fromkeys(module.parameters()))
 
@@ -79,18 +80,13 @@ class Network:
     def __repr__(self) -> str:
         return type(self._module).__name__
 
-    @staticmethod
-    def _trained(module: nn.Module) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-
     def start(self) -> Floats:
         """Return the parameters (p,) that the module came with."""
-        trained = self._trained(self._module)
+        trained = trained_in(self._module)
         parts = [as_floats(weight, f"The parameter {name}") for name, weight in trained.items()]
         return frozen(np.concatenate([part.ravel() for part in parts]))
 
     def with_buffers(self, buffers: Mapping[str, Packed]) -> Self:
-        """Return the same network with other values in some buffers."""
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), buffers={**self.buffers, **buffers})
         return changed
@@ -107,8 +103,8 @@ class Network:
 
     def module_at(self, parameters: Floats, *, share_frozen: bool = False) -> nn.Module:
         """Return a new module with these parameters."""
-        stand_ins: dict[int, Tensor] = {}
-        for old, values in zip(self.weights_of(self._module), self.split(parameters), strict=True):
+        weights, stand_ins = self.weights_of(self._module), dict[int, Tensor]()
+        for old, values in zip(weights, split_like(self.tensor(parameters), weights), strict=True):
             stand_ins[id(old)] = nn.Parameter(torch.empty_like(old).copy_(values))
         module = self._copy_with(stand_ins, share_frozen)
         with torch.no_grad():
@@ -157,7 +153,6 @@ class Network:
         return torch.tensor(aligned, dtype=dtype, device=self.device)
 
     def batch(self, rows: Packed) -> Batch:
-        """Copy packed rows to the device."""
         if is_lazy(rows):
             rows = datasets.load(rows)
         if names := rows.dtype.names:
@@ -173,14 +168,8 @@ class Network:
         for part in inputs if isinstance(inputs, tuple) else ():
             self.note_key_order(part)
 
-    def split(self, vector: Floats) -> list[Tensor]:
-        """Copy a vector (p,) to the device, as one tensor for each trained parameter."""
-        parts = torch.split(self.tensor(vector), [int(np.prod(shape)) for shape in self._shapes])
-        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
-
     def plain_recurrence(self) -> AbstractContextManager[None]:
-        """Do without cuDNN, if the module has a recurrent layer that would use it."""
-        return plain_recurrence if self._uses_cudnn_recurrence else nullcontext()
+        return plain_recurrence(self._module, self.device)
 
     def call(
         self, module: nn.Module, batch: Batch, tensors: dict[str, Tensor] | None = None
@@ -213,6 +202,10 @@ class Network:
         return result
 
 
+def trained_in(module: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
 def allow_second_derivatives(module: nn.Module) -> None:
     """Rewrite the layers whose gradients are right, but in a form that has no true derivative."""
     for layer in module.modules():
@@ -239,7 +232,6 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def rows_of(batch: Batch, rows: slice | Tensor | None) -> Batch:
-    """Slice every tensor of a batch by row."""
     if isinstance(batch, dict):
         return {key: rows_of(value, rows) for key, value in batch.items()}
     return batch[rows]
@@ -250,8 +242,14 @@ def as_array(tensor: Tensor) -> Floats:
     return np.asarray(tensor.numpy(force=True), np.float64)
 
 
+def split_like(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Cut a vector (p,), or (runs, p) for a stack, into parts with the weights' shapes."""
+    runs = len(flat) if flat.ndim > 1 else 1
+    parts = torch.split(flat, [weight.numel() // runs for weight in weights], dim=-1)
+    return [part.reshape(weight.shape) for part, weight in zip(parts, weights, strict=True)]
+
+
 def joined(parts: Sequence[Tensor]) -> Floats:
-    """Undo `Network.split`."""
     return as_array(torch.cat([part.reshape(-1) for part in parts]))
 
 
@@ -284,6 +282,15 @@ def pull_back(
             "Call checkpoint with use_reentrant=False."
         ) from error
     return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
+
+
+def _is_stackable(module: nn.Module) -> bool:
+    """Say whether it is made of known layers alone, with no hook, buffer or method of its own."""
+    for layer in module.modules():
+        added = (callable(v) or (k.endswith("hooks") and v) for k, v in vars(layer).items())
+        if type(layer) not in _STACKABLE or layer._buffers or any(added):
+            return False
+    return not any(weight._backward_hooks for weight in module.parameters())
 
 
 def _arguments(module: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
+from stablegd.backends.pytorch.network import split_like, trained_in
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import OWN_LOOP, InputError
 from stablegd.optim.algorithm import Algorithm
@@ -46,7 +47,7 @@ class Recipe:
 
     def __init__(self, algorithm: Algorithm, module: nn.Module, steps: int) -> None:
         self._rule = algorithm.optimizer
-        trained = {id(w): name for name, w in module.named_parameters() if w.requires_grad}
+        trained = {id(weight): name for name, weight in trained_in(module).items()}
         self.optimised, self.stackable = set(trained.values()), True
         self.step_sizes: Floats | None = None
         self.kind: type = type(self._rule)
@@ -56,11 +57,10 @@ class Recipe:
         optimizer = self._make(module)
         groups = optimizer.param_groups
         names = [[trained[id(w)] for w in group["params"] if id(w) in trained] for group in groups]
-        self.optimised = {name for group in names for name in group}
+        self.groups, self.optimised = names, {name for group in names for name in group}
         if not self.optimised:
             raise InputError("The optimiser has no parameter with requires_grad. Give it one.")
         kind = self.kind = type(optimizer)
-        self.groups = names
         hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         self.hooked = bool(hooks) or "step" in vars(optimizer)
         self.stackable = kind in _ELEMENTWISE and not self.hooked
@@ -95,8 +95,7 @@ class Recipe:
         optimizer = self._make(module)
         if len(states) > 1:
             # The user's function saw the true shapes, since it may choose groups by them.
-            own = (w for w in module.parameters() if w.requires_grad)
-            stack = {id(one): many for one, many in zip(own, weights, strict=True)}
+            stack = dict(zip(map(id, trained_in(module).values()), weights, strict=True))
             groups = [
                 {key: value for key, value in group.items() if key != "param_names"}
                 | {"params": [stack[id(w)] for w in group["params"] if id(w) in stack]}
@@ -142,12 +141,10 @@ class Descent:
     def __init__(
         self, rule: GradientDescent, weights: Sequence[Tensor], states: Sequence[RunState]
     ) -> None:
-        self._rule, self._weights, self._velocities = rule, weights, []
+        self._rule, self._weights, self._runs, self._velocities = rule, weights, len(states), []
         if rule.momentum:
             flat = weights[0].new_tensor(np.array([state["velocity"] for state in states]))
-            parts = torch.split(flat, [w.numel() // len(states) for w in weights], dim=1)
-            self._velocities = [v.reshape(w.shape) for v, w in zip(parts, weights, strict=True)]
-        self._runs = len(states)
+            self._velocities = split_like(flat, weights)
 
     @torch.no_grad()
     def step(self, step: int, step_size: float) -> None:
@@ -233,7 +230,7 @@ class TorchUpdate:
 
 def flattened(parts: Sequence[Tensor], runs: int) -> Tensor:
     """Join the parameters of one run, or their stacks, into (runs, p)."""
-    return torch.cat([part.detach().reshape(runs, -1) for part in parts], dim=1)
+    return torch.cat([part.detach().to_dense().reshape(runs, -1) for part in parts], dim=1)
 
 
 def _tabulate(algorithm: Algorithm, optimizer: optim.Optimizer, steps: int) -> list[Settings]:

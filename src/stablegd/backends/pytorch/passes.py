@@ -1,16 +1,23 @@
 """A module's derivatives: products with its Jacobian and Hessian, and its tangent kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stablegd.backends.pytorch.network import Batch, Network, as_array, joined, pull_back, rows_of
+from stablegd.backends.pytorch.network import (
+    Network,
+    as_array,
+    joined,
+    pull_back,
+    rows_of,
+    split_like,
+)
 from stablegd.backends.pytorch.probe import Layout, require_derivatives
-from stablegd.backends.pytorch.settings import full_precision, plain_attention, recording
+from stablegd.backends.pytorch.settings import for_curvature, recording
 from stablegd.base.arrays import Floats, slices
 from stablegd.base.errors import InputError
 from stablegd.base.memory import require_memory
@@ -63,22 +70,14 @@ class Passes:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Hold the settings over both passes, as the backward one may repeat the forward one."""
-        with recording(), self.network.plain_recurrence():
-            if self._order < 2:
-                yield
-            else:
-                with plain_attention, full_precision:
-                    yield
+        precise = for_curvature if self._order == 2 else nullcontext()
+        with recording(), self.network.plain_recurrence(), precise:
+            yield
 
     def outputs(self, chunk: slice) -> Tensor:
         """Return one chunk's outputs (rows, k). Call it inside `working`."""
         outputs = self.network.call(self.module, self.network.batch(self._rows[chunk]))
         return outputs.reshape(chunk.stop - chunk.start, self.layout.n_outputs)
-
-    def predictions(self) -> Floats:
-        """Return f, shaped (n, k)."""
-        with self.working():
-            return np.concatenate([as_array(self.outputs(chunk)) for chunk in self.chunks])
 
     def vjp(self, coefficients: Callable[[slice, Floats], Floats]) -> Floats:
         """Return Jᵀ·c (p,), where a chunk and its outputs give that chunk's part of c."""
@@ -97,7 +96,7 @@ class Passes:
         """
         changes = []
         with self.working():
-            parts = self.network.split(direction)
+            parts = split_like(self.network.tensor(direction), self.weights)
             for chunk in self.chunks:
                 outputs = self.outputs(chunk)
                 free = torch.zeros_like(outputs, requires_grad=True)
@@ -126,7 +125,8 @@ def hessian_operator(passes: Passes, loss: Loss, targets: Floats, shares: Floats
 
     def product(direction: Floats) -> Floats:
         with passes.working():
-            parts, total = network.split(np.asarray(direction, float)), np.zeros(len(direction))
+            total = np.zeros(len(direction))
+            parts = split_like(network.tensor(np.asarray(direction, float)), weights)
             for graph in kept:
                 total += joined(_second_pass(graph, weights, parts))
             for chunk in passes.chunks[room:]:
@@ -177,7 +177,7 @@ def tangent_block(
     size = max(1, min(_JACOBIAN_BYTES // each, network.chunk_rows or _JACOBIAN_BYTES))
     block, symmetric = np.empty((len(inputs), k, len(others), k)), others is inputs
     passes = Passes(network, layout, parameters, inputs, order=1)
-    with passes.working(), plain_attention, full_precision:
+    with passes.working(), for_curvature:
         for top in range(0, len(inputs), size):
             rows = slice(top, top + size)
             first = _jacobian(passes, inputs[rows])
@@ -196,7 +196,7 @@ def _jacobian(passes: Passes, rows: Packed) -> Floats:
     network, module, weights = passes.network, passes.module, passes.weights
     batch, k = network.batch(rows), passes.layout.n_outputs
 
-    def of_one_row(values: Sequence[Tensor], row: Batch) -> Tensor:
+    def of_one_row(values: Sequence[Tensor], row: Any) -> Tensor:
         return network.call(module, rows_of(row, None), network.by_name(values)).reshape(k)
 
     if network.stackable:

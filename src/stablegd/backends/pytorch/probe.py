@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -19,20 +18,13 @@ from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.derivative_check import Subject, is_wrong
 from stablegd.backends.pytorch.isolation import require_self_contained
 from stablegd.backends.pytorch.network import Network, as_array
-from stablegd.backends.pytorch.settings import (
-    full_precision,
-    generator_states,
-    plain_attention,
-    recording,
-    seeded,
-)
+from stablegd.backends.pytorch.settings import for_curvature, generator_states, recording, seeded
 from stablegd.backends.stepper import MANY_OUTPUTS
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
 from stablegd.base.rows import Packed, columns_of, converted, form_of, is_lazy
 
-RANDOM = "so a row has no one prediction. Draw noise only in training mode, as nn.Dropout does."
-COUPLED = (
+_COUPLED = (
     "so a row's output depends on the other rows of its batch. A row then has no loss of its own, "
     "and the result would depend on the chunks."
 )
@@ -131,7 +123,7 @@ def require_suitable(module: object) -> None:
         if isinstance(layer, _BatchNorm) and layer.running_mean is None:
             raise InputError(
                 f"The module's {where} uses the batch's statistics even in evaluation mode, "
-                f"{COUPLED} Let it track running statistics, or use GroupNorm or LayerNorm."
+                f"{_COUPLED} Let it track running statistics, or use GroupNorm or LayerNorm."
             )
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
             layer.max_norm is not None or layer.scale_grad_by_freq
@@ -145,9 +137,9 @@ def require_suitable(module: object) -> None:
 def laid_out(network: Network, parameters: Floats, rows: Packed) -> tuple[Layout, Packed]:
     """Return the layout for rows of this form, and the rows as the module takes them."""
     if (layout := network.layouts.get(form_of(rows))) is None:
-        with recording(), plain_attention, full_precision:
+        with recording(), for_curvature:
             layout = network.layouts[form_of(rows)] = _probe(network, parameters, rows)
-    return layout, _converted(rows, layout.as_floats, layout.as_column)
+    return layout, datasets.read_as(rows, layout.as_floats, layout.as_column)
 
 
 def require_derivatives(
@@ -195,27 +187,17 @@ def agree(first: Floats, second: Floats, dtype: torch.dtype) -> bool:
     return first.shape == second.shape and np.allclose(first, second, 0, slack, equal_nan=True)
 
 
-def _converted(rows: Packed, as_floats: bool, as_column: bool) -> Packed:
-    if is_lazy(rows):
-        return datasets.read_as(rows, as_floats, as_column)
-    return converted(rows, as_floats, as_column)
-
-
 def _sample(rows: Packed) -> Packed:
     few = rows[np.linspace(0, len(rows) - 1, _PROBED_ROWS).astype(np.intp)]
     return datasets.load(few) if is_lazy(few) else few
 
 
-def _readings(rows: Packed) -> Iterator[tuple[bool, bool]]:
-    """Yield each way to try the rows, as (as_floats, as_column), and first as they are."""
-    integers, vector = rows.dtype.kind in "iub", rows.ndim == 1 and rows.dtype.kind not in "OV"
-    return product((False, True) if integers else (False,), (False, True) if vector else (False,))
-
-
 def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
-    few = _sample(_converted(rows, False, False))
+    few = _sample(datasets.read_as(rows, False, False))
     module, failures = network.function_at(parameters), []
-    for reading in _readings(few):
+    # The rows are tried as they are, and then with whole numbers as floats or a vector as a column.
+    integers, vector = few.dtype.kind in "iub", few.ndim == 1 and few.dtype.kind not in "OV"
+    for reading in product(sorted({False, integers}), sorted({False, vector})):
         sample = converted(few, *reading)
         try:
             with network.plain_recurrence():
@@ -233,7 +215,7 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
     if not agree(as_array(outputs[::2]).ravel(), apart, network.dtype):
         raise InputError(
             f"The module gives other outputs for rows alone than for the same rows together, "
-            f"{COUPLED} Mix rows only in training mode, and give sequence layers batch_first=True."
+            f"{_COUPLED} Mix rows only in training mode, and give sequence layers batch_first=True."
         )
     n_features = sum(part.shape[1] for part in columns_of(sample))
     least = 8 * (n_features + math.prod(output_shape))
@@ -244,10 +226,9 @@ def _probe(network: Network, parameters: Floats, rows: Packed) -> Layout:
     kinks, training = kinks_behind(outputs), _training_mode(network, parameters, sample, outputs)
     # A module may alter its gradient only in training mode, which can be checked if it is fixed.
     own_modes = not (training.random or training.changes_buffers)
-    few = sample[
-        : 1 if math.prod(output_shape) > MANY_OUTPUTS and not training.uses_batch else None
-    ]
-    subject_in = partial(_subject, network, parameters, few, False, own_modes)
+    one_will_do = math.prod(output_shape) > MANY_OUTPUTS and not training.uses_batch
+    checked = sample[:1] if one_will_do else sample
+    subject_in = partial(_subject, network, parameters, checked, False, own_modes)
     with seeded(0, network.device):
         alters_gradient = is_wrong(1, subject_in, network.dtype, not kinks)
     layout = Layout(*reading, n_features, output_shape, row_bytes, chunk_rows, kinks, training)
@@ -271,17 +252,12 @@ def _subject(
     if not share:
         module.double()
         batch = tree_map(lambda x: x.double() if x.is_floating_point() else x, batch)
-    padding = {
-        id(layer.weight): layer.padding_idx
-        for layer in module.modules()
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None
-    }
 
     def outputs() -> Tensor:
         with network.plain_recurrence():
             return _thinned(network.call(module, batch))
 
-    return Subject(network.weights_of(module), outputs, padding)
+    return module, outputs
 
 
 def _training_mode(
@@ -314,7 +290,7 @@ def _training_mode(
     return TrainingMode(
         random,
         norms or by_hand,
-        any(n in buffers and not _unchanged(buffers[n], b) for n, b in module.named_buffers()),
+        bool(_changed_buffers(module, buffers)),
         not agree(as_array(outputs), as_array(evaluated), network.dtype),
         watcher.recomputes,
         any(isinstance(layer, _NormBase) and layer.training for layer in module.modules()),
@@ -351,13 +327,15 @@ def _watched_pass(
         with network.plain_recurrence():
             outputs = network.call(module, batch)
         if generator_states(network.device) != before:
-            raise InputError(f"The module draws random numbers even in evaluation mode, {RANDOM}")
-    for name, buffer in module.named_buffers():
-        if name in buffers and not _unchanged(buffers[name], buffer):
             raise InputError(
-                f"The module changes its buffer {name!r} in a forward pass, so it is not a fixed "
-                "function of its parameters. Change buffers only in training mode."
+                "The module draws random numbers even in evaluation mode, so a row has no one "
+                "prediction. Draw noise only in training mode, as nn.Dropout does."
             )
+    if changed := _changed_buffers(module, buffers):
+        raise InputError(
+            f"The module changes its buffer {changed[0]!r} in a forward pass, so it is not a fixed "
+            "function of its parameters. Change buffers only in training mode."
+        )
     if check_shape and (outputs.shape[:1] != (len(rows),) or not outputs.numel()):
         raise InputError(
             f"The module returns shape {tuple(outputs.shape)} for {len(rows)} rows. Make it "
@@ -372,7 +350,10 @@ def _thinned(outputs: Tensor) -> Tensor:
     return outputs.flatten(1)[:, ::step].clone() if step > 1 else outputs
 
 
-def _unchanged(before: Tensor, after: Tensor) -> bool:
-    if before.layout != torch.strided:
-        return True
-    return before.shape == after.shape and torch.allclose(before, after, 0, 0, equal_nan=True)
+def _changed_buffers(module: nn.Module, before: dict[str, Tensor]) -> list[str]:
+    return [
+        name
+        for name, now in module.named_buffers()
+        if (old := before.get(name)) is not None and old.layout == torch.strided
+        if old.shape != now.shape or not torch.allclose(old, now, 0, 0, equal_nan=True)
+    ]

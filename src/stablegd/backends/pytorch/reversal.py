@@ -11,25 +11,20 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from stablegd.backends.pytorch.batch_norm import DifferentiableNorms
-from stablegd.backends.pytorch.frozen import Features
 from stablegd.backends.pytorch.functional_update import FunctionalUpdate
-from stablegd.backends.pytorch.groups import Table
+from stablegd.backends.pytorch.groups import OneRun
 from stablegd.backends.pytorch.network import (
-    Batch,
     allow_second_derivatives,
     as_array,
     evaluating,
     gradients,
     rows_of,
+    split_like,
+    trained_in,
 )
+from stablegd.backends.pytorch.optimizers import flattened
 from stablegd.backends.pytorch.probe import require_derivatives
-from stablegd.backends.pytorch.settings import (
-    derive_seed,
-    full_precision,
-    one_thread,
-    plain_attention,
-    recording,
-)
+from stablegd.backends.pytorch.settings import derive_seed, for_curvature, one_thread, recording
 from stablegd.backends.pytorch.stepper import TorchStepper
 from stablegd.backends.reversal import Objective, PullBack, Reversal
 from stablegd.backends.stepper import Split
@@ -68,22 +63,16 @@ class TorchReversal(Reversal):
         self._network = network = stepper.model.network
         with self.working():
             self._shared = stepper.shared()
-            self._module = network.copy(self._shared.optimised)
-            names = [name for name in network.names if name in self._shared.optimised]
-            self._parameters = [self._module.get_parameter(name) for name in names]
-            self._sizes = [weight.numel() for weight in self._parameters]
-            weights = dict(zip(network.names, network.split(stepper.model.parameters), strict=True))
-            for name in network.names:
-                self._module.get_parameter(name).data = weights[name]
-            self._first = torch.cat([weights[name].reshape(-1) for name in names])
-            sizes = dict(zip(names, self._sizes, strict=True))
+            self._run = OneRun(self._shared)
+            self._run.load([{"weights": stepper.model.parameters}])
+            self._module, trained = self._run.module, trained_in(self._run.module)
+            self._parameters = list(trained.values())
+            self._first = flattened(self._parameters, 1)[0]
+            sizes = {name: weight.numel() for name, weight in trained.items()}
             self._update = FunctionalUpdate(stepper.recipe, sizes, self._first)
             self._norms = DifferentiableNorms(self._module)
             self._require_differentiable()
         allow_second_derivatives(self._module)
-        self._lookup: tuple[Features, Tensor] = {}, torch.zeros(0)
-        if self._shared.frozen is not None:
-            self._shared.frozen.attach(self._module, lambda: self._lookup)
         self._slots = stepper.slots([Split(n)])
         self.state_bytes = self._update.n_arrays * self._first.nbytes
         activations = len(self._slots(0).rows[0]) * self._shared.layout.row_bytes
@@ -94,7 +83,7 @@ class TorchReversal(Reversal):
     def start(self) -> _State:
         zeros = [torch.zeros_like(self._first)] * (self._update.n_arrays - 1)
         statistics, batches = self._norms.start(self._first)
-        return _State([self._first, *zeros, statistics], [0] * len(self._sizes), batches)
+        return _State([self._first, *zeros, statistics], [0] * len(self._parameters), batches)
 
     def advance(self, state: _State, steps: range) -> _State:
         for step in steps:
@@ -141,9 +130,9 @@ class TorchReversal(Reversal):
         found: list[Any] = []
         for chunk in shared.training_chunks(len(rows)):
             with shared.noise(derive_seed(slots.seed, chunk.start)):
-                outputs = self._outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
-                total = shared.loss.by_row(outputs, targets[chunk]) @ factors[chunk]
-                parts = gradients([total], self._parameters, [None], create_graph=graph)
+                outputs = self._run.outputs(shared.table, rows[chunk], rows_of(inputs, chunk))
+                losses = shared.loss.by_row(outputs.reshape(len(rows[chunk]), -1), targets[chunk])
+                parts = gradients([losses], self._parameters, [factors[chunk]], create_graph=graph)
             found = [_sum(*pair) for pair in zip(found, parts, strict=True)] if found else parts
         with torch.set_grad_enabled(graph):
             gradient, present = self._flat(found), [part is not None for part in found]
@@ -189,44 +178,37 @@ class TorchReversal(Reversal):
         for chunk in slices(len(rows), table.chunk_rows):
             self._norms.begin(state.arrays[-1], state.batches, None)
             with evaluating(self._module):
-                yield chunk, self._outputs(table, rows[chunk], table.inputs(rows[chunk]))
-
-    def _outputs(self, table: Table, rows: Indices, inputs: Batch) -> Tensor:
-        if table.features:
-            self._lookup = table.features, table.index(rows)
-        return self._network.call(self._module, inputs).reshape(len(rows), -1)
+                outputs = self._run.outputs(table, rows[chunk], table.inputs(rows[chunk]))
+                yield chunk, outputs.reshape(len(rows[chunk]), -1)
 
     def _point_at(self, weights: Tensor) -> None:
-        parts = torch.split(weights.detach(), self._sizes)
+        parts = split_like(weights.detach(), self._parameters)
         for weight, part in zip(self._parameters, parts, strict=True):
-            weight.data = part.view(weight.shape)
+            weight.data = part
 
     def _flat(self, parts: Sequence[Tensor | None]) -> Tensor:
-        pairs = zip(parts, self._sizes, strict=True)
-        flat = [self._first.new_zeros(n) if g is None else g.reshape(-1) for g, n in pairs]
-        return torch.cat(flat)
+        pairs = zip(parts, self._parameters, strict=True)
+        return torch.cat([w.new_zeros(w.numel()) if g is None else g.reshape(-1) for g, w in pairs])
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        plain_recurrence = self._network.plain_recurrence()
-        with recording(), one_thread(), plain_recurrence, plain_attention, full_precision:
+        with recording(), one_thread(), self._network.plain_recurrence(), for_curvature:
             yield
 
     def _require_differentiable(self) -> None:
         model, training = self._stepper.model, self._shared.layout.training
-        rows, whole = self._stepper.rows.inputs, training.normalises
+        rows, whole, norms = self._stepper.rows.inputs, training.normalises, self._norms.layers
         require_derivatives(2, self._network, model.layout, model.parameters, rows, whole)
         others = [
             type(layer).__name__
             for layer in self._module.modules()
-            if layer.training and layer not in self._norms.layers
+            if layer.training and layer not in norms
             if isinstance(layer, _BatchNorm) or (layer._buffers and training.changes_buffers)
         ]
         causes = {
             "mixes rows other than in a BatchNorm layer": training.mixes_by_hand,
             f"may keep statistics in {', '.join(sorted(set(others)))}": others,
-            "has BatchNorm and activation checkpointing": training.recomputes
-            and self._norms.layers,
+            "has BatchNorm and activation checkpointing": training.recomputes and norms,
         }
         if cause := next((text for text, found in causes.items() if found), None):
             raise InputError(

@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,11 @@ def _set(owner: object, **values: object) -> Iterator[None]:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
-    """PyTorch has older and newer flags for this, and refuses to read the older if they differ."""
+def _for_curvature() -> Iterator[None]:
+    """Fused attention has no second derivative, and Lanczos cannot converge on TF32's 10 bits.
+
+    PyTorch has older and newer flags for TF32, and refuses to read the older if they differ.
+    """
     backends: Any = torch.backends
     newer = []
     if hasattr(backends, "fp32_precision"):
@@ -38,7 +41,7 @@ def _without_tf32() -> Iterator[None]:
         if flags.fp32_precision != precision:
             flags.fp32_precision = precision
 
-    with ExitStack() as stack:
+    with sdpa_kernel(SDPBackend.MATH), ExitStack() as stack:
         for flags in newer:
             stack.callback(restore, flags, flags.fp32_precision)
         with suppress(RuntimeError):
@@ -51,17 +54,21 @@ def _without_tf32() -> Iterator[None]:
         yield
 
 
-# The fused attention kernels and cuDNN's recurrent layers have no second derivatives.
-plain_attention = SharedSetting(lambda: sdpa_kernel(SDPBackend.MATH))
-plain_recurrence = SharedSetting(lambda: _set(torch.backends.cudnn, enabled=False))
-# TF32 keeps 10 bits, and Lanczos cannot converge on products that coarse.
-full_precision = SharedSetting(_without_tf32)
+for_curvature = SharedSetting(_for_curvature)
+# cuDNN's recurrent layers have no second derivative either.
+_without_cudnn = SharedSetting(lambda: _set(torch.backends.cudnn, enabled=False))
 _repeatable = SharedSetting(lambda: _set(torch.backends.cudnn, deterministic=True, benchmark=False))
 # Compiled code has no second derivative, and would be compiled again for every copy.
 _eager = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
 
 _threads_lock = threading.Lock()
 _threads_before: list[int] = []
+
+
+def plain_recurrence(module: torch.nn.Module, device: torch.device) -> AbstractContextManager[None]:
+    """Do without cuDNN, if the module has a recurrent layer that would use it."""
+    layers = module.modules() if device.type == "cuda" else ()
+    return _without_cudnn if any(isinstance(x, torch.nn.RNNBase) for x in layers) else nullcontext()
 
 
 @contextmanager
@@ -89,12 +96,9 @@ def one_thread() -> Iterator[None]:
 @contextmanager
 def recording() -> Iterator[None]:
     """Record a graph, repeatably and in the tensors' own dtype, whatever the caller has set."""
-    with ExitStack() as stack:
-        stack.enter_context(_repeatable)
+    with _repeatable, torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(_eager)
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
         for device in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
@@ -113,17 +117,13 @@ def derive_seed(seed: int, number: int) -> int:
 @contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Lend out the global generators of PyTorch, NumPy and `random`, to one thread at a time."""
-    with _generators_lock:
-        others, generators = (np.random.get_state(), random.getstate()), _generators(device)  # noqa: NPY002
-        states = [generator.get_state() for generator in generators]
-        try:
-            seed_generators(seed, device)
-            yield
-        finally:
-            np.random.set_state(others[0])  # noqa: NPY002
-            random.setstate(others[1])
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+    with _generators_lock, ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        stack.callback(random.setstate, random.getstate())
+        for generator in _generators(device):
+            stack.callback(generator.set_state, generator.get_state())
+        seed_generators(seed, device)
+        yield
 
 
 def seed_generators(seed: int, device: torch.device = _CPU) -> None:

@@ -6,8 +6,7 @@ goes to the device at the start of a segment and comes back at its end.
 """
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -31,7 +30,7 @@ from stablegd.base.errors import OWN_LOOP, InputError
 from stablegd.base.memory import available_bytes
 from stablegd.base.rows import is_lazy
 from stablegd.optim.algorithm import Algorithm
-from stablegd.optim.optimizers import RunState
+from stablegd.optim.optimizers import GradientDescent, RunState
 
 _PROBED_ROWS = 6
 _MOST_STACKED = 32
@@ -52,7 +51,7 @@ class TorchStepper(Stepper):
         if is_lazy(rows.inputs):
             datasets.require_unchanged(rows.inputs)
         self.__setstate__({})
-        with self._working():
+        with recording(), one_thread():
             self.recipe = Recipe(algorithm, model.network.copy(), steps)
             self.step_sizes = self.recipe.step_sizes
             self._frozen = self._find_frozen_part()
@@ -67,7 +66,7 @@ class TorchStepper(Stepper):
         self._tables: dict[bool, Shared] = {}
 
     def groups(self, runs: int) -> list[slice]:
-        with self._working():
+        with recording(), one_thread():
             if runs > 1:
                 self._require_separate_slots()
             size = self._stack_size() if runs > 2 else 1
@@ -76,10 +75,9 @@ class TorchStepper(Stepper):
         return [slice(*pair) for pair in pairwise(ends)]
 
     def initial_state(self, weights: Floats) -> RunState:
-        state = {"weights": weights}
-        if getattr(self.algorithm.optimizer, "momentum", 0):
-            state["velocity"] = np.zeros_like(weights)
-        return state
+        rule = self.algorithm.optimizer
+        carried = rule.initial_state(weights) if isinstance(rule, GradientDescent) else {}
+        return {"weights": weights, **carried}
 
     def identity(self) -> Mapping[str, Any]:
         algorithm, parts = self.algorithm, dict[str, Any]()
@@ -87,7 +85,7 @@ class TorchStepper(Stepper):
             parts |= {"optimizer": self.recipe.description, "settings": self.recipe.settings}
             parts["options"] = self.recipe.options
         if self.model.training_effects or algorithm.uses_torch or is_lazy(self.rows.inputs):
-            with self._working():
+            with recording(), one_thread():
                 parts["training_losses"] = self._trial([1]).risks[:1]
             parts["seed"] = str(algorithm.seed)
             # Such as dropout's rate, which may have no effect at the start
@@ -98,27 +96,25 @@ class TorchStepper(Stepper):
     def advance(
         self, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
     ) -> list[SegmentResult]:
-        with self._working():
+        with recording(), one_thread():
             return self._advance(self._group(len(splits)), segment, splits, states)
 
     def gradient(self, split: Split, weights: Floats) -> Floats:
-        with self._working():
+        with recording(), one_thread():
             group = self._group(1)
             group.load([{"weights": weights}])
             self._backward(group, self.slots([split])(0))
-            parts = [
-                torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in group.weights
-            ]
+            parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in group.weights]
             return flattened(parts, 1)[0].numpy(force=True).astype(weights.dtype)
 
     def _advance(
         self, group: Group, segment: Segment, splits: Sequence[Split], states: Sequence[RunState]
     ) -> list[SegmentResult]:
         steps, evaluated, slots = len(segment.step_sizes), segment.offsets, self.slots(splits)
-        k = self._n_kept
-        results = [SegmentResult.blank(steps, len(evaluated), split, k) for split in splits]
+        results = [SegmentResult.blank(steps, len(evaluated), s, self._n_kept) for s in splits]
         group.load(states)
-        update = self.recipe.build(group.module, group.optimised, states) if steps else None
+        optimised = [weight for weight in group.weights if weight.requires_grad]
+        update = self.recipe.build(group.module, optimised, states) if steps else None
         losses, lengths, place = [], [], 0
         before = flattened(group.weights, group.runs) if splits[0].scored else None
         for offset in range(steps + 1):
@@ -228,11 +224,6 @@ class TorchStepper(Stepper):
             groups[runs] = OneRun(self.shared()) if runs == 1 else Stack(self.shared(), runs)
         return groups[runs]
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with recording(), one_thread():
-            yield
-
     def _find_frozen_part(self) -> FrozenPart | None:
         """A Dataset's rows may be augmented, and are too many to keep, so they have no features."""
         network, rows = self.model.network, self.rows
@@ -272,13 +263,10 @@ class TorchStepper(Stepper):
             seen.append(_counters(group.module))
         counting = [name for name, value in seen[0].items() if abs(seen[1][name] - value) > 1e-6]
         whole, cut = (self._trial(parts).predictions for parts in ([2], [1, 1]))
-        # One thread of a CPU repeats itself to the last digit.
-        exact = self.model.network.device.type == "cpu"
-        same = (
-            np.allclose(whole, cut, 0, 1e-5 * np.abs(whole).max(), True)
-            if exact
-            else agree(whole, cut, torch.float32)
-        )
+        if self.model.network.device.type == "cpu":  # one thread repeats itself to the last digit
+            same = np.allclose(whole, cut, 0, 1e-5 * np.abs(whole).max(), True)
+        else:
+            same = agree(whole, cut, torch.float32)
         if counting or not same:
             where = f"in the plain attribute {counting[0]}" if counting else "somewhere"
             raise InputError(
@@ -295,7 +283,7 @@ class TorchStepper(Stepper):
             for stand_in in (0, -1):
                 group = OneRun(self.shared())
                 group.backward(Slots(np.arange(n)[None], kept, kept / n, 0), stand_in)
-                gradients = [w.grad.to_dense() for w in group.weights if w.grad is not None]
+                gradients = [w.grad for w in group.weights if w.grad is not None]
                 parts = [flattened(gradients or group.weights, 1), *group.buffers().values()]
                 seen.append([as_array(part) for part in parts])
             if not all(agree(one, other, dtype) for one, other in zip(*seen, strict=True)):
