@@ -97,6 +97,14 @@ def test_each_neighbour_equals_a_plain_loop_or_the_run_is_refused(seed):
         np.testing.assert_allclose(state["weights"], weights, atol=1e-8)
 
 
+def test_an_optimiser_may_leave_out_layers_that_are_not_frozen():
+    module = nn.Sequential(nn.Flatten(), nn.Linear(16, 5), nn.Tanh(), nn.Linear(5, 3)).double()
+    head = sg.Algorithm(lambda m: optim.SGD(m[-1].parameters(), 0.1), batch_size=16)
+    plain = plain_loop(module, X, Y, head, 6, ())
+    weights = torch.cat([weight.detach().flatten() for weight in plain.parameters()])
+    np.testing.assert_allclose(train(module, head).model.parameters, weights, atol=1e-8)
+
+
 class Noisy(Dataset):
     def __init__(self, mixup=False):
         self.mixup = mixup

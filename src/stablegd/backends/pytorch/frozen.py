@@ -37,7 +37,7 @@ class FrozenPart:
     def __init__(self, network: Network, module: nn.Module, sample: Batch, rows: int) -> None:
         """`module` is a copy to experiment on, and `sample` has `rows` rows, at least 3."""
         self._network, self.names, self.row_bytes = network, list[str](), 0
-        self._unread: set[tuple[str, int]] = set()
+        self._optimised, self._unread = set(trained_in(module)), set[tuple[str, int]]()
         if all(weight.requires_grad for weight in module.parameters()):
             return
         frozen = [name for name, layer in module.named_modules() if not trained_in(layer)]
@@ -62,9 +62,9 @@ class FrozenPart:
         if self.names:
             self._find_unread(module, sample, {name: whole[name] for name in self.names}, rows)
 
-    def compute(self, module: nn.Module, chunks: Iterator[Batch]) -> Features:
+    def compute(self, chunks: Iterator[Batch]) -> Features:
         """Return the features of all rows, which come a chunk at a time."""
-        with evaluating(module):
+        with evaluating(module := self._network.copy(self._optimised)):
             parts = [self._blanked(self._capture(module, chunk, self.names)) for chunk in chunks]
 
         def joined(*values: Any) -> Any:

@@ -46,7 +46,7 @@ class Table:
         if frozen is not None:
             rows = np.arange(len(inputs))
             chunks = (self.inputs(rows[chunk]) for chunk in slices(len(rows), self.chunk_rows))
-            self.features = frozen.compute(network.copy(), chunks)
+            self.features = frozen.compute(chunks)
 
     def inputs(self, rows: Indices) -> Batch:
         """Return the inputs to evaluate, for row numbers of any shape."""
