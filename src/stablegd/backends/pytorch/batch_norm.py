@@ -88,5 +88,5 @@ class DifferentiableNorms:
         else:
             centred = values - mean[:, None]
         scale = (variance + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)
-        outputs = centred * scale[:, None]
+        outputs: Tensor = centred * scale[:, None]
         return (outputs if layer.bias is None else outputs + layer.bias[:, None]).view(inputs.shape)

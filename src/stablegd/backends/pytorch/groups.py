@@ -185,16 +185,19 @@ class Group(ABC):
         shared = self.shared
         with ExitStack() as noise:
             noise.enter_context(shared.noise(seed))
-            outputs, targets = self.outputs(shared.table, rows, inputs), shared.targets(rows)
-            if len(targets) < weights.size:
-                targets = targets.repeat(self.runs, *[1] * (targets.ndim - 1))
-            each = shared.loss.by_row(outputs.reshape(weights.size, -1), targets)
-            totals = (each.view(weights.shape) * shared.network.tensor(weights)).sum(dim=1)
+            totals = self._losses(self.outputs(shared.table, rows, inputs), rows, weights)
             if not shared.layout.training.recomputes:
                 noise.close()  # so that the backward pass runs beside other threads
             if totals.requires_grad:
                 totals.sum().backward()  # type: ignore[no-untyped-call]
         return totals.detach()
+
+    def _losses(self, outputs: Tensor, rows: Indices, weights: Floats) -> Tensor:
+        loss, targets = self.shared.loss, self.shared.targets(rows)
+        if len(targets) < weights.size:
+            targets = targets.repeat(self.runs, *[1] * (targets.ndim - 1))
+        each = loss.by_row(outputs.reshape(weights.size, -1), targets).view(weights.shape)
+        return (each * self.shared.network.tensor(weights)).sum(dim=1)
 
 
 class OneRun(Group):

@@ -14,7 +14,7 @@ from torch import nn
 from stablegd.backends.pytorch import datasets
 from stablegd.backends.pytorch.loss import TorchLoss
 from stablegd.backends.pytorch.network import Network, as_array
-from stablegd.backends.pytorch.passes import Passes, hessian_operator, tangent_block
+from stablegd.backends.pytorch.passes import Passes
 from stablegd.backends.pytorch.probe import Layout, laid_out
 from stablegd.backends.pytorch.settings import recording
 from stablegd.base.arrays import Floats, as_columns, as_vector, frozen
@@ -156,7 +156,8 @@ class TorchModel(Model):
     def hessian_operator(
         self, X: object, y: ArrayLike, loss: LossLike = "squared", weights: ArrayLike | None = None
     ) -> Operator:
-        return hessian_operator(*self._risk(X, y, loss, weights, order=2))
+        rows, fitted, targets, shares = self._risk(X, y, loss, weights, order=2)
+        return rows.hessian_operator(fitted, targets, shares)
 
     def gradient(
         self, X: object, y: ArrayLike, loss: LossLike = "squared", weights: ArrayLike | None = None
@@ -165,8 +166,7 @@ class TorchModel(Model):
         return rows.vjp(lambda chunk, f: shares[chunk, None] * fitted.first(f, targets[chunk]))
 
     def tangent_block(self, inputs: Packed, others: Packed) -> Floats:
-        layout = self.read(inputs)[0].layout
-        return tangent_block(self.network, layout, self.parameters, inputs, others)
+        return self._passes(inputs, order=1).tangent_block(inputs, others)
 
     def _passes(self, X: object, order: int) -> Passes:
         model, rows = self.read(X)

@@ -102,7 +102,6 @@ class Network:
         return module
 
     def module_at(self, parameters: Floats, *, share_frozen: bool = False) -> nn.Module:
-        """Return a new module with these parameters."""
         weights, stand_ins = self.weights_of(self._module), dict[int, Tensor]()
         for old, values in zip(weights, split_like(self.tensor(parameters), weights), strict=True):
             stand_ins[id(old)] = nn.Parameter(torch.empty_like(old).copy_(values))

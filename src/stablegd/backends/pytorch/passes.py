@@ -65,7 +65,7 @@ class Passes:
             if order:
                 require_derivatives(order, network, layout, parameters, rows, whole)
             self.module = network.function_at(parameters, whole)
-        self.weights = network.weights_of(self.module)
+        self.weights, self._size = network.weights_of(self.module), len(parameters)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -81,7 +81,7 @@ class Passes:
 
     def vjp(self, coefficients: Callable[[slice, Floats], Floats]) -> Floats:
         """Return Jᵀ·c (p,), where a chunk and its outputs give that chunk's part of c."""
-        total = np.zeros(sum(weight.numel() for weight in self.weights))
+        total = np.zeros(self._size)
         with self.working():
             for chunk in self.chunks:
                 outputs = self.outputs(chunk)
@@ -104,36 +104,78 @@ class Passes:
                 changes.append(as_array(_second_pass(gradient, [free], parts)[0]))
         return np.concatenate(changes)
 
+    def hessian_operator(self, loss: Loss, targets: Floats, shares: Floats) -> Operator:
+        """Return v ↦ ∇²R·v, as the derivative of ⟨∇R, v⟩.
 
-def hessian_operator(passes: Passes, loss: Loss, targets: Floats, shares: Floats) -> Operator:
-    """Return v ↦ ∇²R·v, as the derivative of ⟨∇R, v⟩.
+        The gradient's graph is kept for as many chunks as fit, and built each time for the rest.
+        """
+        network, weights = self.network, self.weights
 
-    The gradient's graph is built once for as many chunks as fit, and anew each time for the rest.
-    """
-    network, weights = passes.network, passes.weights
+        def gradient(chunk: slice) -> list[Tensor]:
+            outputs = self.outputs(chunk)
+            slopes = _Slopes.apply(outputs, loss, targets[chunk], shares[chunk, None])  # type: ignore[no-untyped-call]
+            return pull_back([outputs], weights, [slopes], differentiable=True)
 
-    def gradient(chunk: slice) -> list[Tensor]:
-        outputs = passes.outputs(chunk)
-        slopes = _Slopes.apply(outputs, loss, targets[chunk], shares[chunk, None])  # type: ignore[no-untyped-call]
-        return pull_back([outputs], weights, [slopes], differentiable=True)
+        # Each graph also holds a gradient, which matters when the chunks are small.
+        each = self.chunks[0].stop * self.layout.row_bytes + network.parameter_bytes
+        room = int(len(self.chunks) == 1) or (0 if network.chunk_rows else _KEPT_BYTES // each)
+        with self.working():
+            kept = [gradient(chunk) for chunk in self.chunks[:room]]
 
-    # Each graph also holds a gradient, which matters when the chunks are small.
-    each = passes.chunks[0].stop * passes.layout.row_bytes + network.parameter_bytes
-    room = int(len(passes.chunks) == 1) or (0 if network.chunk_rows else _KEPT_BYTES // each)
-    with passes.working():
-        kept = [gradient(chunk) for chunk in passes.chunks[:room]]
+        def product(direction: Floats) -> Floats:
+            with self.working():
+                total = np.zeros(len(direction))
+                parts = split_like(network.tensor(np.asarray(direction, float)), weights)
+                for graph in kept:
+                    total += joined(_second_pass(graph, weights, parts))
+                for chunk in self.chunks[room:]:
+                    total += joined(_second_pass(gradient(chunk), weights, parts))
+            return total
 
-    def product(direction: Floats) -> Floats:
-        with passes.working():
-            total = np.zeros(len(direction))
-            parts = split_like(network.tensor(np.asarray(direction, float)), weights)
-            for graph in kept:
-                total += joined(_second_pass(graph, weights, parts))
-            for chunk in passes.chunks[room:]:
-                total += joined(_second_pass(gradient(chunk), weights, parts))
-        return total
+        return product
 
-    return product
+    def tangent_block(self, inputs: Packed, others: Packed) -> Floats:
+        """Return J(inputs)·J(others)ᵀ, shaped (n, k, n′, k).
+
+        The products are taken in float64, so a float32 module's kernel is still semidefinite.
+        """
+        k = self.layout.n_outputs
+        each = k * (8 * self._size + self.layout.row_bytes)
+        require_memory(3 * each, f"The Jacobian of one row's {k:,} outputs", "Use a smaller model.")
+        size = max(1, min(_JACOBIAN_BYTES // each, self.network.chunk_rows or _JACOBIAN_BYTES))
+        block, symmetric = np.empty((len(inputs), k, len(others), k)), others is inputs
+        with self.working(), for_curvature:
+            for top in range(0, len(inputs), size):
+                rows = slice(top, top + size)
+                first = self._jacobian(inputs[rows])
+                for left in range(top if symmetric else 0, len(others), size):
+                    columns, same = slice(left, left + size), symmetric and left == top
+                    second = first if same else self._jacobian(others[columns])
+                    part = (first @ second.T).reshape(len(first) // k, k, -1, k)
+                    block[rows, :, columns] = part
+                    if symmetric:
+                        block[columns, :, rows] = part.transpose(2, 3, 0, 1)
+        return block
+
+    def _jacobian(self, rows: Packed) -> Floats:
+        """Return ∂f/∂w, shaped (n·k, p)."""
+        network, module, weights = self.network, self.module, self.weights
+        batch, k = network.batch(rows), self.layout.n_outputs
+
+        def of_one_row(values: Sequence[Tensor], row: Any) -> Tensor:
+            return network.call(module, rows_of(row, None), network.by_name(values)).reshape(k)
+
+        if network.stackable:
+            constants = [weight.detach() for weight in weights]
+            parts = torch.func.vmap(torch.func.jacrev(of_one_row), (None, 0))(constants, batch)
+        else:
+            gradients = []
+            for row in range(len(rows)):
+                outputs = network.call(module, rows_of(batch, slice(row, row + 1))).reshape(k)
+                units = torch.eye(k, dtype=outputs.dtype, device=outputs.device)
+                gradients += [pull_back([outputs], weights, [unit]) for unit in units]
+            parts = [torch.stack(column) for column in zip(*gradients, strict=True)]
+        return as_array(torch.cat([part.reshape(len(rows) * k, -1) for part in parts], dim=1))
 
 
 class _Slopes(torch.autograd.Function):
@@ -162,51 +204,3 @@ def _second_pass(
             f"PyTorch has no second derivative of this module or its loss ({error}). Replace that "
             "layer or loss, or freeze the layer and every one before it."
         ) from error
-
-
-def tangent_block(
-    network: Network, layout: Layout, parameters: Floats, inputs: Packed, others: Packed
-) -> Floats:
-    """Return J(inputs)·J(others)ᵀ, shaped (n, k, n′, k).
-
-    The products are taken in float64, so the kernel of a float32 module is still semidefinite.
-    """
-    k = layout.n_outputs
-    each = k * (parameters.nbytes + layout.row_bytes)
-    require_memory(3 * each, f"The Jacobian of one row's {k:,} outputs", "Use a smaller model.")
-    size = max(1, min(_JACOBIAN_BYTES // each, network.chunk_rows or _JACOBIAN_BYTES))
-    block, symmetric = np.empty((len(inputs), k, len(others), k)), others is inputs
-    passes = Passes(network, layout, parameters, inputs, order=1)
-    with passes.working(), for_curvature:
-        for top in range(0, len(inputs), size):
-            rows = slice(top, top + size)
-            first = _jacobian(passes, inputs[rows])
-            for left in range(top if symmetric else 0, len(others), size):
-                columns, same = slice(left, left + size), symmetric and left == top
-                second = first if same else _jacobian(passes, others[columns])
-                part = (first @ second.T).reshape(len(first) // k, k, -1, k)
-                block[rows, :, columns] = part
-                if symmetric:
-                    block[columns, :, rows] = part.transpose(2, 3, 0, 1)
-    return block
-
-
-def _jacobian(passes: Passes, rows: Packed) -> Floats:
-    """Return ∂f/∂w, shaped (n·k, p)."""
-    network, module, weights = passes.network, passes.module, passes.weights
-    batch, k = network.batch(rows), passes.layout.n_outputs
-
-    def of_one_row(values: Sequence[Tensor], row: Any) -> Tensor:
-        return network.call(module, rows_of(row, None), network.by_name(values)).reshape(k)
-
-    if network.stackable:
-        constants = [weight.detach() for weight in weights]
-        parts = torch.func.vmap(torch.func.jacrev(of_one_row), (None, 0))(constants, batch)
-    else:
-        gradients = []
-        for row in range(len(rows)):
-            outputs = network.call(module, rows_of(batch, slice(row, row + 1))).reshape(k)
-            units = torch.eye(k, dtype=outputs.dtype, device=outputs.device)
-            gradients += [pull_back([outputs], weights, [unit]) for unit in units]
-        parts = [torch.stack(column) for column in zip(*gradients, strict=True)]
-    return as_array(torch.cat([part.reshape(len(rows) * k, -1) for part in parts], dim=1))
