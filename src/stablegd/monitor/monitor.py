@@ -82,9 +82,6 @@ class Monitor:
         if optimiser is not None and optimizer is not None:
             raise InputError("optimiser and optimizer are the same argument. Pass one of them.")
         self._optimiser: Any = optimizer if optimiser is None else optimiser
-        _check(module, self._optimiser, loss_function)
-        if loader is None:
-            raise InputError("The loader is missing. Pass your DataLoader, or a list of batches.")
         self._top, self._samples = as_count(top, "top", 0), as_samples(trace)
         self._every, self._seed = as_count(every, "every"), as_count(seed, "The seed", 0)
         self._tolerance = as_positive(tolerance, "tolerance")
@@ -261,23 +258,3 @@ class Monitor:
             between = last["smallest"] + change * taken / len(self._unmeasured)
             total *= max(group.growth(between) for group in groups)
         return total
-
-
-def _check(module: object, optimiser: object, loss_function: object) -> None:
-    import torch
-
-    from stablegd.monitor.probe import StepLoss
-
-    order = "Pass the module, its optimiser, the loss function and the loader, in that order."
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"The module is a {type(module).__name__}. {order}")
-    if not hasattr(optimiser, "param_groups"):
-        raise InputError(f"The optimiser is a {type(optimiser).__name__}. {order}")
-    usable = callable(loss_function) or isinstance(loss_function, StepLoss)
-    if isinstance(loss_function, type) or not usable:
-        raise InputError(
-            f"The loss function is {loss_function!r}. Pass the one that your loop calls, such as "
-            "torch.nn.CrossEntropyLoss()."
-        )
-    if (reduction := getattr(loss_function, "reduction", None)) in ("sum", "none"):
-        raise InputError(f"The loss has reduction={reduction!r}. Pass one with reduction='mean'.")

@@ -57,8 +57,22 @@ class Risk:
     """The mean loss on the probe rows, as a function of the parameters that are updated."""
 
     def __init__(
-        self, module: nn.Module, optimiser: Any, loss: Any, loader: Loader, rows: int, seed: int
+        self, module: Any, optimiser: Any, loss: Any, loader: Loader | None, rows: int, seed: int
     ) -> None:
+        order = "Pass the module, its optimiser, the loss function and the loader, in that order."
+        if not isinstance(module, nn.Module):
+            raise InputError(f"The module is a {type(module).__name__}. {order}")
+        if not hasattr(optimiser, "param_groups"):
+            raise InputError(f"The optimiser is a {type(optimiser).__name__}. {order}")
+        if isinstance(loss, type) or not (callable(loss) or isinstance(loss, StepLoss)):
+            raise InputError(
+                f"The loss function is {loss!r}. Pass the one that your loop calls, such as "
+                "torch.nn.CrossEntropyLoss()."
+            )
+        if (how := getattr(loss, "reduction", None)) in ("sum", "none"):
+            raise InputError(f"The loss has reduction={how!r}. Pass one with reduction='mean'.")
+        if loader is None:
+            raise InputError("The loader is missing. Pass your DataLoader, or a list of batches.")
         self._module, self._optimiser, self._loss = _plain(module), optimiser, loss
         self.reruns_step = isinstance(loss, StepLoss)
         self.before_step()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -220,7 +219,7 @@ def influence(
     if 0 < as_count(audit, "audit", 0) < _FEWEST_AUDITED:
         raise InputError(f"audit is {audit}. Use 0 for none, or at least {_FEWEST_AUDITED} rows.")
     generator, n = np.random.default_rng(as_count(seed, "seed", 0)), len(run.X)
-    explained = _Explained.read(run, X_test, y_test, output, mean)
+    explained = _Explained(run, X_test, y_test, output, mean)
     m = len(explained.inputs)
     require_memory(
         32 * n * (1 if mean else m),
@@ -250,64 +249,46 @@ def influence(
         (real,) = outputs_without(replay, list(np.append(top, drawn)[:, None]), [step], n_jobs)
         values = explained.values(real)
         measured = (values[1:] - values[0]).T
-    kinks = getattr(run.start, "kinks", ())
-    found = Influence(
-        scores, explained.values(outputs), step, explained.name, top, drawn, measured, kinks
-    )
+    kinks, values = getattr(run.start, "kinks", ()), explained.values(outputs)
+    found = Influence(scores, values, step, explained.name, top, drawn, measured, kinks)
     if audit and not found.trusted:
         warnings.warn(found.verdict, MeasurementWarning, stacklevel=2)
     return found
 
 
-@dataclass(frozen=True)
 class _Explained:
     """The test rows, and the function of their outputs (..., rows, k) that is explained."""
 
-    inputs: Floats
-    targets: Floats | None
-    name: str
-    by_row: Callable[[Floats], Floats]
-    slopes: Callable[[Floats], Floats]
-    mean: bool
+    targets: Floats | None = None
 
-    def values(self, outputs: Floats) -> Floats:
-        with np.errstate(all="ignore"):
-            values = self.by_row(outputs)
-        return values.mean(axis=-1, keepdims=True) if self.mean else values
-
-    @classmethod
-    def read(
-        cls, run: Trajectory[Any], X: object, y: object, output: int | None, mean: bool
-    ) -> _Explained:
-        model, loss, prefix = run.start, run.loss, "mean " if mean else ""
+    def __init__(self, run: Trajectory[Any], X: object, y: object, output: int | None, mean: bool):
+        model, self._loss, self._mean, k = run.start, run.loss, mean, run.start.n_outputs
         X = by_name(X, run.recipe.problem.columns)
         if output is None and y is None and isinstance(model, ReadsOwnRows):
             with suppress(InputError):
                 X, y = model.split_labels(X, "X_test")
+        self._output = as_count(output or 0, "output", 0)
         if output is None and y is not None:
-            *_, inputs, targets = read_examples(model, X, y, loss, "The test ")
-            return cls(
-                inputs,
-                targets,
-                f"{prefix}loss",
-                lambda f: loss.value(f, targets),
-                lambda f: loss.first(f, targets),
-                mean,
-            )
-        k = model.n_outputs
-        if (output is None and k > 1) or (chosen := as_count(output or 0, "output", 0)) >= k:
+            *_, self.inputs, self.targets = read_examples(model, X, y, run.loss, "The test ")
+        elif (output is None and k > 1) or self._output >= k:
             raise InputError(
                 f"The model has {k} output(s). Pass y_test to explain the loss, or an output "
                 f"from 0 to {k - 1}."
             )
-        return cls(
-            read_inputs(model, X, "X_test")[1],
-            None,
-            f"{prefix}output {chosen}",
-            lambda f: f[..., chosen],
-            lambda f: np.tile(np.arange(k) == chosen, (len(f), 1)).astype(float),
-            mean,
-        )
+        else:
+            self.inputs = read_inputs(model, X, "X_test")[1]
+        name = f"output {self._output}" if self.targets is None else "loss"
+        self.name = f"mean {name}" if mean else name
+
+    @np.errstate(all="ignore")
+    def values(self, f: Floats) -> Floats:
+        each = f[..., self._output] if self.targets is None else self._loss.value(f, self.targets)
+        return each.mean(axis=-1, keepdims=True) if self._mean else each
+
+    def slopes(self, f: Floats) -> Floats:
+        if self.targets is None:
+            return np.tile(np.arange(f.shape[1]) == self._output, (len(f), 1)).astype(float)
+        return self._loss.first(f, self.targets)
 
 
 def _check_replay(run: Trajectory[Any], step: int, outputs: Floats) -> None:
