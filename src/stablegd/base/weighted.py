@@ -32,9 +32,8 @@ def rounded_range(values: Floats, weights: Floats | None = None) -> tuple[Floats
     # The offset keeps a balanced indicator's values, at ±1 deviation, off the grid's lines.
     steps = np.ceil(np.abs([centred.min(0), centred.max(0)]) / np.where(step, step, 1) + 0.1) - 0.1
     with np.errstate(over="ignore"):
-        low, high = np.nan_to_num(
-            [(mean - steps[0] * step) * size, (mean + steps[1] * step) * size]
-        )
+        ends = (mean - steps[0] * step) * size, (mean + steps[1] * step) * size
+    low, high = np.nan_to_num(ends)
     return np.minimum(low, values.min(axis=0)), np.maximum(high, values.max(axis=0))
 
 

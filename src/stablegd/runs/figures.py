@@ -25,9 +25,8 @@ def charts(run: Trajectory[Any], stability: pd.DataFrame) -> list[Chart]:
     for place in PLACES:
         if np.isnan(values := shown.filter(like=place).to_numpy()).all():
             continue
-        up = Axis.logarithmic(
-            "distance from the full run", np.nanmin(values) / 2, np.nanmax(values)
-        )
+        low, high = np.nanmin(values) / 2, np.nanmax(values)
+        up = Axis.logarithmic("distance from the full run", low, high)
         chart = Chart(f"Change in the {place} (measured)", found[0].across, up)
         for change, (label, style) in _LINES.items():
             if len(line := shown[["step", f"{place}_{change}"]].dropna()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from stablegd.models.losses import LossLike
 from stablegd.runs.seen import remember
 from stablegd.training.recipe import Recipe
 from stablegd.training.replay import require_repeat
-from stablegd.training.train import Progress, Stopped, execute, extended, step_size_warnings
+from stablegd.training.train import Progress, Stopped, execute, step_size_warnings
 from stablegd.training.trajectory import ModelT, Trajectory, require_run
 
 if TYPE_CHECKING:
@@ -189,7 +190,10 @@ class Run(Trajectory[ModelT]):
             raise InputError("This Run was loaded without its test rows. Call train again.")
         if "state" not in self.later or self.algorithm.uses_torch:
             require_repeat(self)
-        return trained(extended(self, steps), n_jobs, progress, checkpoint_folder, self)
+        recipe = replace(self.recipe, most_steps=steps)
+        if self.stop_reason in ("no improvement", "horizon reached"):
+            recipe = replace(recipe, patience=None, stop_exponent=None)
+        return trained(recipe, n_jobs, progress, checkpoint_folder, self)
 
 
 class Interrupted(Stopped):

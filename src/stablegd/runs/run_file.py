@@ -4,8 +4,6 @@ Every key is spelt out here, so that renaming a field cannot change the format. 
 folds and the rules for stopping, and may hold a hash of the inputs in their place.
 """
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from typing import Any, get_args
@@ -59,6 +57,7 @@ _HELD_OUT = {
     },
     "evaluation": {"held_out_risk": "risk", "gap": "gap", "fold_mistakes": "fold_mistakes"},
 }
+_DESCRIBED = "model", "loss", "algorithm", "neighbours"
 _CONTROLS = {"controls/rounding": "rounding", "controls/seed": "seed"}
 _CONTROLS |= {"controls/neighbour_outputs": "neighbour_outputs"}
 
@@ -66,7 +65,6 @@ _CONTROLS |= {"controls/neighbour_outputs": "neighbour_outputs"}
 def save_run(
     run: Trajectory[Any], path: str | os.PathLike[str], rows: bool, overwrite: bool
 ) -> None:
-    """Do `Run.save`."""
     recipe, problem = run.recipe, run.recipe.problem
     model, arrays = stored_models.store_start(run.start)
     found: dict[str, Any] = {"targets": run.y, "row_weights": run.sample_weight}
@@ -137,9 +135,8 @@ def read_run(
         if getattr(start, "training_effects", ()) and not run.facts.beyond_plain_descent:
             raise stored_models.mismatch(f"it trains with {start.training_effects[0]}")
     if loss is not None:
-        _, function, _, targets = read_examples(
-            start, inputs, arrays["probe/targets"], any_loss(loss)
-        )
+        y = arrays["probe/targets"]
+        _, function, _, targets = read_examples(start, inputs, y, any_loss(loss))
         losses = function.value(arrays["probe/outputs"].reshape(len(targets), -1), targets)
         if not _agree(losses, arrays["probe/losses"], run.dtype):
             raise InputError(
@@ -222,9 +219,7 @@ def _assemble(document: Document, arrays: Arrays, start: Any, loss: Any) -> Traj
     later |= {"inputs": document.get("inputs"), "synthetic": document.get("synthetic_probe")}
     if "controls/rounding" in arrays:
         later["controls"] = Controls(**fields({"checkpoint": _CONTROLS}))
-    described = {
-        k: str(document["described"][k]) for k in ("model", "loss", "algorithm", "neighbours")
-    }
+    described = {key: str(document["described"][key]) for key in _DESCRIBED}
     facts = Facts(described, document["beyond_plain_descent"])
     return Trajectory(recipe, history, held_out, facts, later)
 
@@ -262,9 +257,8 @@ def _recipe(document: Document, problem: Problem, history: History) -> Recipe:
     )
     # Format 1 does not say which were asked for.
     kept = history.checkpoints[:-1].tolist()
-    asked = settings.get(
-        "checkpoints", None if kept == recipe.snapshot_steps[: len(kept)] else kept
-    )
+    usual = kept == recipe.snapshot_steps[: len(kept)]
+    asked = settings.get("checkpoints", None if usual else kept)
     return recipe if asked is None else replace(recipe, checkpoints=frozenset(asked))
 
 
@@ -316,6 +310,4 @@ def _synthetic(inputs: Packed, count: int, generator: np.random.Generator) -> Pa
 def _agree(found: Floats, stored: Floats, dtype: str) -> bool:
     """Allow for another machine's rounding."""
     slack = (1e-3 if dtype == "float32" else 1e-8) * np.abs(np.nan_to_num(stored)).max()
-    return found.shape == stored.shape and bool(
-        np.allclose(found, stored, 0, slack, equal_nan=True)
-    )
+    return found.shape == stored.shape and np.allclose(found, stored, 0, slack, equal_nan=True)

@@ -1,7 +1,5 @@
 """A run's models as names and arrays, and back. A module's code is never stored."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -81,14 +79,13 @@ def store_start(model: Any) -> tuple[Document, Arrays]:
         "training": [name for name, layer in module.named_modules() if layer.training],
         "chunk_rows": model.network.chunk_rows,
     }
-    # NumPy has no bfloat16, and float32 holds every narrower float exactly.
-    return document, {
-        f"model/{number}": (t.float() if t.is_floating_point() and t.itemsize < 4 else t).numpy(
-            force=True
-        )
-        for number, (name, t) in enumerate(tensors.items())
-        if name not in trained
-    }
+    fixed = {}
+    for number, (name, tensor) in enumerate(tensors.items()):
+        if name not in trained:
+            # NumPy has no bfloat16, and float32 holds every narrower float exactly.
+            narrow = tensor.is_floating_point() and tensor.itemsize < 4
+            fixed[f"model/{number}"] = (tensor.float() if narrow else tensor).numpy(force=True)
+    return document, fixed
 
 
 def restore_start(document: Document, arrays: Arrays, weights: Floats) -> Any:
@@ -129,7 +126,6 @@ def adopt(document: Document, arrays: Arrays, given: Any, weights: Floats) -> An
 
 
 def mismatch(cause: str) -> InputError:
-    """Return the error for a model that is not the file's."""
     return InputError(
         f"model is not the one in the file: {cause}. Build it as it was built for training. Its "
         "weights do not matter."

@@ -27,6 +27,7 @@ _SCHEMES: dict[str, tuple[type, tuple[str, ...], tuple[str, ...]]] = {
     "replace_one": (ReplaceOne, ("X", "y", "rows"), ()),
 }
 _FOLD_SETTINGS = "name", "grouped", "shuffled", "blind", "known"
+_ALGORITHM_SETTINGS = "batch_size", "clip_norm", "seed"
 _OPTIMIZER = Missing("its optimiser's code (build the Algorithm again, and call train)")
 
 
@@ -42,17 +43,15 @@ def store_neighbours(scheme: object, folds: Folds, rows: bool) -> tuple[Document
         own = {key: value for key in keys if (value := getattr(scheme, key, None)) is not None}
         if type(scheme) is known and not any(map(is_lazy, own.values())):
             document |= {"kind": kind} | {key: getattr(scheme, key) for key in settings}
-            kept = (
-                key for key in own if key != "X" or (rows and not isinstance(own[key], Missing))
-            )
-            arrays |= {key: own[key] for key in kept}
+            if not rows or isinstance(own.get("X"), Missing):
+                own.pop("X", None)
+            arrays |= own
     return document, {f"neighbours/{key}": array for key, array in arrays.items()}
 
 
 def restore_neighbours(
     document: Document, arrays: Arrays, sizes: list[int] | None
 ) -> tuple[Scheme | Folds, Folds]:
-    """Undo `store_neighbours`."""
     scheme, n = None, len(arrays["targets"])
     if document["kind"] != "splits":
         kind, keys, settings = _SCHEMES[document["kind"]]
@@ -96,25 +95,18 @@ def store_algorithm(algorithm: Algorithm) -> Document:
     rule = algorithm.optimizer
     optimizer: Document = {"kind": "code"}
     if type(rule) is GradientDescent:
-        optimizer = {
-            "kind": "descent",
-            "momentum": rule.momentum,
-            "weight_decay": rule.weight_decay,
-        }
-    shared = {"batch_size": algorithm.batch_size, "clip_norm": algorithm.clip_norm}
-    constant = isinstance(algorithm.step_size, float | int)
+        optimizer.update(kind="descent", momentum=rule.momentum, weight_decay=rule.weight_decay)
     return {
         "optimizer": optimizer,
-        **shared,
-        "seed": algorithm.seed,
-        "constant_step": constant,
+        **{key: getattr(algorithm, key) for key in _ALGORITHM_SETTINGS},
+        "constant_step": isinstance(algorithm.step_size, float | int),
         "default_step": isinstance(algorithm.step_size, DefaultStep),
     }
 
 
 def restore_algorithm(document: Document, sizes: Floats, automatic: bool) -> Algorithm:
     """Undo `store_algorithm`. A schedule is known only as far as the run went."""
-    rule, shared = document["optimizer"], [document[k] for k in ("batch_size", "clip_norm", "seed")]
+    rule, shared = document["optimizer"], [document[key] for key in _ALGORITHM_SETTINGS]
     if rule["kind"] != "descent":
         return Algorithm(_OPTIMIZER, None, *shared)
     constant = len(sizes) and sizes[0] > 0 and document.get("constant_step", not np.ptp(sizes))
@@ -131,7 +123,6 @@ def store_loss(loss: Loss) -> Document:
 
 
 def restore_loss(document: Document) -> Any:
-    """Undo `store_loss`."""
     if document["kind"] == "custom":
         return Missing("its loss function (pass loss= to load_run)")
     return _LOSSES[document["kind"]](*filter(None, [document["scale"]]))

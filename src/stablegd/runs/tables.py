@@ -15,7 +15,6 @@ CHANGES = ("neighbours", "rounding", "seed")
 
 
 def risk_table(run: Trajectory[Any]) -> pd.DataFrame:
-    """Return `Run.table`."""
     table = pd.DataFrame({"step": run.evaluated_steps, "train_risk": run.train_risk})
     if run.held_out is not None:
         table = run.held_out.table()
@@ -52,10 +51,8 @@ def _notes(run: Trajectory[Any], table: pd.DataFrame, repeatable: bool) -> list[
     if run.neighbours is None:
         notes.append("The rows' effect is not measured, as the run has no neighbours.")
     if controls is None:
-        remedy = (
-            "" if repeatable else " A loaded run has them if stability_table() preceded save()."
-        )
-        return [*notes, f"The two controls were not trained.{remedy}"]
+        remedy = " A loaded run has them if stability_table() preceded save()."
+        return [*notes, f"The two controls were not trained.{'' if repeatable else remedy}"]
     for place in PLACES:
         rows, rounding, seed = (float(last[f"{place}_{change}"]) for change in CHANGES)
         if rows <= rounding:

@@ -29,7 +29,6 @@ _STATA_AND_SPSS = (b"<stata_dta>", b"$FL2", b"$FL3")
 
 
 def read_text(content: bytes, table: Table) -> None:
-    """Give the table its cells."""
     text, separator = _decode(content, table), table.options.separator
     if re.match(r'\s*(?:<[?!]|<html|<table|\{\s*"|\[\s*[{\[])', text, re.IGNORECASE):
         raise table.error("holds JSON, XML or HTML. Save the table as CSV or xlsx.")
@@ -74,11 +73,8 @@ def _dialect(text: str, separator: str | None, table: Table) -> dict[str, Any]:
     # A file to predict may have one column, whose commas or spaces are then inside its cells.
     schema, first = table.schema, fold(text.lstrip()[:999].partition("\n")[0].strip('"'))
     lone = len(schema.columns) == 2 and schema.decimal == "," and re.fullmatch(r"[-\d,\n]+", sample)
-    if (
-        lone
-        or first in map(fold, schema.columns)
-        or key(first) in map(key, chain(*schema.categories.values()))
-    ):
+    category = key(first) in map(key, chain(*schema.categories.values()))
+    if lone or category or first in map(fold, schema.columns):
         separator = separator or _NO_SEPARATOR
     offered = [separator] if separator else [",", ";", "\t", "|", SPACES]
     found = clevercsv.Detector().detect(

@@ -10,11 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from stablegd.tables.cells import (
-    date_parts,
-    is_number,
-    read_numbers,
-)
+from stablegd.tables.cells import date_parts, is_number, read_numbers
 from stablegd.tables.spelling import MISSING_WORDS, TRUTH, Texts, each, is_absent
 
 Kind = Literal["number", "date", "text"]
@@ -37,9 +33,8 @@ def kind_of(column: pd.Series, *, in_file: bool = False) -> Kind:
         return "date"
     if all(issubclass(cell, _NUMBERS) for cell in types):
         return "number"
-    counts = (column if in_file else pd.Series(texts_of(column)).str.strip()).value_counts(
-        sort=False
-    )
+    texts = column if in_file else pd.Series(texts_of(column)).str.strip()
+    counts = texts.value_counts(sort=False)
     codes = not in_file and (counts.index.str.fullmatch(r"0\d+").any() or not any(counts.index))
     return "text" if codes else _kind_of_texts(counts)
 

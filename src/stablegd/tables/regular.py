@@ -44,9 +44,8 @@ def read_regular(
     settings: Any = dialect | {"header": None, "keep_default_na": False, "skipinitialspace": True}
 
     def parse(**options: Any) -> Any:
-        return pd.read_csv(io.BytesIO(body), low_memory=False, **settings, **options).set_axis(
-            lines
-        )
+        frame = pd.read_csv(io.BytesIO(body), low_memory=False, **settings, **options)
+        return frame.set_axis(lines)
 
     typed, written = parse(na_values=[""], decimal=mark), cache(partial(parse, dtype=object))
     places = np.flatnonzero([kind.kind in "iuf" for kind in typed.dtypes])

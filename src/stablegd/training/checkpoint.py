@@ -13,7 +13,7 @@ import zipfile
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +38,7 @@ FORMAT_VERSION = 2
 # The next save waits this many times as long as the last one took.
 _WORK_PER_SAVE = 10
 _STACKED = ("weights", "velocity")
+_RECORDS = ("train_risk", "held_out_risk", "test_risk", "gap", "largest_slope", "step_lengths")
 # Either format may lack this. `error_bound` then says nothing of the steps that were saved.
 _MISTAKES = "records/fold_mistakes"
 
@@ -100,7 +101,7 @@ class CheckpointFolder:
         """Replace the checkpoint in one step, so that a crash leaves the old one or the new."""
         if (state := self._engine.state) is self._saved():
             return
-        arrays: dict[str, Any] = dict(_to_arrays(self._engine))
+        arrays = _to_arrays(self._engine)
         arrays |= {f"job/{part}": value for part, value in self._identity.items()}
         arrays["members"] = len(arrays) + 2  # so that the loss of any one is noticed
         arrays["format_version"] = FORMAT_VERSION
@@ -177,12 +178,10 @@ def as_saved(recipe: Recipe, folder: str | os.PathLike[str]) -> Recipe:
     return recipe
 
 
-def _to_arrays(engine: Engine) -> Arrays:
+def _to_arrays(engine: Engine) -> dict[str, Any]:
     """Return all that is needed to go on from the engine's state."""
     state, best = engine.state, engine.state.best
-    distances = [
-        (d.to_full, d.between, d.spectral_to_full, d.spectral_between) for d in state.distances
-    ]
+    distances = np.reshape([astuple(entry) for entry in state.distances], (-1, 5))
     values: dict[str, Any] = {
         **_pack_runs("runs", state.runs),
         "attempt": state.attempt,
@@ -191,12 +190,12 @@ def _to_arrays(engine: Engine) -> Arrays:
         "probe_step": state.probe_step,
         "step_sizes": engine.records.step_sizes[: state.probe_step],
         "kept_steps": np.array(list(state.snapshots), np.int64),
-        "distances": np.reshape(distances, (-1, 4)),
+        "distances": distances[:, :4],
     }
     for step, model in state.snapshots.items():
         values |= {f"kept/{step}" + ("" if k == "weights" else f"/{k}"): model[k] for k in model}
     if engine.stepper.measures_outputs:
-        values["output_distances"] = np.array([d.outputs_to_full for d in state.distances])
+        values["output_distances"] = distances[:, 4]
     values |= {key: record[: state.step + 1] for key, record in _records(engine).items()}
     if state.sharpest is not None:
         values["sharpest"] = state.sharpest
@@ -207,7 +206,7 @@ def _to_arrays(engine: Engine) -> Arrays:
             "best/replay_step": best.replay_step,
             **_pack_runs("best/replay_runs", best.replay_runs),
         }
-    return {name: np.asarray(value) for name, value in values.items()}
+    return values
 
 
 def _pack_runs(name: str, runs: tuple[RunState, ...]) -> Arrays:
@@ -219,23 +218,13 @@ def _pack_runs(name: str, runs: tuple[RunState, ...]) -> Arrays:
 
 
 def _records(engine: Engine) -> Arrays:
-    records = engine.records
-    return {
-        "records/train_risk": records.train_risk,
-        "records/held_out_risk": records.held_out_risk,
-        "records/test_risk": records.test_risk,
-        "records/gap": records.gap,
-        "records/largest_slope": records.largest_slope,
-        "records/step_lengths": records.step_lengths,
-    } | ({_MISTAKES: records.fold_mistakes} if records.fold_mistakes.size else {})
+    named = {f"records/{name}": getattr(engine.records, name) for name in _RECORDS}
+    mistakes = engine.records.fold_mistakes
+    return named | ({_MISTAKES: mistakes} if mistakes.size else {})
 
 
 def _restore(engine: Engine, arrays: Arrays) -> None:
-    """Put a new engine of the same job into the saved state.
-
-    Raises:
-        KeyError, ValueError: An array is missing or does not fit the job.
-    """
+    """Put a new engine of the same job into the saved state, or raise KeyError or ValueError."""
     recipe, step_sizes, first = engine.recipe, engine.records.step_sizes, engine.state.runs[0]
     problem, count, like = recipe.problem, len(engine.state.runs), first["weights"]
 

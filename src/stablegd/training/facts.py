@@ -27,7 +27,6 @@ class Facts:
 
 
 def facts_of(recipe: Recipe, step_sizes: Floats) -> Facts:
-    """Describe a run that took these steps."""
     problem = recipe.problem
     function = getattr(problem.loss, "function", None)
     function = getattr(function, "func", function)

@@ -84,9 +84,8 @@ def identify(engine: Engine) -> Identity:
     elif not algorithm.uses_torch:
         parts["optimizer"] = repr(optimizer)
     if algorithm.batch_size is not None:
-        parts["batches"] = (
-            f"{algorithm.batch_size} {digest_of(algorithm.batch(0, n).astype(np.int64))}"
-        )
+        first = algorithm.batch(0, n).astype(np.int64)
+        parts["batches"] = f"{algorithm.batch_size} {digest_of(first)}"
     if algorithm.clip_norm is not None:
         parts["clip_norm"] = algorithm.clip_norm
     if recipe.evaluate_every > 1:
@@ -143,9 +142,8 @@ def _probe(problem: Problem) -> tuple[Floats, Floats]:
     with np.errstate(all="ignore"):
         predictions = np.asarray(moved.predict(inputs), np.float64).reshape(len(inputs), -1)
         losses = problem.loss.value(predictions, problem.targets[rows])
-    return predictions[:, :MANY_OUTPUTS] if problem.losses_only else predictions, np.asarray(
-        losses, np.float64
-    )
+    kept = predictions[:, :MANY_OUTPUTS] if problem.losses_only else predictions
+    return kept, np.asarray(losses, np.float64)
 
 
 def _rounding(predictions: Floats) -> float:

@@ -125,14 +125,8 @@ class Problem:
         if self.weights is not None:
             replaced = self.held_rows if self.replacements else no_rows()
             weights = np.r_[self.weights, self.weights[replaced], np.ones(len(self.test_rows))]
-        return Rows(
-            in_precision(inputs, self.dtype),
-            targets,
-            weights,
-            self.loss,
-            test_inputs,
-            self.losses_only,
-        )
+        inputs = in_precision(inputs, self.dtype)
+        return Rows(inputs, targets, weights, self.loss, test_inputs, self.losses_only)
 
 
 def build_problem(
@@ -155,10 +149,9 @@ def build_problem(
             raise InputError("test must hold inputs and targets. Pass test=(X_test, y_test).")
         test = test, None  # a Dataset, or a dict with labels
     columns = tuple(X.columns) if hasattr(X, "columns") else None
-    model, loss, inputs, targets = read_examples(
-        model, X if evaluate_on is None else evaluate_on, y, loss
-    )
-    _require_plain(inputs, "X" if evaluate_on is None else "evaluate_on")
+    plain, name = (X, "X") if evaluate_on is None else (evaluate_on, "evaluate_on")
+    model, loss, inputs, targets = read_examples(model, plain, y, loss)
+    _require_plain(inputs, name)
     if evaluate_on is not None:
         if not is_lazy(inputs):
             raise InputError("evaluate_on is for a module and a random Dataset. Pass a Dataset.")
@@ -198,14 +191,18 @@ def build_problem(
     arrays = [array for X_part, y_part in samples for array in (*columns_of(X_part), y_part)]
     precision = _precision(dtype, model, *arrays, model.parameters)
     if sample_weight is not None:
-        weights = _normalised(as_weights(sample_weight, n), folds)
+        weights = as_weights(sample_weight, n)
+        if folds is not None and not weights[folds.tested].any():
+            raise InputError("Every left-out row has weight zero. Leave out rows that have weight.")
+        weights = weights / weights.max()
+        weights /= weights.sum()
     if targets.shape[1] == model.n_outputs:
         targets = targets.reshape(n, *model.predict(inputs[:1]).shape[1:])
     elif targets.shape[1] == 1:
         targets = targets[:, 0]
     # Given again, KFold alone would forget the groups.
-    whole = isinstance(neighbours, Scheme) and (groups is None or not isinstance(neighbours, KFold))
-    split = neighbours if whole and isinstance(neighbours, Scheme) else folds, folds, target
+    forgets = groups is not None and isinstance(neighbours, KFold)
+    split = neighbours if isinstance(neighbours, Scheme) and not forgets else folds, folds, target
     return Problem(
         model, loss, precision, inputs, targets, weights, *split, replacements, tested, columns
     )
@@ -245,20 +242,12 @@ def _joined(first: Sample, second: Sample | None) -> Sample:
     return frozen(np.concatenate([first[0], second[0]])), frozen(np.vstack([first[1], second[1]]))
 
 
-def _normalised(weights: Floats, folds: Folds | None) -> Floats:
-    if folds is not None and not weights[folds.tested].any():
-        raise InputError("Every left-out row has weight zero. Leave out rows that have weight.")
-    scaled = weights / weights.max()
-    return np.asarray(scaled / scaled.sum())
-
-
 def _precision(dtype: DTypeLike, model: Model, *arrays: Floats) -> np.dtype[Any]:
-    precision: np.dtype[Any] | None
     try:
-        precision = np.dtype(dtype)
+        usable = (precision := np.dtype(dtype)) in (np.float32, np.float64)
     except TypeError:
-        precision = None
-    if precision is None or precision not in (np.float32, np.float64):
+        usable = False
+    if not usable:
         raise InputError(f"dtype is {dtype!r}. Use 'float32' or 'float64'.")
     if isinstance(model, HasOwnPrecision):
         if precision.itemsize < model.precision.itemsize:

@@ -1,18 +1,15 @@
 """See the engine through a recipe: resume, announce and save. `runs/train.py` is the way in."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stablegd.base.errors import DivergenceError, InputError, Notice, StepSizeWarning
+from stablegd.base.errors import DivergenceError, InputError, StepSizeWarning
 from stablegd.base.rows import is_lazy
 from stablegd.base.threads import single_threaded_blas
 from stablegd.base.workers import Workers
@@ -93,13 +90,6 @@ def execute(
             raise Stopped(message, step, partial(_run_so_far, engine, n_jobs)) from None
 
 
-def extended(run: Trajectory[Any], steps: int) -> Recipe:
-    """Return a run's recipe for more steps, without a stopping rule that has already ended it."""
-    if run.stop_reason in ("no improvement", "horizon reached"):
-        return replace(run.recipe, most_steps=steps, patience=None, stop_exponent=None)
-    return replace(run.recipe, most_steps=steps)
-
-
 def _result(engine: Engine) -> Trajectory[Any]:
     state, run = engine.state, engine.result()
     neighbours_bytes = (len(state.runs) - 1) * sum(part.nbytes for part in state.runs[0].values())
@@ -116,31 +106,27 @@ def _run_so_far(engine: Engine, n_jobs: int | None) -> Trajectory[Any]:
         return _result(engine)
 
 
-def step_size_warnings(run: Trajectory[Any]) -> list[Notice]:
-    """Return a warning for each way in which the step size did not suit the run."""
-    return [StepSizeWarning(text) for text in _step_size_faults(run.recipe, run)]
-
-
-def _step_size_faults(recipe: Recipe, run: Trajectory[Any]) -> Iterator[str]:
+def step_size_warnings(run: Trajectory[Any]) -> Iterator[StepSizeWarning]:
+    """Yield a warning for each way in which the step size did not suit the run."""
+    recipe, first, last = run.recipe, run.train_risk[0], run.train_risk[-1]
     if recipe.horizon == 0:
-        yield (
+        yield StepSizeWarning(
             "The first step already passes stop_exponent's horizon, so no step is taken. Use a "
             "smaller step size."
         )
     if recipe.stop_exponent is not None and run.stop_reason == "completed":
-        yield (
+        yield StepSizeWarning(
             f"The run ended at ηT = {run.step_sizes.sum():.3g}, before stop_exponent's "
             f"{recipe.problem.n**recipe.stop_exponent:.3g}. Allow more steps."
         )
     # Weight decay may raise the risk by as much as it lowers the penalty.
     penalty = run.weight_decay * float(np.square(run.start.parameters).sum()) / 2
-    if run.train_risk[-1] > 1.001 * (run.train_risk[0] + penalty) + np.finfo(run.dtype).eps ** 2:
-        rose = f"The training risk rose from {run.train_risk[0]:.3g} to {run.train_risk[-1]:.3g}"
+    if last > 1.001 * (first + penalty) + np.finfo(run.dtype).eps ** 2:
+        remedy = ". Use a smaller learning rate, or more steps."
         if follows_the_risk(recipe):
             safe = _step_to_suggest(recipe)
-            yield f"{rose}, so the step size is too large. A safe one is {safe:.3g}."
-        else:
-            yield f"{rose}. Use a smaller learning rate, or more steps."
+            remedy = f", so the step size is too large. A safe one is {safe:.3g}."
+        yield StepSizeWarning(f"The training risk rose from {first:.3g} to {last:.3g}{remedy}")
 
 
 def follows_the_risk(recipe: Recipe) -> bool:

@@ -1,7 +1,5 @@
 """A finished run as its parts: the recipe, the full run's history, and the held-out result."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, Generic, Literal, TypeVar
@@ -10,6 +8,7 @@ import numpy as np
 
 from stablegd.base.arrays import Floats, Indices
 from stablegd.base.errors import InputError
+from stablegd.base.weighted import sums_before
 from stablegd.heldout.folds import Folds
 from stablegd.heldout.result import HeldOut
 from stablegd.heldout.schemes import LeaveOneOut, ReplaceOne, Scheme
@@ -141,7 +140,7 @@ class Trajectory(Generic[ModelT]):
     @property
     def path_length(self) -> Floats:
         """At each checkpoint, the summed lengths of the full run's steps."""
-        return np.concatenate([[0.0], np.cumsum(self.step_lengths)])[self.checkpoints]
+        return sums_before(self.step_lengths)[self.checkpoints]
 
     @property
     def distance_from_start(self) -> Floats:
@@ -156,18 +155,13 @@ class Trajectory(Generic[ModelT]):
         Replace-one neighbours give it directly. So do any two leave-one-out runs, which are
         replace-one neighbours of each other on n − 1 rows. Folds and groups do not.
         """
-        return replace_one(
-            self.neighbours, self.mean_squared_distance, self.pairwise_squared_distance
-        )
+        return None if self.held_out is None else self.held_out.stability
 
     @property
     def spectral_stability(self) -> Floats | None:
         """`stability` in the spectral norm of the weight matrix."""
-        return replace_one(
-            self.neighbours,
-            self.mean_squared_spectral_distance,
-            self.pairwise_squared_spectral_distance,
-        )
+        distances = self.mean_squared_spectral_distance, self.pairwise_squared_spectral_distance
+        return replace_one(self.neighbours, *distances)
 
     def __repr__(self) -> str:
         text = f"Run(steps={self.steps}, stop_reason={self.stop_reason!r}, "
@@ -181,11 +175,8 @@ class Trajectory(Generic[ModelT]):
 def held_out_of(recipe: Recipe, history: History, predictions: Floats, **known: Any) -> HeldOut:
     """Return a run's held-out result, from its predictions and other fields of `HeldOut`."""
     problem, steps = recipe.problem, len(history.step_sizes)
-    folds, target, outputs = (
-        problem.folds,
-        problem.target,
-        predictions.reshape(len(predictions), -1),
-    )
+    folds, target = problem.folds, problem.target
+    outputs = predictions.reshape(len(predictions), -1)
     assert folds is not None
     assert target is not None
     if outputs.shape[1] > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-5):
