@@ -1,5 +1,7 @@
 """A finished run as its parts: the recipe, the full run's history, and the held-out result."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, Generic, Literal, TypeVar
