@@ -57,6 +57,10 @@ def _sum_inputs(work: SimpleNamespace, inputs: Array, panel: Index, first: Index
 
 def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
     """Replace the panel's sums by φ′ of them, and add its share to the predictions."""
+    outputs = work.output.shape[1]
+    kept = (work.trains_output + outputs).at_most(2)
+    # The first output is summed on the way. A loop over all would cost more than its work.
+    weights = work.output.load(panel).repeated(_ACTIVATED_TOGETHER)
     for code, activation in enumerate(VECTOR_ACTIVATIONS.values()):
         with work.activation.equals(code):
             for row in rows.count(_ACTIVATED_TOGETHER):
@@ -64,11 +68,13 @@ def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
                     work.derivatives.load(panel, row, count=_ACTIVATED_TOGETHER)
                 )
                 work.derivatives.store(derivative, panel, row)
-                with work.trains_output.equals(1):
+                work.lane_sums.add(value * weights, row * 0, row)
+                with kept.equals(2):
                     work.activations.store(value, panel, row)
-                for output in work.output.shape[1].count():
-                    weights = work.output.load(panel, output).repeated(_ACTIVATED_TOGETHER)
-                    work.lane_sums.add(value * weights, output, row)
+    for other in (outputs - 1).count():
+        weights = work.output.load(panel, other + 1)
+        for row in rows.count():
+            work.lane_sums.add(work.activations.load(panel, row) * weights, other + 1, row)
 
 
 @emitted
