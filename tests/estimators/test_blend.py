@@ -40,6 +40,7 @@ def test_the_kernel_mixes_scikit_learns_matern_kernels():
     for share, nu in zip(kernel.smoothness, (0.5, 1.5, 2.5), strict=True):
         expected += share * peer.Matern(np.sqrt(2 * nu / kernel.relevance), nu=nu)(a, b)
     assert_allclose(kernel(a, b), expected, rtol=1e-7)
+    assert_allclose(kernel.times(a, b, b), expected @ b, rtol=1e-6)
 
 
 @pytest.mark.parametrize("view", [features.with_ramps, features.principal])
@@ -83,17 +84,33 @@ def test_a_folds_kernel_knows_nothing_of_its_rows(member, most_exact, monkeypatc
     monkeypatch.setattr(kernels, "_CENTRES", 40)
     (X, y), (X_new, y_new) = curve(80), curve(50, seed=1)
     new = training_set(X_new, y_new).inputs
-    before = kernels.KernelFit(member, training_set(X, y), 0)(1)[0].predict(new)
-    X[1::4], y[1::4] = 3 * X[1::4], 100
-    assert_array_equal(kernels.KernelFit(member, training_set(X, y), 0)(1)[0].predict(new), before)
-    assert np.std(before[:, 0] - y_new) < 0.2
+
+    def predictions():
+        models, _ = kernels.KernelFit(member, training_set(X, y, folds=10), 0)((0, 1))
+        return [model.predict(new) for model in models]
+
+    before = predictions()
+    X[1::10], y[1::10] = 3 * X[1::10], 100
+    other, own = predictions()
+    assert_array_equal(own, before[1])
+    assert np.abs(other - before[0]).max() > 1
+    assert np.std(own[:, 0] - y_new) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("n", "count", "sizes"), [(100, 3, [1] * 3), (100, 10, [2] * 5), (1000, 10, [5, 5])]
+)
+def test_folds_share_a_kernel_only_while_enough_rows_are_left(n, count, sizes):
+    groups = kernels.fold_groups(numbered(np.arange(n) % count))
+    assert [len(group) for group in groups] == sizes
+    assert [fold for group in groups for fold in group] == list(range(count))
 
 
 def test_relevance_finds_the_column_that_matters():
     X = np.random.default_rng(0).normal(size=(150, 12))
-    model, _ = kernels.KernelFit(
+    (model,), _ = kernels.KernelFit(
         kernels.kernel_members()[0], training_set(X, np.sin(3 * X[:, 4])), 0
-    )(None)
+    )((None,))
     columns = np.append(np.arange(12), model.features.sources)
     totals = np.bincount(columns, model.kernel.relevance)
     assert totals[4] > 0.9 * totals.sum()

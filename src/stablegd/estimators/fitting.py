@@ -19,7 +19,7 @@ from stablegd.estimators.inference import InferenceModel
 from stablegd.estimators.intervals import fit_spread, held_out_intervals
 from stablegd.estimators.members.member import Context
 from stablegd.estimators.members.networks import Hyperparameters
-from stablegd.estimators.predictor import Stage, StageProgress
+from stablegd.estimators.predictor import SearchResult, Stage, StageProgress
 from stablegd.estimators.search import fit_predictor, needs_nesting
 from stablegd.estimators.structure.layout import Layout
 from stablegd.estimators.training_set import FEW_GROUPS, TrainingSet, merged_rows
@@ -32,6 +32,7 @@ from stablegd.report.words import listed
 # With this many copies of the average row, the held-out rows no longer resemble new ones.
 _MANY_COPIES = 5
 _SLIP = 1e-3
+_LEAST_WEIGHT = 0.1
 
 
 def fit_layout(
@@ -52,9 +53,8 @@ def fit_layout(
             Stage("Training on shuffled folds", stage.end, 1),
             folder and folder / "shuffled",
         )
-        other = refit(
-            layout.with_labels, target, weights, other_folds, settings, stage, progress, folder
-        ).score
+        how = with_main_members(settings, fitted.predictor.search), stage, progress, folder
+        other = refit(layout.with_labels, target, weights, other_folds, *how).score
     score, measured = held_out(fitted).score, {}
     if (sites := layout.found.sites) is not None and target.scale is not None:
         measured = dict.fromkeys(sites.columns, float(np.sqrt(sites.excess) / len(sites.columns)))
@@ -73,6 +73,14 @@ def fit_layout(
             np.sqrt(2 * score.risk) / 2 * clock.scale.spread / window
         )
     return replace(fitted, measured=measured, structure=tuple(layout.told(score, other)))
+
+
+def with_main_members(settings: Hyperparameters, search: SearchResult) -> Hyperparameters:
+    """Return the settings for a further fit, which need not try members that had little weight."""
+    if settings.activation != "auto":
+        return settings
+    main = {member.name for member in search.members if member.weight >= _LEAST_WEIGHT}
+    return replace(settings, only=main | {"linear network"})
 
 
 def refit(rows: Encoded, target: Target, weights: Floats, folds: Folds, *how: Any) -> HeldOut:

@@ -12,7 +12,7 @@ from stablegd.base.errors import InputError, Notice, silenced
 from stablegd.estimators.base import fitted_state, inference_model
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.encoding.frames import as_target
-from stablegd.estimators.fitting import refit
+from stablegd.estimators.fitting import refit, with_main_members
 from stablegd.estimators.members.user import user_members
 from stablegd.estimators.predictor import Stage
 from stablegd.heldout.comparison import Comparison, paired
@@ -22,8 +22,6 @@ from stablegd.heldout.result import HeldOut
 from stablegd.report.words import argument, listed
 
 _FEWEST_UNITS = 24
-# A member with less of the weight is not worth training again.
-_LEAST_WEIGHT = 0.1
 _MOST_NEIGHBOURS = 10
 
 
@@ -36,10 +34,9 @@ def learning_curve(estimator: Any, encoded: Encoded) -> tuple[pd.DataFrame, Comp
     folds, target = held.folds, fitted.target[fitted.distinct_of_row]
     if any(map(len, folds.unused)) or not folds.tested.all() or folds.units.max() < _FEWEST_UNITS:
         return None
-    main = {member.name for member in estimator.members_ if member.weight >= _LEAST_WEIGHT}
-    main |= {"linear network", f"{estimator.activation} network"} - {"auto network"}
     members = user_members(estimator.members or (), target.scale is None)
-    settings = replace(estimator._hyperparameters(), seed=fitted.seed, members=members, only=main)
+    settings = replace(estimator._hyperparameters(), seed=fitted.seed, members=members)
+    settings = with_main_members(settings, fitted.predictor.search)
     how = settings, Stage("Learning curve"), lambda *_: None, None
     results = [
         refit(encoded, target, np.ones(folds.n), folds.smaller(s), *how) for s in (0.25, 0.5)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-from stablegd.base.arrays import Floats, Indices, chunks
+from stablegd.base.arrays import Floats, Indices, Mask, chunks
 from stablegd.base.workers import Workers
 from stablegd.estimators.blend import Blend, fit_weights
 from stablegd.estimators.members import features
@@ -20,6 +20,7 @@ from stablegd.estimators.members.member import Context, Fit
 from stablegd.estimators.members.relevance import Kernel, Search, cholesky, learn_kernel
 from stablegd.estimators.predictor import CrossFitted, Function
 from stablegd.estimators.training_set import TrainingSet
+from stablegd.heldout.folds import Folds
 
 # Up to this many rows the regression is exact. Above it, it is on synthetic centres from the start.
 _MOST_EXACT, _CENTRES, _CENTRES_PER_ROW = 3000, 1200, 8
@@ -27,6 +28,14 @@ _MOST_EXACT, _CENTRES, _CENTRES_PER_ROW = 3000, 1200, 8
 _WEIGHT_RANGE = 1e3
 # The first folds, which may show a kernel to be hopeless, hold out at least this many rows.
 _ROWS_TO_JUDGE = 100
+# Folds share a kernel that was learnt on this many rows, within these shares of all rows.
+_ROWS_TO_LEARN, _SHARE_TO_LEARN = 250, (0.48, 0.78)
+# The folds' kernels only weigh the blend and measure it, so smaller batches will do.
+_BATCH_ROWS_OF_FOLDS = (64, 96)
+_IN_PLACE = {"lower": True, "overwrite_b": True, "check_finite": False}
+
+# The folds that share a kernel, or None alone for the model of all rows
+Group = tuple[int | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +64,9 @@ class KernelRidge(Function):
     def predict(self, inputs: Floats) -> Floats:
         centres = self.features(self.pool if self.centres is None else self.pool[self.centres])
         outputs = np.empty((len(inputs), len(self.offset)))
-        for rows in chunks(len(inputs), 4 * sum(centres.shape)):
-            outputs[rows] = self.kernel(self.features(inputs[rows]), centres) @ self.coefficients
+        for rows in chunks(len(inputs), 4 * centres.shape[1]):
+            x = self.features(inputs[rows])
+            outputs[rows] = self.kernel.times(x, centres, self.coefficients)
         return outputs + self.offset
 
     def on_synthetic_centres(self, penalty: float, seed: int) -> KernelRidge:
@@ -71,9 +81,9 @@ class KernelRidge(Function):
         count = max(len(x), min(_CENTRES, _CENTRES_PER_ROW * len(x)))
         pool = _synthetic_centres(self.kernel, inputs, x, count, seed)
         lower = _factor(self.kernel, centres := self.features(pool))
-        design = linalg.solve_triangular(lower, self.kernel(x, centres).T, lower=True)
+        design = linalg.solve_triangular(lower, self.kernel(x, centres).T, **_IN_PLACE)
         normal = design.T @ design
-        left = (self.kernel(x, x) - normal) @ self.coefficients
+        left = self.kernel.times(x, x, self.coefficients) - normal @ self.coefficients
         normal.flat[:: len(x) + 1] += penalty
         weights = design @ (self.coefficients + linalg.cho_solve((cholesky(normal), True), left))
         alpha = linalg.solve_triangular(lower, weights, lower=True, trans="T")
@@ -85,34 +95,50 @@ class KernelMember:
     """One choice of features, and of how freely their scales may differ.
 
     Attributes:
-        thetas: Each fold's θ from the last fit. One on another scale of the target starts there.
+        thetas: Each group's θ from the last fit. One on another scale of the target starts there.
     """
 
     name: str
     features: Callable[[Floats, Indices], tuple[Features, Families]]
     search: Search
-    thetas: dict[int | None, Floats] = field(default_factory=dict)
+    thetas: dict[Group, Floats] = field(default_factory=dict)
 
     def fit(self, data: TrainingSet, context: Context) -> Fit | None:
         fit, count = KernelFit(self, data, context.seed, dict(self.thetas)), len(data.folds)
-        models = list[KernelRidge]()
+        models, groups = list[KernelRidge](), fold_groups(data.folds)
 
-        def extend(folds: list[int | None]) -> None:
-            for fold, (model, theta) in zip(folds, workers.map(fit, folds), strict=True):
-                self.thetas[fold] = theta
+        def extend(some: list[Group]) -> None:
+            for group, (found, theta) in zip(some, workers.map(fit, some), strict=True):
+                self.thetas[group] = theta
                 # Every fold's model then shares one copy of the training inputs.
-                models.append(model if model.centres is None else replace(model, pool=data.inputs))
+                models.extend(
+                    m if m.centres is None else replace(m, pool=data.inputs) for m in found
+                )
                 context.progress(len(models), count + 1)
 
-        held_out = np.cumsum([len(test) for test in data.folds.tests])
-        early = max(2, int(held_out.searchsorted(_ROWS_TO_JUDGE)) + 1)
-        with Workers(context.n_jobs, at_most=count + 1) as workers:
-            if context.is_hopeless is not None and early <= count / 2:
-                extend(list(range(early)))
+        held_out = np.cumsum([sum(len(data.folds.tests[k]) for k in group) for group in groups])
+        early, rest = int(held_out.searchsorted(_ROWS_TO_JUDGE)) + 1, list[Group](groups)
+        with Workers(context.n_jobs, at_most=len(groups) + 1) as workers:
+            if context.is_hopeless is not None and early <= len(groups) / 2:
+                extend(rest[:early])
                 if context.is_hopeless(_as_outputs(CrossFitted(models[0], tuple(models)), data)):
                     return None
-            extend([*range(len(models), count), *[None] * data.wants_full])
+                del rest[:early]
+            extend([*rest, *[(None,)] * data.wants_full])
         return Fit(_as_outputs(CrossFitted(models[-1], tuple(models[:count])), data))
+
+
+def fold_groups(folds: Folds) -> list[tuple[int, ...]]:
+    """Join successive folds, while the rows that they all train on are enough to learn a kernel."""
+    enough = np.clip(_ROWS_TO_LEARN, *np.multiply(_SHARE_TO_LEARN, folds.n))
+    groups, common = list[tuple[int, ...]](), np.zeros(folds.n, bool)
+    for fold in range(len(folds)):
+        if (common := common & folds.trained(fold)).sum() >= enough:
+            groups[-1] += (fold,)
+        else:
+            groups.append((fold,))
+            common = folds.trained(fold)
+    return groups
 
 
 def kernel_members() -> tuple[KernelMember, KernelMember]:
@@ -140,37 +166,48 @@ def _as_outputs(models: CrossFitted, data: TrainingSet) -> CrossFitted:
 
 @dataclass(frozen=True, eq=False)
 class KernelFit:
-    """Called with a fold, it learns the features, the kernel and α from that fold's rows alone.
+    """Called with some folds, it learns the features and the kernel without any of their rows.
+
+    Each fold's α is then learnt from all the rows that it trains on.
 
     Attributes:
-        starts: The θ from which to learn a fold's kernel, which that fold's rows alone gave.
+        starts: The θ from which to learn a group's kernel, which that group's rows alone gave.
     """
 
     member: KernelMember
     data: TrainingSet
     seed: int
-    starts: Mapping[int | None, Floats] = field(default_factory=dict)
+    starts: Mapping[Group, Floats] = field(default_factory=dict)
 
-    def __call__(self, fold: int | None) -> tuple[KernelRidge, Floats]:
-        """Return the model, and its kernel's θ."""
-        data, trained = self.data, self.data.folds.trained(fold)
-        inputs, weights = data.inputs[trained], data.weights[trained]
-        offset = np.average(data.target.values[trained], axis=0, weights=weights)
-        weights = np.clip(weights / np.median(weights), 1 / _WEIGHT_RANGE, _WEIGHT_RANGE)
-        phi, families = self.member.features(inputs, data.columns)
-        x, y = phi(inputs), data.target.values[trained] - offset
-        kernel, noise, theta = learn_kernel(
-            x, y, weights, families, self.member.search, self.seed, self.starts.get(fold)
-        )
-        pool: NDArray[Any]
-        if len(data.inputs) <= _MOST_EXACT:
-            pool, centres = data.inputs, np.flatnonzero(trained)
-            alpha = solve_exactly(kernel, x, y, noise / weights)
-        else:
-            some = slice(None, None, max(1, len(x) // (4 * _CENTRES)))
-            pool = _synthetic_centres(kernel, inputs[some], x[some], _CENTRES, self.seed)
-            centres, alpha = None, solve_on_centres(kernel, x, y, noise / weights, phi(pool))
-        return KernelRidge(phi, kernel, pool, centres, alpha, offset), theta
+    def __call__(self, group: Group) -> tuple[list[KernelRidge], Floats]:
+        """Return each fold's model, and their kernel's θ."""
+        data, trained = self.data, [self.data.folds.trained(fold) for fold in group]
+        common = np.all(trained, axis=0)
+        phi, families = self.member.features(data.inputs[common], data.columns)
+        weights = data.weights / np.median(data.weights[common])
+        weights, x = weights.clip(1 / _WEIGHT_RANGE, _WEIGHT_RANGE), phi(data.inputs)
+
+        def centred(rows: Mask) -> tuple[Floats, Floats]:
+            offset = np.average(data.target.values[rows], axis=0, weights=data.weights[rows])
+            return data.target.values[rows] - offset, offset
+
+        search = self.member.search
+        search = search if None in group else replace(search, rows=_BATCH_ROWS_OF_FOLDS)
+        given = x[common], centred(common)[0], weights[common], families
+        kernel, noise, theta = learn_kernel(*given, search, self.seed, self.starts.get(group))
+        models = []
+        if len(x) > _MOST_EXACT:
+            some = np.flatnonzero(common)[:: max(1, common.sum() // (4 * _CENTRES))]
+            pool = _synthetic_centres(kernel, data.inputs[some], x[some], _CENTRES, self.seed)
+        for rows in trained:
+            (y, offset), variances = centred(rows), noise / weights[rows]
+            if len(x) > _MOST_EXACT:
+                alpha = solve_on_centres(kernel, x[rows], y, variances, phi(pool))
+                models.append(KernelRidge(phi, kernel, pool, None, alpha, offset))
+            else:
+                alpha, centres = solve_exactly(kernel, x[rows], y, variances), np.flatnonzero(rows)
+                models.append(KernelRidge(phi, kernel, data.inputs, centres, alpha, offset))
+        return models, theta
 
 
 def solve_exactly(kernel: Kernel, x: Floats, y: Floats, noise: Floats) -> Floats:
@@ -191,7 +228,7 @@ def solve_on_centres(
     for start in range(0, len(x), 1024):
         rows = slice(start, start + 1024)
         scales = 1 / np.sqrt(noise[rows])
-        part = linalg.solve_triangular(lower, kernel(x[rows], centres).T, lower=True) * scales
+        part = linalg.solve_triangular(lower, kernel(x[rows], centres).T, **_IN_PLACE) * scales
         normal += part @ part.T
         right += part @ (y[rows] * scales[:, None])
     solution = linalg.cho_solve((cholesky(normal), True), right)
@@ -200,10 +237,7 @@ def solve_on_centres(
 
 def _factor(kernel: Kernel, x: Floats, noise: Floats | float = 1e-8) -> Floats:
     """Return L, where LLᵀ = k(x, x) + diag(noise)."""
-    matrix = np.empty((len(x), len(x)))
-    for start in range(0, len(x), 128):
-        # One triangle is all that is factorised.
-        matrix[start : start + 128, start:] = kernel(x[start : start + 128], x[start:])
+    matrix = kernel(x, x, upper=True)
     matrix.flat[:: len(x) + 1] += noise
     return cholesky(matrix)
 

@@ -29,8 +29,9 @@ from stablegd.training.train import execute
 from stablegd.training.trajectory import Trajectory
 
 _PATIENCE = 200
-# In a blend, a network must show at each of these steps that it may yet be of use.
-_REVIEWS = (100, 300, 800)
+# In a blend, a network must show at each of these steps that it may yet come within this factor of
+# the best member's risk.
+_REVIEWS = {50: 1.5, 100: 1.1, 300: 1.1, 800: 1.1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,8 +162,7 @@ class NetworkMember:
     def _train(self, recipe: Recipe, name: str, context: Context) -> Trajectory[Any]:
         """Train from one review to the next, as long as the network may yet be of use."""
         most, run = self.settings.max_steps, None
-        # A narrow network costs too little to be worth stopping.
-        reviews = () if context.to_beat == math.inf or self.candidate.width else _REVIEWS
+        reviews = () if context.to_beat == math.inf else _REVIEWS
         for steps in [*(step for step in reviews if step < most), most]:
             folder = context.checkpoint_folder
             run = execute(
@@ -172,21 +172,18 @@ class NetworkMember:
                 folder and folder / (name if steps == most else f"{name}-{steps}"),
                 run,
             )
-            if (
-                steps == most
-                or run.stop_reason != "completed"
-                or not _may_reach(run, context.to_beat)
-            ):
+            ended = steps == most or run.stop_reason != "completed"
+            if ended or not _may_reach(run, _REVIEWS[steps] * context.to_beat):
                 break
         assert run is not None
         return run
 
 
-def _may_reach(run: Trajectory[TwoLayerNet], to_beat: float) -> bool:
+def _may_reach(run: Trajectory[TwoLayerNet], risk: float) -> bool:
     """Say whether two more doublings of the steps would do, if each gained as much as the last."""
     assert run.held_out_risk is not None
     half, now = run.held_out_risk[: run.steps // 2].min(), run.held_out_risk.min()
-    return bool(now < half and now**3 < 1.1 * to_beat * half**2)
+    return bool(now < half and now**3 < risk * half**2)
 
 
 def network_members(settings: Hyperparameters, target: Target) -> list[NetworkMember]:

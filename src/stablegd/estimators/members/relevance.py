@@ -6,18 +6,19 @@ nearby rows (Chen, Zheng, Al Kontar & Raskutti 2020).
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
 
-from stablegd.base.arrays import Floats
+from stablegd.base.arrays import Floats, slices
 from stablegd.estimators.members.features import Families
 
 # Under the root of a distance. The kernel stays positive definite, and rounding cannot undo that.
 _SOFTENING = 1e-8
 _LEAST_NOISE = 1e-7
-_BATCH_ROWS = 128
+_BLOCK_ROWS, _BLOCK_ELEMENTS = 32, 16_000
 # Nearby rows are sought among this many, so that a step's cost does not grow with the table.
 _POOL_ROWS = 3000
 _LEARNING_RATE = 0.2
@@ -43,30 +44,46 @@ class Kernel:
     slopes: Floats
     smoothness: Floats
 
-    def __call__(self, a: Floats, b: Floats) -> Floats:
-        """Return the matrix (n, m) for features a (n, p) and b (m, p)."""
-        r = self.distances(a, b)
-        return self.from_distances(a, b, r, np.exp(-r))
+    def __call__(self, a: Floats, b: Floats, upper: bool = False) -> Floats:
+        """Return the matrix (n, m) for features a (n, p) and b (m, p), or only its upper part."""
+        matrix = (a * self.slopes) @ b.T
+        matrix += 1
+        for rows, block in self._matern_blocks(a, b, upper):
+            matrix[rows, -block.shape[1] :] += block
+        return np.asarray(matrix)
 
-    def distances(self, a: Floats, b: Floats) -> Floats:
-        a, b = _scaled(a, b, self.relevance)
-        squares = a @ b.T
-        squares *= -2
-        squares += (np.einsum("ij,ij->i", a, a) + _SOFTENING)[:, None]
-        squares += np.einsum("ij,ij->i", b, b)
-        return np.asarray(np.sqrt(np.abs(squares, squares), squares))
+    def times(self, a: Floats, b: Floats, alpha: Floats) -> Floats:
+        """Return k(a, b)·α for α (m, k), without forming the matrix."""
+        product = (a * self.slopes) @ (b.T @ alpha) + alpha.sum(axis=0)
+        for rows, block in self._matern_blocks(a, b):
+            product[rows] += block @ alpha
+        return np.asarray(product)
 
-    def from_distances(self, a: Floats, b: Floats, r: Floats, decay: Floats) -> Floats:
+    def factors(self, a: Floats, b: Floats) -> tuple[Floats, Floats]:
+        """Return (n, p + 2) and (m, p + 2), whose rows' inner products are r²."""
+        left, right = (np.ones((len(x), x.shape[1] + 2)) for x in (a, b))
+        left[:, 2:], right[:, 2:] = a, b * (-2 * self.relevance)
+        left[:, 0], right[:, 1] = (a * a) @ self.relevance + _SOFTENING, (b * b) @ self.relevance
+        return left, right
+
+    def matern(self, squares: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return the first term, r and e⁻ʳ. `squares` holds r², and is overwritten."""
+        r = np.sqrt(np.abs(squares, squares), squares)
         _, middle, smooth = self.smoothness
-        matrix = r * (smooth / 3)
+        matrix, decay = r * (smooth / 3), np.negative(r)
         matrix += middle + smooth
         matrix *= r
         matrix += 1
-        matrix *= decay
-        a, b = _scaled(a, b, self.slopes)
-        matrix += a @ b.T
-        matrix += 1
-        return np.asarray(matrix)
+        matrix *= np.exp(decay, decay)
+        return matrix, r, decay
+
+    def _matern_blocks(
+        self, a: Floats, b: Floats, upper: bool = False
+    ) -> Iterator[tuple[slice, Floats]]:
+        """A few rows at a time stay in the cache."""
+        left, right = self.factors(a, b)
+        for rows in slices(len(a), max(_BLOCK_ROWS, _BLOCK_ELEMENTS // len(b))):
+            yield rows, self.matern(left[rows] @ right[rows.start * upper :].T)[0]
 
 
 @dataclass(frozen=True)
@@ -79,12 +96,14 @@ class Search:
         pooling: How much harder the columns' scales are pulled towards one another.
         tails: 0 for normal priors. More lets a few scales go far, by Student's t with 1/tails
             degrees of freedom.
+        rows: In a batch, in the first half of the steps and in the second.
     """
 
     steps: int
     strength: float
     pooling: float = 1.0
     tails: float = 0.0
+    rows: tuple[int, int] = (64, 128)
 
 
 class Likelihood:
@@ -120,9 +139,10 @@ class Likelihood:
         Its change is Σ W∘dK, for W = ½·(K⁻¹ − n·ααᵀ/tr(yᵀα)) and α = K⁻¹y.
         """
         kernel, noise = self.kernel(theta)
-        n, r = len(x), kernel.distances(x, x)
-        decay = np.exp(-r)
-        matrix = kernel.from_distances(x, x, r, decay)
+        n, (left, right) = len(x), kernel.factors(x, x)
+        matrix, r, decay = kernel.matern(left @ right.T)
+        matrix += (x * kernel.slopes) @ x.T
+        matrix += 1
         matrix.flat[:: n + 1] += noise / weights
         lower = linalg.lapack.dpotri(cholesky(matrix), lower=True, overwrite_c=True)[0]
         w = lower + lower.T
@@ -179,10 +199,11 @@ def learn_kernel(
     theta: Floats = np.zeros(len(precision)) if start is None else start
     if start is not None:
         search = replace(search, steps=search.steps // 2)
-    n, batch, squares = len(x), min(len(x), _BATCH_ROWS), x * x
-    # Neither batches nor outputs are independent, so the evidence grows only as their root.
-    evidence = np.sqrt(n / batch * y.shape[1])
+    n, squares = len(x), x * x
     for step in range(1, search.steps + 1):
+        batch = min(n, search.rows[step > search.steps / 2])
+        # Neither batches nor outputs are independent, so the evidence grows only as their root.
+        evidence = np.sqrt(n / batch * y.shape[1])
         rows = generator.choice(n, min(n, _POOL_ROWS), replace=False)
         # Random batches show the broad shape, and nearby rows the fine one and the noise.
         if step > search.steps / 4 and step % 3 and batch < n:
@@ -198,13 +219,6 @@ def learn_kernel(
         direction = mean / (1 - 0.8**step) / (np.sqrt(square / (1 - 0.95**step)) + 0.1)
         theta = theta - rates * min(1, 2.5 * (1 - (step - 1) / search.steps)) * direction
     return *likelihood.kernel(theta), theta
-
-
-def _scaled(a: Floats, b: Floats, squares: Floats) -> tuple[Floats, Floats]:
-    """One array stays one array, since BLAS multiplies it by its own transpose in half the time."""
-    roots = np.sqrt(squares)
-    scaled = a * roots
-    return scaled, scaled if b is a else b * roots
 
 
 def cholesky(matrix: Floats) -> Floats:

@@ -90,7 +90,7 @@ class TreesMember:
         loss = data.target.loss.name
         settings = Boosting(loss, depth=5, rate=0.08, penalty=3.0 if loss == "squared" else 0.75)
         rows = data.inputs[:, :-1], data.target.values, data.weights
-        return Fit(boost(*rows, data.folds, settings, context))
+        return Fit(boost(*rows, data.folds, settings, context, data.wants_full))
 
 
 def boost(
@@ -100,6 +100,7 @@ def boost(
     folds: Folds,
     settings: Boosting,
     context: Context,
+    wants_full: bool = True,
 ) -> CrossFitted:
     """Add trees to every fold's model together, and keep the number with the least held-out risk.
 
@@ -124,7 +125,7 @@ def boost(
             context.progress(_BATCH * (len(risks) - 1), _BATCH * most)
             if len(risks) > 5 and risks[-1] ** 3 > ceiling * float(risks[len(risks) // 2]) ** 2:
                 break
-    for _ in range(best):
+    for _ in range(best * wants_full):
         full.grow()
     return CrossFitted(full.trees(best), tuple(fold.trees(best) for fold in by_fold))
 
@@ -174,6 +175,7 @@ class _Booster:
             *self.batches[-1],
             *(LOSSES.index(self.settings.loss), self.settings.rate, self.settings.penalty),
             int(self.generator.integers(2**31)),
+            k if (k := self.targets.shape[1]) > 1 else None,
         )
         return self.held_out_loss()
 
