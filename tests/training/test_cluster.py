@@ -2,9 +2,11 @@
 
 import logging
 import os
+import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 
 import distributed
 import joblib
@@ -13,20 +15,25 @@ import numpy as np
 import pytest
 from commands import QUICK, command, refusal
 from long_jobs import JOB, Spy, X, Y, contents, spy_on_segments, stop_at, train
+from sklearn.base import clone
+from sklearn.ensemble import RandomForestRegressor
 from torch import nn
 
 import stablegd as sg
 from stablegd.base import cluster as remote
+from stablegd.base.workers import Workers
+from stablegd.training import engine
 
 # The tests share one cluster, which is slow to start.
 pytestmark = pytest.mark.xdist_group("cluster")
 
 
-def start(workers):
+def start(workers, processes=True):
     return distributed.LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
-        processes=True,
+        processes=processes,
+        protocol="tcp",
         host="127.0.0.1",
         scheduler_port=0,
         dashboard_address="127.0.0.1:0",
@@ -47,6 +54,32 @@ def client(cluster, monkeypatch):
     with distributed.Client(cluster, set_as_default=False) as client:
         client.wait_for_workers(2)
         yield client
+
+
+@pytest.fixture
+def nearby():
+    """A cluster within this process, whose workers see what a test patches."""
+    with (
+        start(2, processes=False) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def at_pace(monkeypatch, seconds_per_step):
+    """Put a fixed pace in place of the clock, and return the steps of each segment that is run."""
+    lengths = []
+    monkeypatch.setattr(engine, "_lengths", lengths, raising=False)
+
+    def timed(stepper, task):
+        # The function is pickled with copies of its variables, so it must look the list up.
+        from stablegd.training.engine import _lengths
+
+        _lengths.append(steps := len(task[0].step_sizes))
+        return stepper.advance(*task), seconds_per_step * steps * len(task[1])
+
+    monkeypatch.setattr(engine, "timed_segment", timed)
+    return lengths
 
 
 def on(client, **options):
@@ -83,6 +116,7 @@ def test_a_module_with_noise_and_adamw_is_the_same_on_a_cluster(client):
 
 
 def test_the_data_reach_each_worker_once(cluster, client, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "_BATCH_SECONDS", np.inf)
     spy, inputs, sent = Spy.of(JOB["model"], tmp_path), np.tile(X, (500, 1)), []
     submit, broadcast = client.submit, cluster.scheduler.broadcast
     broadcasts = []
@@ -103,10 +137,96 @@ def test_the_data_reach_each_worker_once(cluster, client, tmp_path, monkeypatch)
     assert spy.seen("pickled") == [os.getpid()]
     assert sorted(spy.seen("unpickled")) == sorted(client.run(os.getpid).values())
     assert [size > inputs.nbytes for size in broadcasts if size] == [True]
-    # The 20 runs of each of 8 rounds go in 4 batches. The best step, the last, needs no replay.
-    assert len(sent) == 8 * 4
+    # The 20 runs of each of 8 rounds go in 2 batches. The best step, the last, needs no replay.
+    assert len(sent) == 8 * 2
     assert sum(sent) < inputs.nbytes / 2
     eventually(lambda: holds_no_data(cluster, client))
+
+
+def test_a_cluster_gets_long_rounds_and_halves_the_odd_run(nearby, monkeypatch):
+    lengths, rounds = at_pace(monkeypatch, 1 / 300), []
+    job = {"step_size": 0.1, "steps": 1001, "patience": None, "checkpoints": [0]}
+    expected = contents(train(**job, n_jobs=2, progress=lambda done, _: rounds.append(done)))
+    assert rounds[:3] == [1, 51, 101]
+    del lengths[:], rounds[:]
+    with on(nearby):
+        run = train(**job, progress=lambda done, _: rounds.append(done))
+    np.testing.assert_equal(contents(run), expected)
+    assert rounds == [1, 501, 1001]
+    assert sorted(lengths[:17]) == [1] * 5 + [250] * 4 + [500] * 8
+
+
+@pytest.mark.parametrize(
+    ("tasks", "seconds", "batch_bytes", "sizes"),
+    [
+        (11, 0.001, 1000, [6, 5]),
+        (10, 0.1, 1000, [3, 3, 2, 2]),
+        (5, 1.0, 1000, [1] * 5),
+        (40, 1.0, 1000, [3] * 8 + [2] * 8),
+        (40, 0.001, 1, [1] * 40),
+        (0, 1.0, 1000, []),
+    ],
+)
+def test_short_tasks_travel_together(nearby, monkeypatch, tasks, seconds, batch_bytes, sizes):
+    submit, sent = remote.Cluster._submit, []
+    monkeypatch.setattr(remote, "_BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr(
+        remote.Cluster,
+        "_submit",
+        lambda self, batch: sent.append(len(batch)) or submit(self, batch),
+    )
+    with on(nearby), Workers(None, at_most=100) as workers:
+        results = workers.map(str, range(tasks), seconds)
+        assert sent == sizes[:16]
+        assert list(results) == list(map(str, range(tasks)))
+    assert sent == sizes
+
+
+def test_a_job_gives_up_when_the_last_worker_is_lost_with_its_results(monkeypatch):
+    monkeypatch.setattr(remote, "_SECONDS_WITHOUT_WORKERS", 0.1)
+    monkeypatch.setattr(remote, "_POLL_SECONDS", 0.1)
+    with (
+        start(1, processes=False) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        (worker,) = local.workers.values()
+
+        async def vanish(comm, **request):
+            await local.scheduler.remove_worker(worker.address, stimulus_id="cut")
+            comm.abort()
+
+        worker.handlers["get_data"] = vanish
+        with (
+            on(client, wait_for_workers_timeout=0),
+            pytest.raises(sg.InputError, match="has had no"),
+        ):
+            train()
+
+
+def test_cross_fit_outlives_a_worker(client, tmp_path):
+    inputs, caller = np.random.default_rng(0).normal(size=(400, 2)), os.getpid()
+
+    def fit(X, y):
+        if os.getpid() != caller:
+            with suppress(FileExistsError):
+                (tmp_path / "killed").mkdir()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return lambda rows: rows[:, 0] * y.mean()
+
+    with on(client):
+        spread = sg.cross_fit(fit, inputs, inputs[:, 1])
+    assert (tmp_path / "killed").exists()
+    np.testing.assert_equal(spread.predictions, sg.cross_fit(fit, inputs, inputs[:, 1]).predictions)
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_cross_fit_sends_only_the_folds(nearby, as_function):
+    forest = RandomForestRegressor(8, random_state=0)
+    fit = (lambda X, y: clone(forest).fit(X, y)) if as_function else forest
+    with on(nearby):
+        spread = sg.cross_fit(fit, X, Y, 3)
+    assert 0 < nearby.cluster.scheduler.n_tasks <= 3
+    np.testing.assert_equal(spread.predictions, sg.cross_fit(fit, X, Y, 3).predictions)
 
 
 def test_a_worker_killed_in_a_round_changes_nothing(client, tmp_path):

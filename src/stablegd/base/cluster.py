@@ -5,6 +5,7 @@ Dask's memory manager drops the replicas of a broadcast. A worker plugin stays p
 scheduler hands it to any worker that joins or restarts. Only this module imports Dask.
 """
 
+import asyncio
 import logging
 import math
 import pickle
@@ -14,13 +15,14 @@ import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
 import distributed
+import numpy as np
 
 from stablegd.base.errors import InputError
 from stablegd.base.threads import single_threaded_blas
@@ -29,8 +31,10 @@ _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
 # Each batch costs the scheduler some milliseconds, but with several a slow worker can take fewer.
-_BATCHES_PER_THREAD = 2
+_BATCH_SECONDS = 0.25
 _BATCH_BYTES = 4 << 20
+# Only so many batches for each thread are under way, which bounds the scheduler's memory and ours.
+_UNDER_WAY = 8
 # How long a job waits when all its workers have gone, unless joblib was given a longer time.
 _SECONDS_WITHOUT_WORKERS = 60.0
 _POLL_SECONDS = 1.0
@@ -79,7 +83,7 @@ class Cluster:
         self._wait = max(_SECONDS_WITHOUT_WORKERS, backend.wait_for_workers_timeout or 0)
         self._work: object = None
         self._name: str | None = None
-        self._pending: deque[Any] = deque()
+        self._pending: set[Any] = set()
         self.threads()
         try:
             # joblib submits an empty task if need be, which makes an adaptive cluster grow.
@@ -98,21 +102,20 @@ class Cluster:
         raise InputError(_LOST)
 
     def map(
-        self, work: Callable[[_Task], _Result], tasks: Sequence[_Task], threads: int
+        self, work: Callable[[_Task], _Result], tasks: Sequence[_Task], threads: int, seconds: float
     ) -> Iterator[_Result]:
-        """Yield work(task) for each task, in order. Dask repeats a batch whose worker dies."""
+        """Begin the tasks, and yield the results in order. Dask repeats what a lost worker had."""
         if not tasks:
-            return
+            return iter(())
         if work is not self._work:
             self._send(work)
-        size = math.ceil(len(tasks) / (_BATCHES_PER_THREAD * threads))
-        size = max(1, min(size, _BATCH_BYTES // len(cloudpickle.dumps(tasks[-1]))))
-        for start in range(0, len(tasks), size):
-            self._submit(tasks[start : start + size])
-            # Only so many are under way, which bounds the memory of the scheduler and our own.
-            if len(self._pending) > 2 * _BATCHES_PER_THREAD * threads:
-                yield from self._next_results(1)
-        yield from self._next_results(len(self._pending))
+        count = max(
+            threads * int(np.clip(len(tasks) * seconds / threads / _BATCH_SECONDS, 1, _UNDER_WAY)),
+            math.ceil(len(tasks) * len(cloudpickle.dumps(tasks[-1])) / _BATCH_BYTES),
+        )
+        parts = np.array_split(range(len(tasks)), min(count, len(tasks)))
+        futures = (self._submit(tasks[part[0] : part[-1] + 1]) for part in parts)
+        return self._results(deque(islice(futures, _UNDER_WAY * threads)), futures)
 
     def release(self) -> None:
         """Take the data off the workers, which also stops their batches after the present task."""
@@ -149,7 +152,7 @@ class Cluster:
         except ImportError as error:
             raise _not_installed(error) from error
 
-    def _submit(self, batch: Sequence[object]) -> None:
+    def _submit(self, batch: Sequence[object]) -> Any:
         # Dask would search anything but bytes for futures, item by item.
         pickled, key = cloudpickle.dumps(batch), f"stablegd-{uuid.uuid4().hex}"
         if self._client.status != "running":
@@ -158,29 +161,30 @@ class Cluster:
             # One run's weights can be large, and are new in every round.
             warnings.filterwarnings("ignore", "Sending large graph")
             future = self._client.submit(_run_batch, self._name, pickled, key=key, **self._options)
-        self._pending.append(future)
+        self._pending.add(future)
+        return future
 
-    def _wait_for(self, future: Any) -> None:
-        """Dask itself would wait for ever if no worker were left."""
-        last_seen = time.monotonic()
-        while not future.done():
-            with suppress(TimeoutError, CancelledError):
-                future.exception(timeout=_POLL_SECONDS)
-                return
-            if self.threads():
-                last_seen = time.monotonic()
-            elif time.monotonic() - last_seen > self._wait:
-                raise InputError(
-                    f"The Dask cluster has had no workers for {self._wait:g} s. Start some, and "
-                    "start again. With a checkpoint folder, training then resumes."
-                )
+    def _results(self, begun: deque[Any], waiting: Iterator[Any]) -> Iterator[Any]:
+        for future in waiting:
+            begun.append(future)
+            yield from self._fetch([begun.popleft()])
+        yield from self._fetch(list(begun))
 
-    def _next_results(self, batches: int) -> list[Any]:
-        for future in islice(self._pending, batches):
-            self._wait_for(future)
+    def _fetch(self, futures: list[Any]) -> list[Any]:
+        """Dask would wait for ever if no worker were left, even for a batch that was done."""
+        gather, last_seen = self._client.gather(futures, asynchronous=True), time.monotonic()
+        fetching = asyncio.run_coroutine_threadsafe(gather, self._client.loop.asyncio_loop)
         try:
-            fetched = self._client.gather([self._pending.popleft() for _ in range(batches)])
-            return [result for batch in fetched for result in batch]
+            while not wait([fetching], _POLL_SECONDS).done:
+                if self.threads():
+                    last_seen = time.monotonic()
+                elif time.monotonic() - last_seen > self._wait:
+                    raise InputError(
+                        f"The Dask cluster has had no workers for {self._wait:g} s. Start some, "
+                        "and start again. With a checkpoint folder, training then resumes."
+                    )
+            self._pending.difference_update(futures)
+            return [result for batch in fetching.result() for result in batch]
         except distributed.KilledWorker as error:
             raise InputError(
                 "Dask workers died again and again on the same runs, perhaps for lack of memory. "
@@ -190,6 +194,8 @@ class Cluster:
             raise InputError(_LOST) from error
         except ImportError as error:
             raise _not_installed(error) from error
+        finally:
+            fetching.cancel()
 
 
 def on_a_worker() -> bool:

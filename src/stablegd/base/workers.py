@@ -40,6 +40,7 @@ class Workers:
     Attributes:
         count: The number of tasks that run at once.
         threads: The number of threads that `map_locally` uses.
+        cluster: Where `map` sends its tasks, if to Dask.
     """
 
     def __init__(self, n_jobs: int | None, at_most: int) -> None:
@@ -51,38 +52,37 @@ class Workers:
         backend = get_active_backend(prefer="threads")[0]
         wanted = get_active_backend()[1] if n_jobs is None else n_jobs
         self._at_most, self._stack = at_most, ExitStack()
-        self._cluster: Cluster | None = None
-        # Told by name, so that Dask is not imported for those who do not use it.
-        if type(backend).__name__ == "DaskDistributedBackend":
+        self.cluster: Cluster | None = None
+        if _is_dask(backend):
             from stablegd.base import cluster
 
             if cluster.on_a_worker():
                 # The cluster is busy with our caller's tasks, and to wait for it could deadlock.
                 wanted = n_jobs or 1
             elif at_most > 1:
-                self._cluster = cluster.Cluster(backend)
+                self.cluster = cluster.Cluster(backend)
         elif not isinstance(backend, ThreadingBackend):
             self.threads, self.count = 1, self._capped(joblib.effective_n_jobs(wanted or -1))
             return
         self.threads = self._capped(min(_threads(wanted), ulimit_room() / _BYTES_A_THREAD))
-        self.count = self._capped(self._cluster.threads()) if self._cluster else self.threads
+        self.count = self._capped(self.cluster.threads()) if self.cluster else self.threads
 
     @property
     def local(self) -> int:
         """The number of tasks that may use this machine's memory at once."""
-        return self.threads if self._cluster else self.count
+        return self.threads if self.cluster else self.count
 
     @property
     def on_threads(self) -> bool:
         """Whether `map` runs its tasks in this process."""
-        return not self._cluster and self.count == self.threads
+        return not self.cluster and self.count == self.threads
 
     def __enter__(self) -> Self:
         self._being_handled = sys.exception()
         self._stack.enter_context(single_threaded_blas())
         self._pool = ThreadPoolExecutor(self.threads, thread_name_prefix="stablegd")
-        if self._cluster:
-            self._stack.callback(self._cluster.release)
+        if self.cluster:
+            self._stack.callback(self.cluster.release)
         elif self.count > self.threads:
             self._parallel = self._stack.enter_context(joblib.Parallel(self.count))
         return self
@@ -103,15 +103,17 @@ class Workers:
         if masked:
             raise KeyboardInterrupt from None
 
-    def map(self, work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
-        """Yield work(task) for each task, in order. Threads begin before any result is asked for.
+    def map(
+        self, work: Callable[[_Task], _Result], tasks: Sequence[_Task], seconds: float = 1.0
+    ) -> Iterator[_Result]:
+        """Yield work(task) for each task, in order. Threads and Dask begin before they are asked.
 
         A Dask worker is sent `work` once, however often the same object is passed in a row. So the
-        data belong in it, and not in the tasks.
+        data belong in it, and not in the tasks. Those that take few `seconds` each travel together.
         """
-        if self._cluster:
-            self.count = self._capped(self._cluster.threads())
-            return self._cluster.map(work, tasks, self.count)
+        if self.cluster:
+            self.count = self._capped(self.cluster.threads())
+            return self.cluster.map(work, tasks, self.count, seconds)
         if self.on_threads:
             return self.map_locally(work, tasks)
         # Lists work on every backend, and short ones bound the results held at once.
@@ -133,6 +135,25 @@ class Workers:
 
     def _capped(self, count: float) -> int:
         return int(max(1, min(count, self._at_most)))
+
+
+def off_the_cluster(work: Callable[..., _Result], *arguments: object) -> _Result:
+    """Call someone else's training, and keep its own uses of joblib in this process.
+
+    Under Dask they would scatter data, which a lost worker takes with it, and n_jobs=None would
+    mean all cores, which changes the order of a forest's sums.
+    """
+    if not _is_dask(get_active_backend()[0]):
+        return work(*arguments)
+    from stablegd.base.cluster import on_a_worker
+
+    with joblib.parallel_config("threading", n_jobs=1 if on_a_worker() else None):
+        return work(*arguments)
+
+
+def _is_dask(backend: object) -> bool:
+    """Tell it by name, so that Dask is not imported for those who do not use it."""
+    return type(backend).__name__ == "DaskDistributedBackend"
 
 
 def _as_the_caller(context: Context, work: Callable[[_Task], _Result], task: _Task) -> _Result:

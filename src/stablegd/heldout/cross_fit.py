@@ -20,6 +20,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from stablegd.base.arrays import Floats, Indices, as_count, without_tensor
 from stablegd.base.errors import InputError, warn
+from stablegd.base.workers import off_the_cluster
 from stablegd.heldout.copies import row_ids
 from stablegd.heldout.curve import (
     Metric,
@@ -142,7 +143,8 @@ def cross_fit(
     labels = np.asarray(groups) if groups is not None and has_fit_parameter(fit, "groups") else None
     job = _Estimator(estimator, X, y, labels, target)
     models, parts = zip(*map(tell, _each_fold(job.fold, folds, n_jobs)), strict=True)
-    found, known = in_order(parts, folds), {"model": tell(job.fit(np.arange(folds.n)))}
+    full = tell(off_the_cluster(job.fit, np.arange(folds.n)))
+    found, known = in_order(parts, folds), {"model": full}
     if target.classes is not None:
         found, known["chosen"] = found[:, 1:], found[:, 0].astype(np.intp)
         known["fold_mistakes"] = _mistakes(known["chosen"][None], target, folds)
@@ -181,9 +183,9 @@ def _of_function(
 
     rows, stop = np.arange(folds.n), best + 1 if best + 1 < count else None
     # A few rows are predicted at each step as in the folds, in case that changes the module's mode.
-    full = job.run(rows, rows[:2], stop, abort=altered)
+    full = off_the_cluster(job.run, rows, rows[:2], stop, altered)
     if full.overran:
-        full = job.run(rows, rows[:2], stop, abort=True)
+        full = off_the_cluster(job.run, rows, rows[:2], stop, True)
     first_model = None if job.is_overwritten(calls[0], folds.tests[0]) else calls[0].model
     known = {"model": tell(full.model), "first_model": first_model, "risk": losses.mean(axis=1)}
     if any(call.points for call in calls):
@@ -212,7 +214,7 @@ def _require_fresh_starts(
         not own.all()
         and stats.mannwhitneyu(losses[own], losses[~own], alternative="greater").pvalue < 0.001
     ):
-        again = job.run(train, test, 1, True).first
+        again = off_the_cluster(job.run, train, test, 1, True).first
         before, after = (
             losses_of(target[test], read_outputs(f, target)) for f in (first.first, again)
         )
@@ -222,8 +224,9 @@ def _require_fresh_starts(
 
 
 def _each_fold(work: Callable[..., Any], folds: Folds, n_jobs: int | None) -> Any:
-    jobs = (delayed(work)(number, *split) for number, split in enumerate(folds.split()))
-    return Parallel(n_jobs, return_as="generator")(jobs)
+    # As arguments the rows would be scattered on Dask, and a lost worker would take them with it.
+    jobs = (partial(off_the_cluster, work, i, *split) for i, split in enumerate(folds.split()))
+    return Parallel(n_jobs, return_as="generator")(delayed(job)() for job in jobs)
 
 
 def _mistakes(chosen: Indices, target: Target, folds: Folds) -> Floats:

@@ -36,6 +36,8 @@ from stablegd.training.trajectory import History, StopReason, Trajectory, held_o
 _BLOW_UP = 1e8
 # A round or a segment should last about this long, so that progress shows and Ctrl-C is prompt.
 _ROUND_SECONDS = 0.5
+# A cluster idles for up to a tenth of a second between rounds, and Ctrl-C does not wait for it.
+_CLUSTER_ROUND_SECONDS = 5.0
 # Each segment ends with an extra forward pass, which is under 2% of a segment of this many steps.
 _EFFICIENT_STEPS = 32
 ROUND_PREDICTIONS = 1 << 21
@@ -118,6 +120,7 @@ class Engine:
         self.groups = self.stepper.groups(len(problem.splits))
         # One object for the engine's whole life, so that a cluster is sent it once.
         self._work = partial(timed_segment, self.stepper)
+        self._seconds_per_step = 0.0
         sizes = recipe.step_sizes if self.stepper.step_sizes is None else self.stepper.step_sizes
         counted = (len(problem.splits) - 1) * problem.counts_mistakes
         mistakes = np.full((recipe.steps + 1, counted), np.nan)
@@ -150,7 +153,8 @@ class Engine:
                     raise
                 self._begin(attempt)
                 continue
-            length = self._round_length(workers, seconds / (self.state.step - origin))
+            self._seconds_per_step = seconds / (self.state.step - origin)
+            length = self._round_length(workers)
             after_round()
         self.finish(workers)
 
@@ -326,14 +330,15 @@ class Engine:
         """Yield the result of each of the first few runs, with its part of its group's seconds."""
         splits = splits or self.recipe.problem.splits
         tasks = [(segment, splits[g], runs[g]) for g in self.groups if g.start < len(runs)]
-        per_call = self.stepper.runs_per_call(len(segment.step_sizes))
-        groups = map_segments(self._work, tasks, workers, per_call)
+        per_call = self.stepper.runs_per_call(steps := len(segment.step_sizes))
+        groups = map_segments(self._work, tasks, workers, per_call, steps * self._seconds_per_step)
         return ((result, took / len(results)) for results, took in groups for result in results)
 
-    def _round_length(self, workers: Workers, seconds_per_step: float) -> int:
+    def _round_length(self, workers: Workers) -> int:
         """The pace is one group's, without the wait for a network, which short rounds worsen."""
         problem = self.recipe.problem
-        in_a_segment = _ROUND_SECONDS / max(seconds_per_step, 1e-9)
+        seconds = _CLUSTER_ROUND_SECONDS if workers.cluster else _ROUND_SECONDS
+        in_a_segment = seconds / max(self._seconds_per_step, 1e-9)
         in_a_round = in_a_segment / math.ceil(len(self.groups) / workers.count)
         rows = len(problem.held_rows) + len(problem.splits[0].watched)
         watched = rows * problem.n_kept
