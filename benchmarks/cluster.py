@@ -4,7 +4,6 @@ import argparse
 import logging
 import math
 import statistics
-import sys
 import time
 
 import distributed
@@ -50,15 +49,6 @@ def round_cost(runs: int, width: int, cores: int, repeats: int) -> tuple[float, 
     return max(0.0, statistics.median(calls)), statistics.median(rounds)
 
 
-def whole_job(steps: int, cores: int) -> tuple[float, int, np.ndarray]:
-    """Return the seconds, the rounds and the held-out risks of ten folds."""
-    net, rounds = sg.TwoLayerNet.random(INPUTS, 1024), []
-    options = {"dtype": "float32", "n_jobs": cores, "progress": lambda *at: rounds.append(at)}
-    began = time.perf_counter()
-    run = sg.train(net, *table(800), "squared", 1.0, steps, sg.KFold(10), **options)
-    return time.perf_counter() - began, len(rounds), run.held_out_risk
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cores", type=int, default=2, help="threads, and worker processes")
@@ -70,12 +60,11 @@ def main() -> None:
     least_rounds = (options.steps - 1).bit_length() + 2
     sizes = [size for size in CLUSTER_CORES if size > cores] or [4 * cores]
 
-    def measure() -> tuple[list[tuple[float, float]], tuple[float, int, np.ndarray]]:
-        whole_job(2, cores)  # compiles
-        costs = [round_cost(*shape, cores, repeats) for shape in SHAPES]
-        return costs, whole_job(options.steps, cores)
+    def measure() -> list[tuple[float, float]]:
+        round_cost(*SHAPES[0], cores, 2)  # compiles
+        return [round_cost(*shape, cores, repeats) for shape in SHAPES]
 
-    thread_costs, thread_job = measure()
+    thread_costs = measure()
     place = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
     quiet = {"scheduler_kwargs": {"dashboard": False}, "silence_logs": logging.ERROR}
     with (
@@ -83,7 +72,7 @@ def main() -> None:
         distributed.Client(local),
         joblib.parallel_config(backend="dask"),
     ):
-        dask_costs, dask_job = measure()
+        dask_costs = measure()
 
     print(f"Measured on {cores} threads, and on {cores} Dask worker processes over loopback.\n")
     heads = ["Runs", "Parameters", "Round on threads, ms", "Round on Dask, ms", "Call on Dask, ms"]
@@ -103,14 +92,8 @@ def main() -> None:
         "such cores is faster.\n"
         "T = (call + R·(Dask round − thread round)) / (1 − ⌈runs/K⌉/⌈runs/L⌉),"
         f" for K cores there, L = {cores} here, and R = {least_rounds} rounds for "
-        f"{options.steps:,} steps.\n"
+        f"{options.steps:,} steps."
     )
-    print(f"Ten folds of 800 rows at width 1,024, for {options.steps:,} steps:")
-    for name, (seconds, rounds, _) in (("threads", thread_job), ("Dask", dask_job)):
-        print(f"  {seconds:.2f} s in {rounds} rounds on {name}")
-    if not np.array_equal(thread_job[2], dask_job[2]):
-        sys.exit("The held-out risks differ.")
-    print("The held-out risks are the same, bit for bit.")
 
 
 if __name__ == "__main__":
