@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from commands import QUICK, command, refusal
 from long_jobs import JOB, Spy, X, Y, contents, spy_on_segments, stop_at, train
+from sklearn import config_context, get_config
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestRegressor
 from torch import nn
@@ -229,6 +230,18 @@ def test_cross_fit_sends_only_the_folds(nearby, as_function):
     np.testing.assert_equal(spread.predictions, sg.cross_fit(fit, X, Y, 3).predictions)
 
 
+def test_each_fold_gets_a_fresh_function_and_the_callers_settings(nearby):
+    calls = []
+
+    def fit(X, y):
+        calls.append(None)
+        value = len(calls) * get_config()["working_memory"]
+        return lambda rows: np.full(len(rows), float(value))
+
+    with on(nearby), config_context(working_memory=7):
+        assert set(sg.cross_fit(fit, X, Y, 6).predictions) == {7.0}
+
+
 def test_a_worker_killed_in_a_round_changes_nothing(client, tmp_path):
     spy, first_workers = Spy.of(JOB["model"], tmp_path), set(client.run(os.getpid).values())
 
@@ -324,7 +337,8 @@ def test_a_cluster_without_workers(scheduler_refusal):
             train()
 
 
-def test_a_job_gives_up_when_no_worker_comes(monkeypatch):
+@pytest.mark.parametrize("job", [train, lambda: sg.cross_fit(RandomForestRegressor(2), X, Y)])
+def test_a_job_gives_up_when_no_worker_comes(monkeypatch, job):
     monkeypatch.setattr(remote, "_SECONDS_WITHOUT_WORKERS", 0.1)
     monkeypatch.setattr(remote, "_POLL_SECONDS", 0.1)
     with (
@@ -333,7 +347,7 @@ def test_a_job_gives_up_when_no_worker_comes(monkeypatch):
         on(client, wait_for_workers_timeout=0),
         pytest.raises(sg.InputError, match="has had no workers"),
     ):
-        train()
+        job()
 
 
 @pytest.mark.parametrize("listening", [False, True])

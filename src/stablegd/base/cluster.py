@@ -115,7 +115,7 @@ class Cluster:
         )
         parts = np.array_split(range(len(tasks)), min(count, len(tasks)))
         futures = (self._submit(tasks[part[0] : part[-1] + 1]) for part in parts)
-        return self._results(deque(islice(futures, _UNDER_WAY * threads)), futures)
+        return self._results(futures, deque(islice(futures, _UNDER_WAY * threads)), threads)
 
     def release(self) -> None:
         """Take the data off the workers, which also stops their batches after the present task."""
@@ -164,11 +164,10 @@ class Cluster:
         self._pending.add(future)
         return future
 
-    def _results(self, begun: deque[Any], waiting: Iterator[Any]) -> Iterator[Any]:
-        for future in waiting:
-            begun.append(future)
-            yield from self._fetch([begun.popleft()])
-        yield from self._fetch(list(begun))
+    def _results(self, futures: Iterator[Any], begun: deque[Any], threads: int) -> Iterator[Any]:
+        while begun:
+            yield from self._fetch([begun.popleft() for _ in range(min(threads, len(begun)))])
+            begun.extend(islice(futures, threads))
 
     def _fetch(self, futures: list[Any]) -> list[Any]:
         """Dask would wait for ever if no worker were left, even for a batch that was done."""

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from contextvars import Context, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -53,7 +53,7 @@ class Workers:
         wanted = get_active_backend()[1] if n_jobs is None else n_jobs
         self._at_most, self._stack = at_most, ExitStack()
         self.cluster: Cluster | None = None
-        if _is_dask(backend):
+        if dask_is_active():
             from stablegd.base import cluster
 
             if cluster.on_a_worker():
@@ -137,23 +137,15 @@ class Workers:
         return int(max(1, min(count, self._at_most)))
 
 
+def dask_is_active() -> bool:
+    """Tell the backend by name, so that Dask is not imported for those who do not use it."""
+    return type(get_active_backend()[0]).__name__ == "DaskDistributedBackend"
+
+
 def off_the_cluster(work: Callable[..., _Result], *arguments: object) -> _Result:
-    """Call someone else's training, and keep its own uses of joblib in this process.
-
-    Under Dask they would scatter data, which a lost worker takes with it, and n_jobs=None would
-    mean all cores, which changes the order of a forest's sums.
-    """
-    if not _is_dask(get_active_backend()[0]):
+    """Keep someone else's uses of joblib off Dask, where a lost worker would make them fail."""
+    with joblib.parallel_config("threading") if dask_is_active() else nullcontext():
         return work(*arguments)
-    from stablegd.base.cluster import on_a_worker
-
-    with joblib.parallel_config("threading", n_jobs=1 if on_a_worker() else None):
-        return work(*arguments)
-
-
-def _is_dask(backend: object) -> bool:
-    """Tell it by name, so that Dask is not imported for those who do not use it."""
-    return type(backend).__name__ == "DaskDistributedBackend"
 
 
 def _as_the_caller(context: Context, work: Callable[[_Task], _Result], task: _Task) -> _Result:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import logging
+import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import joblib
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
+from sklearn import config_context, get_config
 from sklearn.base import clone, is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.parallel import Parallel, delayed
@@ -20,7 +23,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from stablegd.base.arrays import Floats, Indices, as_count, without_tensor
 from stablegd.base.errors import InputError, warn
-from stablegd.base.workers import off_the_cluster
+from stablegd.base.workers import Workers, dask_is_active, off_the_cluster
 from stablegd.heldout.copies import row_ids
 from stablegd.heldout.curve import (
     Metric,
@@ -224,9 +227,20 @@ def _require_fresh_starts(
 
 
 def _each_fold(work: Callable[..., Any], folds: Folds, n_jobs: int | None) -> Any:
-    # As arguments the rows would be scattered on Dask, and a lost worker would take them with it.
-    jobs = (partial(off_the_cluster, work, i, *split) for i, split in enumerate(folds.split()))
-    return Parallel(n_jobs, return_as="generator")(delayed(job)() for job in jobs)
+    jobs = (delayed(work)(number, *split) for number, split in enumerate(folds.split()))
+    if not dask_is_active():
+        yield from Parallel(n_jobs, return_as="generator")(jobs)
+        return
+    # joblib's Dask backend fails when a worker takes scattered rows with it, and hangs without any.
+    with Workers(n_jobs, at_most=len(folds)) as workers:
+        yield from workers.map(partial(_sent_fold, work, folds, get_config()), range(len(folds)))
+
+
+def _sent_fold(work: Callable[..., Any], folds: Folds, config: dict[str, Any], number: int) -> Any:
+    """Each fold gets a copy, since the caller could not see what a function carried on a worker."""
+    work = pickle.loads(pickle.dumps(joblib.wrap_non_picklable_objects(work, keep_wrapper=False)))
+    with config_context(**config), joblib.parallel_config("threading", n_jobs=1):
+        return work(number, np.flatnonzero(folds.trained(number)), folds.tests[number])
 
 
 def _mistakes(chosen: Indices, target: Target, folds: Folds) -> Floats:
