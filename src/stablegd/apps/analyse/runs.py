@@ -43,7 +43,7 @@ _FOLDS, _PATIENCE = 10, 300
 _SAFE_STEPS, _SAFE_NEIGHBOURS = 64, 16
 # Most tables show within this many steps where to stop, or that the audit fails.
 _FIRST_STEPS = 512
-# On a smaller job, a short first run could save less than it would cost when all steps are needed.
+# In stored checkpoints of a smaller job, look-1 has all the steps, so the short run is look-0.
 _CHEAP_ROW_STEPS = 2_000_000
 # For the forecast, the rough cost of other work in float32 training steps: a step of the safe run,
 # the eigenvalues at one checkpoint, and the certificate with the kernel's factor and the bounds
@@ -164,7 +164,7 @@ class Experiment:
             n_bytes = self._bytes + require_room(recipe, workers.local)
             looks = [min(_FIRST_STEPS, steps)]
             if self.neighbours == "auto" and self._independent:
-                looks = [steps] if n * steps <= _CHEAP_ROW_STEPS else sorted({*looks, steps})
+                looks = sorted({*looks, steps})
             audit = sum(math.ceil(batch / workers.threads) for batch in _AUDIT_BATCHES)
             safe = min(_SAFE_STEPS, steps) * math.ceil((_SAFE_NEIGHBOURS + 1) / workers.count)
             checkpoints = math.ceil((steps.bit_length() + 2) / min(4, workers.count))
@@ -197,7 +197,7 @@ class Experiment:
         runs: list[Run[TwoLayerNet]] = []
 
         def estimate_through(last: int) -> tuple[Run[TwoLayerNet], LeaveOneOutEstimate]:
-            subfolder = f"look-{len(runs) + 1}"
+            subfolder = f"look-{len(runs) + first_look}"
             if shorter := [run for run in runs if run.steps <= last]:
                 run = shorter[-1].resume(last, **self._controls("Training", subfolder))
             else:
@@ -217,8 +217,9 @@ class Experiment:
                 notice += f" So {_FOLDS} folds were used instead of leave-one-out."
             self.notices.append(notice)
         wanted = self.neighbours == "auto" and self._independent
-        at_once = wanted and len(self.X) * steps <= _CHEAP_ROW_STEPS
-        run, estimate = estimate_through(steps if at_once else min(_FIRST_STEPS, steps))
+        small = wanted and len(self.X) * steps <= _CHEAP_ROW_STEPS
+        first_look = 0 if small and steps > _FIRST_STEPS else 1
+        run, estimate = estimate_through(min(_FIRST_STEPS, steps))
         if wanted:
             for attempts_left in (2, 1, 0):
                 # The audit must reach as far past the best step as measured folds would have gone.

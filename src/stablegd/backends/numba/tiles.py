@@ -42,7 +42,7 @@ def _by_column(matrix: Array, first: Index, offset: int, term: Index) -> Vector:
 
 
 def _sum_inputs(work: SimpleNamespace, inputs: Array, panel: Index, first: Index) -> None:
-    """derivatives[row] = Σ_a inputs[row, a]·hidden[a], for one block of rows."""
+    """products[row] = Σ_a inputs[row, a]·hidden[a], for one block of rows."""
     sources = [work.rows.integer(row) for row in _block(first)]
     sums = _block_product(
         lambda offset, term: inputs.broadcast(sources[offset], term),
@@ -52,11 +52,11 @@ def _sum_inputs(work: SimpleNamespace, inputs: Array, panel: Index, first: Index
         BLOCK_ROWS,
     )
     for row, vector in zip(_block(first), sums, strict=True):
-        work.derivatives.store(vector, panel, row)
+        work.products.store(vector, row)
 
 
 def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
-    """Replace the panel's sums by φ′ of them, and add its share to the predictions."""
+    """Store φ′ of the panel's products, and add its share to the predictions."""
     outputs = work.output.shape[1]
     kept = (work.trains_output + outputs).at_most(2)
     # The first output is summed on the way. A loop over all would cost more than its work.
@@ -65,7 +65,7 @@ def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
         with work.activation.equals(code):
             for row in rows.count(_ACTIVATED_TOGETHER):
                 value, derivative = activation(
-                    work.derivatives.load(panel, row, count=_ACTIVATED_TOGETHER)
+                    work.products.load(row, count=_ACTIVATED_TOGETHER)
                 )
                 work.derivatives.store(derivative, panel, row)
                 work.lane_sums.add(value * weights, row * 0, row)

@@ -32,8 +32,9 @@ class Workspace(NamedTuple):
     output_gradient: Floats  # (P, k, L), the gradient in `output`
     rows: Indices  # (R,), the tile's row numbers
     tile: Floats  # (R, d), their inputs, for the backward pass
-    activations: Floats  # (P, R, L), φ(hidden·x), if the output weights are trained
-    derivatives: Floats  # (P, R, L), hidden·x, then φ′ of that, then the gradient in it
+    products: Floats  # (R, L), hidden·x for one panel, which so stays in the first cache
+    activations: Floats  # (P, R, L), φ(hidden·x), unless one fixed output is all
+    derivatives: Floats  # (P, R, L), φ′(hidden·x), then the gradient in hidden·x
     lane_sums: Floats  # (k, R, L), the predictions before their lanes are added
     sums: Floats  # (R, k), the predictions before scaling
     grad_outputs: Floats  # (R, k), the output gradients: the risk's gradient in `sums`
@@ -73,6 +74,7 @@ def new_workspace(layers: Layers, activation: str, dtype: np.dtype[Any]) -> Work
         output_gradient=gradient[boundary:].reshape(panels, k, lanes),
         rows=np.zeros(TILE_ROWS, np.intp),
         tile=aligned(TILE_ROWS, d),
+        products=aligned(TILE_ROWS, lanes),
         activations=aligned(panels, TILE_ROWS, lanes),
         derivatives=aligned(panels, TILE_ROWS, lanes),
         lane_sums=aligned(k, TILE_ROWS, lanes),
