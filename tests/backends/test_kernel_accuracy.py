@@ -51,3 +51,10 @@ def test_tanh_keeps_its_relative_accuracy_near_zero(dtype):
     z = np.geomspace(1e-20, 1, 500).astype(dtype)
     value, _ = through_the_kernel("tanh", z)
     np.testing.assert_allclose(value, np.tanh(z.astype(float)), rtol=ACCURACY[dtype])
+
+
+@pytest.mark.parametrize("dtype", ACCURACY)
+def test_a_saturated_tanh_passes_on_no_gradient(dtype):
+    z = np.array([-1e20, -30, 30, 1e20], dtype)
+    value, slope = through_the_kernel("tanh", z)
+    assert (value.tolist(), slope.tolist()) == ([-1, -1, 1, 1], [0] * 4)

@@ -1,5 +1,7 @@
 """The members against independent computations, and the blend's honesty."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from folding import numbered
@@ -15,7 +17,8 @@ from stablegd.estimators.members import features, kernels, trees
 from stablegd.estimators.members.member import Context
 from stablegd.estimators.members.networks import Hyperparameters, network_members
 from stablegd.estimators.members.relevance import Kernel, Likelihood
-from stablegd.estimators.predictor import Function
+from stablegd.estimators.predictor import Function, Stage
+from stablegd.estimators.search import fit_predictor
 from stablegd.estimators.training_set import TrainingSet
 from stablegd.heldout.target import Target
 from stablegd.models.losses import Squared
@@ -68,8 +71,10 @@ def test_both_solvers_are_kernel_ridge_regression():
     exact = KernelRidge(kernel="precomputed").fit(
         kernel(x[:300], x[:300]), y[:300], 1 / noise[:300]
     )
-    found = kernels.solve_exactly(kernel, x[:300], y[:300], noise[:300])
-    assert_allclose(found, exact.dual_coef_, atol=1e-6)
+    row = np.arange(1100)
+    for common, used in ((row < 300, row < 300), ((row < 300) & (row % 2 == 0), row < 400)):
+        found = kernels.exact_solver(kernel, x, noise, common, used)(row < 300, y[:300])
+        assert_allclose(found, exact.dual_coef_, atol=1e-6)
     tall = kernel(x, centres)
     normal = tall.T / noise @ tall + kernel(centres, centres)
     expected = tall @ np.linalg.solve(normal, tall.T / noise @ y)
@@ -226,3 +231,14 @@ def test_on_the_log_scale_each_fold_starts_from_its_own_kernel(monkeypatch):
     again = [(rows, start) for rows, start, _ in calls if start is not None]
     assert len(again) == 4
     assert all(start is learnt[rows] for rows, start in again)
+
+
+@pytest.mark.parametrize("scale", ["", ", log scale"])
+def test_a_further_fit_has_the_members_that_it_names(scale):
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    data, y = training_set(X, X[:, 0]), np.exp(X[:, 0])
+    data = replace(data, target=regressor()._encode_target(y, np.ones(60)))
+    names = {"linear network", "kernel on ramps, log scale", f"boosted trees{scale}"}
+    settings = Hyperparameters(4, "auto", "auto", 5, 0, 1, only=names)
+    found = fit_predictor(data, settings, False, Stage(""), lambda *_: None, None)
+    assert {member.name for member in found.search.members} == names

@@ -65,7 +65,8 @@ def test_the_sentence_has_both_errors_and_the_search_can_be_turned_off(rng, monk
         model = fit(X, y)
     new, known = map(float, re.findall(r"(\d\.\d+) for", str(told[0].message)))
     assert new == pytest.approx(model.held_out_rmse_, rel=0.01)
-    assert known == pytest.approx(fit(X, y, groups=False).held_out_rmse_, rel=0.01)
+    # It is measured with the main members alone.
+    assert known == pytest.approx(fit(X, y, groups=False).held_out_rmse_, rel=0.05)
     assert known < new / 2
 
 

@@ -33,6 +33,7 @@ _FLAGS = {
     "StableClassifier": "stablegd fit",
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_SECONDS_BETWEEN_SWITCHES = 2e-4
 
 
 app = typer.Typer(
@@ -75,6 +76,8 @@ def main(arguments: list[str] | None = None) -> None:
         # again at exit, would add a second to every command.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
+        # A thread that returns from NumPy would wait 5 ms for one that runs Python.
+        sys.setswitchinterval(_SECONDS_BETWEEN_SWITCHES)
     try:
         with arguments_as_flags(_FLAGS):
             typed = sys.argv[1:] if arguments is None else arguments

@@ -17,7 +17,9 @@ from stablegd.heldout.copies import row_ids
 
 # The folds are distilled too if that would raise their risk by more than this share of it.
 _NEGLIGIBLE = 0.06
-_PROBES = 300
+_PROBES = 200
+# The share of the blend below which a kernel is worth fewer centres
+_MINOR = 0.25
 # How closely to fit the training rows. Too close a fit costs accuracy between them.
 _PENALTY, _IF_ROWS_RECUR = 0.1, 1e-7
 _RECURRING = 0.2
@@ -32,7 +34,8 @@ def distil(
     """
     share = _recurring_share(data)
     convert = partial(_distilled, _IF_ROWS_RECUR if share > _RECURRING else _PENALTY, seed)
-    exact, full = predictor.full, convert(predictor.full)
+    with Workers(n_jobs, at_most=2) as workers:
+        exact, full = predictor.full, convert(predictor.full, each=workers.map_locally)
 
     def excess(inputs: Floats) -> float:
         """The loss that the change adds, to second order. Cross-entropy has a curvature of ≤ ¼."""
@@ -49,16 +52,18 @@ def distil(
     return replace(predictor, full=full, by_fold=by_fold)
 
 
-def _distilled(penalty: float, seed: int, function: Any) -> Function:
+def _distilled(
+    penalty: float, seed: int, function: Any, weight: float = 1.0, each: Any = map
+) -> Function:
     inside = partial(_distilled, penalty, seed)
     if isinstance(function, KernelRidge):
-        return function.on_synthetic_centres(penalty, seed)
+        return function.on_synthetic_centres(penalty, seed, weight < _MINOR)
     if isinstance(function, Blend):
-        return replace(function, members=tuple(map(inside, function.members)))
-    found: Function = (
-        replace(function, inner=inside(function.inner)) if function.parts else function
-    )
-    return found
+        shares = weight * function.weights / (function.weights.sum() or 1)
+        pairs = list(zip(function.members, shares, strict=True))
+        return replace(function, members=tuple(each(lambda pair: inside(*pair), pairs)))
+    found: Function = function
+    return replace(function, inner=inside(function.inner, weight)) if function.parts else found
 
 
 def _recurring_share(data: TrainingSet) -> float:

@@ -141,8 +141,10 @@ class _Search:
             data.risk(self.outputs[m.name]) if m.name in self.fits else math.inf
             for m in (logged, first)
         ]
-        named = any(name.endswith("log scale") for name in self.settings.only or ())
-        if log_scale := named or risks[0] < risks[1]:
+        log_scale = risks[0] < risks[1]
+        if (only := self.settings.only) is not None:
+            log_scale = any(replace(logged, member=member).name in only for member in later)
+        if log_scale:
             later = [replace(logged, member=member) for member in later]
         for member, ends in zip(
             [*later, *networks], pairwise([0.4, 0.5, 0.65, 0.7, 1]), strict=True

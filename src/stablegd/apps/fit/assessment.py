@@ -206,17 +206,18 @@ def assess(
         progress(Stage("Fitting the baselines", 0, 0.3), 0, None)
         fitting = partial(baselines, columns, target, held.folds, fitted.seed)
         shuffling = partial(measure_importance, fitted, held, encoded)
-        jobs: list[Callable[[], Any]] = [fitting, shuffling]
+        moving = partial(study.instability, estimator, encoded)
+        jobs: list[Callable[[], Any]] = [fitting, shuffling, moving]
         parts = workers.map_locally(call, jobs)
         rivals, doubts = next(parts)
         rivals = {kind: replace(rival, weights=held.weights) for kind, rival in rivals.items()}
         progress(Stage("Shuffling the columns", 0.3, 0.6), 0, None)
         importance: Importance = next(parts)
+        moves, trained = next(parts), fitted.predictor.predict(inputs, None, encoded.given)
 
     name = getattr(y, "name", None) if table is None else table.target_name
     notices = [*map(Notice, [] if table is None else table.notices), *estimator.notices_, *doubts]
     comparisons = {kind: held.compare(rival) for kind, rival in rivals.items()}
-    trained = fitted.predictor.predict(inputs, None, encoded.given)
     assessment = Assessment(
         estimator=copy.copy(estimator),
         target_name="y" if name is None else str(name),
@@ -231,9 +232,7 @@ def assess(
         joint_importance=importance.joint,
         shuffled_rows=importance.rows,
         repeats=importance.repeats,
-        rows=_rows(estimator, given, X, y).assign(
-            instability=study.instability(estimator, encoded)
-        ),
+        rows=_rows(estimator, given, X, y).assign(instability=moves),
         inputs=frame,
         # Warnings come first, or the routine notices would bury them.
         notices=sorted(notices, key=lambda notice: type(notice) is Notice),
@@ -250,14 +249,14 @@ def assess(
     if not findings.has_skill(assessment):
         return assessment
     progress(Stage("Fitting on fewer rows", 0.9, 1), 0, None)
-    if (curve := study.learning_curve(estimator, encoded)) is not None:
+    with Workers(estimator.n_jobs, at_most=2) as workers:
+        jobs = [partial(study.learning_curve, estimator, encoded), list]
+        if frame is not None:
+            jobs[1] = partial(main_effects, fitted, held, encoded, frame, importance.joint, rare)
+        curve, effects = workers.map_locally(call, jobs)
+    if curve is not None:
         comparisons["half the rows"] = curve[1]
-        assessment = replace(assessment, learning_curve=curve[0])
-    if frame is None:
-        return assessment
-    with single_threaded_blas():
-        effects = main_effects(fitted, held, encoded, frame, importance.joint, rare)
-    return replace(assessment, effects=effects)
+    return replace(assessment, learning_curve=curve and curve[0], effects=effects)
 
 
 def _of_several(

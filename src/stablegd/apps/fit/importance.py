@@ -20,7 +20,7 @@ STRONG_CORRELATION = 0.8
 # Work is counted in neurons evaluated, not in seconds, so that results are reproducible.
 _BUDGET = 100_000_000
 # A small table is quick to fit, so its shuffles get less.
-_LEAST_FOR_A_COLUMN, _FOR_A_PAIR_OF_ROWS = 1_000_000, 6
+_LEAST_FOR_A_COLUMN, _FOR_A_PAIR_OF_ROWS = 1_000_000, 3
 _COST_OF_A_CALL = 3000
 _MOST_REPEATS, _FEWEST_REPEATS = 10, 3
 _FEWEST_ROWS = 50

@@ -64,9 +64,7 @@ def _activate(work: SimpleNamespace, panel: Index, rows: Index) -> None:
     for code, activation in enumerate(VECTOR_ACTIVATIONS.values()):
         with work.activation.equals(code):
             for row in rows.count(_ACTIVATED_TOGETHER):
-                value, derivative = activation(
-                    work.products.load(row, count=_ACTIVATED_TOGETHER)
-                )
+                value, derivative = activation(work.products.load(row, count=_ACTIVATED_TOGETHER))
                 work.derivatives.store(derivative, panel, row)
                 work.lane_sums.add(value * weights, row * 0, row)
                 with kept.equals(2):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from stablegd.estimators.members import features
 from stablegd.estimators.members.centres import synthetic_rows
 from stablegd.estimators.members.features import Families, Features
 from stablegd.estimators.members.member import Context, Fit
-from stablegd.estimators.members.relevance import Kernel, Search, cholesky, learn_kernel
+from stablegd.estimators.members.relevance import JITTER, Kernel, Search, cholesky, learn_kernel
 from stablegd.estimators.predictor import CrossFitted, Function
 from stablegd.estimators.training_set import TrainingSet
 from stablegd.heldout.folds import Folds
@@ -30,8 +31,6 @@ _WEIGHT_RANGE = 1e3
 _ROWS_TO_JUDGE = 100
 # Folds share a kernel that was learnt on this many rows, within these shares of all rows.
 _ROWS_TO_LEARN, _SHARE_TO_LEARN = 250, (0.48, 0.78)
-# The folds' kernels only weigh the blend and measure it, so smaller batches will do.
-_BATCH_ROWS_OF_FOLDS = (64, 96)
 _IN_PLACE = {"lower": True, "overwrite_b": True, "check_finite": False}
 
 # The folds that share a kernel, or None alone for the model of all rows
@@ -69,16 +68,17 @@ class KernelRidge(Function):
             outputs[rows] = self.kernel.times(x, centres, self.coefficients)
         return outputs + self.offset
 
-    def on_synthetic_centres(self, penalty: float, seed: int) -> KernelRidge:
+    def on_synthetic_centres(self, penalty: float, seed: int, minor: bool = False) -> KernelRidge:
         """Return the g on them that minimises Σᵢ (g(xᵢ) − f(xᵢ))² + penalty·‖g − f‖².
 
         The norm is the kernel's. In the terms of `solve_on_centres`, f's projection has the
-        weights L⁻¹f(c), and a ridge regression fits what that leaves at the training rows.
+        weights L⁻¹f(c), and a ridge regression fits what that leaves at the training rows. A
+        `minor` member of the blend gets half as many centres.
         """
         if self.centres is None:
             return self
         x = self.features(inputs := self.pool[self.centres])
-        count = max(len(x), min(_CENTRES, _CENTRES_PER_ROW * len(x)))
+        count = max(len(x), min(_CENTRES, _CENTRES_PER_ROW * len(x)) // (1 + minor))
         pool = _synthetic_centres(self.kernel, inputs, x, count, seed)
         lower = _factor(self.kernel, centres := self.features(pool))
         design = linalg.solve_triangular(lower, self.kernel(x, centres).T, **_IN_PLACE)
@@ -192,27 +192,52 @@ class KernelFit:
             return data.target.values[rows] - offset, offset
 
         search = self.member.search
-        search = search if None in group else replace(search, rows=_BATCH_ROWS_OF_FOLDS)
+        if None not in group:
+            # The folds' kernels only weigh the blend and measure it, so a shorter search will do.
+            search = replace(search, steps=2 * search.steps // 3, late_rows=search.late_rows // 2)
         given = x[common], centred(common)[0], weights[common], families
         kernel, noise, theta = learn_kernel(*given, search, self.seed, self.starts.get(group))
-        models = []
         if len(x) > _MOST_EXACT:
             some = np.flatnonzero(common)[:: max(1, common.sum() // (4 * _CENTRES))]
             pool = _synthetic_centres(kernel, data.inputs[some], x[some], _CENTRES, self.seed)
+        else:
+            solve = exact_solver(kernel, x, noise / weights, common, np.any(trained, axis=0))
+        models = []
         for rows in trained:
-            (y, offset), variances = centred(rows), noise / weights[rows]
+            y, offset = centred(rows)
             if len(x) > _MOST_EXACT:
-                alpha = solve_on_centres(kernel, x[rows], y, variances, phi(pool))
+                alpha = solve_on_centres(kernel, x[rows], y, noise / weights[rows], phi(pool))
                 models.append(KernelRidge(phi, kernel, pool, None, alpha, offset))
             else:
-                alpha, centres = solve_exactly(kernel, x[rows], y, variances), np.flatnonzero(rows)
+                centres, alpha = np.flatnonzero(rows), solve(rows, y)
                 models.append(KernelRidge(phi, kernel, data.inputs, centres, alpha, offset))
         return models, theta
 
 
-def solve_exactly(kernel: Kernel, x: Floats, y: Floats, noise: Floats) -> Floats:
-    """Return α = (k(x, x) + diag(noise))⁻¹y."""
-    return np.asarray(linalg.cho_solve((_factor(kernel, x, noise), True), y, check_finite=False))
+def exact_solver(
+    kernel: Kernel, x: Floats, noise: Floats, common: Mask, used: Mask
+) -> Callable[[Mask, Floats], Floats]:
+    """Return a function from some rows and their y to α = (k(x, x) + diag(noise))⁻¹y on them.
+
+    The rows must include the `common` ones, whose block is factorised once, and be among those
+    `used`. Each call then factorises only its part of the Schur complement.
+    """
+    lower, rest = _factor(kernel, x[common], noise[common]), used & ~common
+    below = partial(linalg.solve_triangular, lower, lower=True, check_finite=False)
+    if not rest.any():
+        return lambda _, y: np.asarray(below(below(y), trans="T"))
+    bridge, schur = below(kernel(x[rest], x[common]).T), kernel(x[rest], x[rest])
+    schur.flat[:: len(schur) + 1] += noise[rest] + JITTER * schur.diagonal()
+    schur -= bridge.T @ bridge
+
+    def solve(rows: Mask, y: Floats) -> Floats:
+        own, shared, alpha = rows[rest], common[rows], np.empty_like(y)
+        forward, factor = below(y[shared]), cholesky(schur[np.ix_(own, own)])
+        alpha[~shared] = linalg.cho_solve((factor, True), y[~shared] - bridge[:, own].T @ forward)
+        alpha[shared] = below(forward - bridge[:, own] @ alpha[~shared], trans="T")
+        return alpha
+
+    return solve
 
 
 def solve_on_centres(

@@ -31,7 +31,7 @@ from stablegd.training.trajectory import Trajectory
 _PATIENCE = 200
 # In a blend, a network must show at each of these steps that it may yet come within this factor of
 # the best member's risk.
-_REVIEWS = {50: 1.5, 100: 1.1, 300: 1.1, 800: 1.1}
+_REVIEWS = {25: 2.5, 50: 1.5, 100: 1.1, 300: 0.9, 800: 0.9}
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,8 @@ from stablegd.estimators.members.features import Families
 # Under the root of a distance. The kernel stays positive definite, and rounding cannot undo that.
 _SOFTENING = 1e-8
 _LEAST_NOISE = 1e-7
+JITTER = 1e-10
+_BATCH_ROWS = 128
 _BLOCK_ROWS, _BLOCK_ELEMENTS = 32, 16_000
 # Nearby rows are sought among this many, so that a step's cost does not grow with the table.
 _POOL_ROWS = 3000
@@ -96,14 +98,14 @@ class Search:
         pooling: How much harder the columns' scales are pulled towards one another.
         tails: 0 for normal priors. More lets a few scales go far, by Student's t with 1/tails
             degrees of freedom.
-        rows: In a batch, in the first half of the steps and in the second.
+        late_rows: A batch's rows in the second half of the steps, once the signal has been found.
     """
 
     steps: int
     strength: float
     pooling: float = 1.0
     tails: float = 0.0
-    rows: tuple[int, int] = (64, 128)
+    late_rows: int = _BATCH_ROWS
 
 
 class Likelihood:
@@ -201,7 +203,7 @@ def learn_kernel(
         search = replace(search, steps=search.steps // 2)
     n, squares = len(x), x * x
     for step in range(1, search.steps + 1):
-        batch = min(n, search.rows[step > search.steps / 2])
+        batch = min(n, search.late_rows if step > search.steps / 2 else _BATCH_ROWS)
         # Neither batches nor outputs are independent, so the evidence grows only as their root.
         evidence = np.sqrt(n / batch * y.shape[1])
         rows = generator.choice(n, min(n, _POOL_ROWS), replace=False)
@@ -223,7 +225,7 @@ def learn_kernel(
 
 def cholesky(matrix: Floats) -> Floats:
     """Return the lower factor, in place. The diagonal is raised by far more than its rounding."""
-    matrix.flat[:: len(matrix) + 1] *= 1 + 1e-10
+    matrix.flat[:: len(matrix) + 1] *= 1 + JITTER
     lower, failed = linalg.lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
     if failed:
         raise linalg.LinAlgError("The kernel matrix is not positive definite.")
