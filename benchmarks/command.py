@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,13 +11,13 @@ import time
 from pathlib import Path
 
 
-def measure(cache: str, *arguments: str) -> tuple[float, float]:
+def measure(cache: str, *arguments: str, source: str = "") -> tuple[float, float]:
     """Run a stablegd command, and return its seconds and its peak megabytes."""
     began = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", "stablegd", *arguments],
         stdout=subprocess.DEVNULL,
-        env={**os.environ, "NUMBA_CACHE_DIR": cache},
+        env={**os.environ, "NUMBA_CACHE_DIR": cache, "PYTHONPATH": source},
     )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -25,11 +26,33 @@ def measure(cache: str, *arguments: str) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_maxrss * bytes_per_unit / 1e6
 
 
+def beside(other: str, *arguments: str) -> str:
+    """Time this version and another in turn, with warm caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = *arguments, "--overwrite", "--out"
+        rounds = [
+            [
+                measure(f"{folder}/cache", *words, f"{folder}/{place}", source=source)[0]
+                for place, source in enumerate(("", other))
+            ]
+            for _ in range(6)
+        ]
+    ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+    return f"{ours:.1f} s beside {theirs:.1f} s, which is {ours / theirs:.2f} times as long."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help="CSV files to run after the built-in examples")
     parser.add_argument("--command", choices=["analyse", "fit"], default="analyse")
+    parser.add_argument(
+        "--beside", metavar="SRC", help="another version's src: time the first file, or diabetes"
+    )
     options = parser.parse_args()
+    if options.beside:
+        table = options.files[:1] or ["--example", "diabetes"]
+        print(beside(options.beside, options.command, *table))
+        return
     sources = [["--example", "diabetes"], ["--example", "breast_cancer"]]
     sources += [[file] for file in options.files]
     print(f"stablegd --help: {measure('', '--help')[0]:.2f} s\n")

@@ -24,7 +24,6 @@ from torch_cases import (
 
 import stablegd as sg
 from stablegd.backends.pytorch import passes, probe
-from stablegd.spectrum import hessian
 
 
 def ends(result):
@@ -34,7 +33,7 @@ def ends(result):
 
 @pytest.mark.parametrize("kept_bytes", [1 << 20, 0], ids=["kept", "read again"])
 def test_a_shuffling_loader_with_a_short_batch_weights_every_row_alike(kept_bytes, monkeypatch):
-    monkeypatch.setattr(hessian, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr("stablegd.spectrum.risk._KEPT_BYTES", kept_bytes)
     module, (X, y) = perceptron(3, width=2), table(11, classes=3)
     loader = DataLoader(TensorDataset(X, y), 5, shuffle=True)
     found = sg.curvature(sg.from_torch(module), loader, loss=nn.CrossEntropyLoss())
@@ -56,7 +55,7 @@ def test_batches_may_hold_several_inputs_and_differ_in_shape():
 
 @pytest.mark.parametrize("kept_bytes", [1 << 20, 0], ids=["kept", "read again"])
 def test_a_loader_whose_data_change_is_refused(kept_bytes, monkeypatch):
-    monkeypatch.setattr(hessian, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr("stablegd.spectrum.risk._KEPT_BYTES", kept_bytes)
     model, (X, y) = sg.from_torch(perceptron()), table(40)
     data, generator = TensorDataset(X, y), torch.Generator().manual_seed(0)
     for loader in (
