@@ -78,7 +78,7 @@ def _answers(found: Measurements) -> Iterator[str]:
     percent = found.by_class is not None
     ours = found.score.risk if percent else found.score.error
     if (test := found.test) is not None:
-        (low, high), relation = test.score.range, "about as"
+        (low, high), relation = test.score.range, "much the same as"
         if not low <= found.score.error <= high:
             relation = "clearly worse than" if low > found.score.error else "better than"
         yield (
