@@ -95,3 +95,17 @@ def test_instability_is_the_deviation_over_the_neighbours():
     each = [fitted.target.in_units(one.predict(inputs)[:, 0]) for one in fitted.predictor.by_fold]
     found = sg.assess(model, X, y).rows["instability"]
     assert found.to_numpy() == pytest.approx(np.std(each, axis=0, ddof=1))
+
+
+def test_test_rows_are_checked_and_cut_like_the_training_rows():
+    here, there = patients(80, 0), patients(60, 1)
+    X, y, new = here[["weight", "assay"]], here["stay"], there[["weight", "assay"]]
+    model = regressor().fit(X, y)
+    with pytest.warns(sg.DataWarning, match="Skipped 10 test row"):
+        found = sg.assess(model, X, y, test=(new, there["stay"].where(new.index >= 10)), by="assay")
+    assert found.subgroups.loc["test"].index.equals(found.subgroups.loc["held out"].index)
+    assert found.subgroups.loc["test"]["rows"].sum() == 50
+    assert any(text.startswith("By assay") for text in found.findings)
+    with pytest.warns(sg.DataWarning, match="3 of the 3 test rows have the inputs of a training"):
+        found = sg.assess(model, X, y, test=(X[:3], y[:3]))
+    assert any("too uncertain" in text for text in found.findings)

@@ -8,8 +8,11 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
 from small_fits import classifier, curve, notes, regressor
 
 import stablegd as sg
@@ -133,3 +136,64 @@ def test_a_member_does_not_learn_from_a_column_that_is_set_aside():
 def test_a_member_that_cannot_serve_is_refused(members, message):
     with pytest.raises(sg.InputError, match=message):
         regressor(members=members).fit(*curve())
+
+
+def copied_forward(patients, seed):
+    """Five visits of each patient, whose notes share eight words that say nothing."""
+    rng = np.random.default_rng(seed)
+    words = np.array(["".join(rng.choice(list("abcdefghiklmnoprstu"), 6)) for _ in range(400)])
+    own = rng.choice(words, (patients, 8)).repeat(5, axis=0)
+    texts = [" ".join([*row, *rng.choice(words[:20], 3)]) for row in own]
+    X = pd.DataFrame({"note": texts, "dose": rng.normal(size=len(own))})
+    return X, X["dose"] + 2 * rng.normal(size=patients).repeat(5) + 0.2 * rng.normal(size=len(own))
+
+
+@pytest.mark.filterwarnings("ignore::stablegd.DataWarning")
+def test_notes_that_are_copied_forward_are_held_out_together_and_others_are_not():
+    X, y = copied_forward(120, 0)
+    model = regressor(activation="auto").fit(X[:200], y[:200])
+    true = np.sqrt(np.mean((model.predict(X[200:]) - y[200:]) ** 2))
+    low, high = model.held_out_.score.range
+    assert low < true < high < 2 * low
+    assert not classifier().fit(*notes(150)).held_out_.folds.grouped
+
+
+@pytest.mark.parametrize("text", [None, "zzz qqq kkk"])
+def test_a_blank_or_unfamiliar_text_is_new_ground(text):
+    (X, failed), (new, truth) = notes(150), notes(200, seed=1)
+    model = regressor(max_steps=200).fit(X, 3.0 * failed)
+    assert not any(model.encode(new).new_ground)
+    with pytest.warns(sg.DataWarning, match="'note' has 200"):
+        low, high = model.predict_interval(new.assign(note=text)).T
+    assert np.mean((low <= 3 * truth) & (3 * truth <= high)) > 0.85
+
+
+def test_the_weekday_is_local_and_a_missing_time_of_day_is_named():
+    (X, noise), (new, _) = hours(300, 0), hours(300, 1)
+    X, new = (part.assign(when=part["when"].dt.tz_localize("Asia/Tokyo")) for part in (X, new))
+    y, truth = (1.0 * (part["when"].dt.dayofweek > 4) for part in (X, new))
+    model = regressor(activation="auto").fit(X, y + noise)
+    in_utc = new.assign(when=new["when"].dt.tz_convert("UTC"))
+    assert np.std(model.predict(in_utc) - truth) < 0.1
+    daily = regressor().fit(X, np.sin(X["when"].dt.hour * np.pi / 12) + noise)
+    with pytest.warns(sg.DataWarning, match="no time of day"):
+        daily.predict(new.assign(when=new["when"].dt.strftime("%Y-%m-%d")))
+
+
+def test_several_targets_are_scored_by_name_on_the_rows_that_have_them(two_targets):
+    X, Y, model = two_targets
+    predicted = pd.DataFrame(model.predict(X), columns=Y.columns)
+    expected = np.mean(1 - ((predicted - Y) ** 2).mean() / Y.var(ddof=0))
+    for given in (Y, Y[["tough", "hard"]], Y.to_numpy()):
+        assert model.score(X, given) == pytest.approx(expected)
+
+
+def test_a_member_reads_unique_strings_from_a_list_of_rows():
+    rng = np.random.default_rng(0)
+    rows = [["".join(rng.choice(list("CNO"), 20)), x] for x in rng.normal(size=100)]
+    y = np.array([text.count("N") + x for text, x in rows])
+    letters = make_column_transformer(
+        (CountVectorizer(analyzer="char"), 0), remainder="passthrough"
+    )
+    model = regressor(members=[make_pipeline(letters, LinearRegression())]).fit(rows[:70], y[:70])
+    assert_allclose(model.predict(rows[70:]), y[70:], atol=0.1)

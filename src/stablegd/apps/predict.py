@@ -82,7 +82,8 @@ def write_predictions(
             f"to hold the true class in {100 * level:g}% of each class's rows."
         )
     if threshold is not None:
-        label = str(estimator.classes_[inference_model(estimator).rarest_class])
+        (one,) = (one for one in parts.values() if hasattr(one, "classes_"))
+        label = str(one.classes_[inference_model(one).rarest_class])
         meanings.append(
             f"The prediction is {label!r} in the {sum(flagged):,} row(s) where its probability is "
             f"at least {threshold:g}."

@@ -68,8 +68,9 @@ def predict(
     from stablegd.estimators.model_file import read_model
 
     estimator, ((schema, usual_id), *others) = read_model(model)
-    if threshold is not None and (others or not hasattr(estimator, "classes_")):
-        what = "several targets" if others else "a number"
+    parts = getattr(estimator, "estimators_", {"": estimator}).values()
+    if threshold is not None and (count := sum(hasattr(one, "classes_") for one in parts)) != 1:
+        what = "several targets of classes" if count else "a number"
         raise InputError(f"--threshold is for classes, and this model predicts {what}. Omit it.")
     schema = schema.joined(other for other, _ in others)
     level, notices = confidence or _CONFIDENCE, list[Notice]()

@@ -31,6 +31,7 @@ from stablegd.heldout.indexing import require_aligned
 from stablegd.heldout.result import HeldOut, StoredHeldOut
 from stablegd.heldout.splitting import Neighbours, require_neighbours
 from stablegd.heldout.target import Target
+from stablegd.report.words import listed
 
 
 class StableEstimator(BaseEstimator):  # type: ignore[misc]
@@ -96,7 +97,11 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
             part.neighbours = within(self.neighbours, present[name])
             folder = checkpoint_folder and Path(checkpoint_folder) / f"target-{len(parts)}"
             by_row = taken(sample_weight), taken(groups), taken(times)
-            part._fit(taken(X), cells, *by_row, progress, folder)
+            try:
+                part._fit(taken(X), cells, *by_row, progress, folder)
+            except InputError as error:
+                error.add_note(f"That was for the target {name!r}.")
+                raise
         return self._adopt_several(parts, present)
 
     def fit_encode(self, X: Any, y: ArrayLike, **options: Any) -> Encoded:
@@ -198,6 +203,19 @@ class StableEstimator(BaseEstimator):  # type: ignore[misc]
         found = [getattr(one, method)(*arguments) for one in parts]
         # Numbers beside labels would all become text.
         return [np.array(one, object) for one in found] if len(set(map(type, parts))) > 1 else found
+
+    def _mean_score(self, X: Any, y: Any, sample_weight: Any) -> float:
+        """Average the targets' scores, each on the rows that have it."""
+        parts = self.estimators_
+        found = list(
+            each_target(X, y if hasattr(y, "columns") else pd.DataFrame(y, columns=[*parts]))
+        )
+        if {name for name, *_ in found} != set(parts):
+            raise InputError(f"Pass the targets that were fitted: {listed(parts)}.")
+        scores = [
+            parts[n].score(take(X), cells, take(sample_weight)) for n, _, take, cells in found
+        ]
+        return float(np.mean(scores))
 
     def _forget(self) -> None:
         """If a fit fails, the last one must not live on beside the new column names."""

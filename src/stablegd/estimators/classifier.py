@@ -95,6 +95,17 @@ class StableClassifier(ClassifierMixin, StableEstimator):  # type: ignore[misc]
         warn_if_too_few(self._model, level, "The sets hold every class")
         return class_sets(self._model, rows, level)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of right classes, or for several targets its mean over them.
+
+        Args:
+            X: Rows with the columns given to `fit`.
+            y: Their targets, of which several may have missing cells.
+            sample_weight: (n,).
+        """
+        score = self._mean_score if hasattr(self, "estimators_") else super().score
+        return float(score(X, y, sample_weight))
+
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         for row, label in enumerate(y):
             if isinstance(label, float | np.floating) and not float(label).is_integer():

@@ -56,7 +56,7 @@ def fit_layout(
         how = with_main_members(settings, fitted.predictor.search), stage, progress, folder
         other = refit(layout.with_labels, target, weights, other_folds, *how).score
     score, measured = held_out(fitted).score, {}
-    if (sites := layout.found.sites) is not None and target.scale is not None:
+    if (sites := layout.found.sites) is not None and sites.columns and target.scale:
         measured = dict.fromkeys(sites.columns, float(np.sqrt(sites.excess) / len(sites.columns)))
     clock = fitted.encoder.columns.get(layout.time_name)
     if (

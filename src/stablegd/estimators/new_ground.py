@@ -8,7 +8,6 @@ from scipy import special
 from stablegd.base.arrays import Floats
 from stablegd.estimators.encoding.columns import UNSEEN, TextEncoder
 from stablegd.estimators.encoding.encoder import Encoded
-from stablegd.estimators.encoding.words import WordsEncoder
 from stablegd.estimators.inference import InferenceModel
 
 # Beyond its range, even a column that had no effect may add this much for each deviation.
@@ -30,7 +29,6 @@ def allowance(model: InferenceModel, rows: Encoded, outputs: Floats, level: Frac
         if model.measured is None or not len(own := np.flatnonzero(novelty)):
             continue
         coder, novelty, inputs = encoder.columns[name], novelty[own], rows.inputs[own]
-        assert not isinstance(coder, WordsEncoder)
         typical, shares = coder.typical()
         tried = np.empty((len(shares), *outputs[own].shape))
         for found, values in zip(tried, typical, strict=True):

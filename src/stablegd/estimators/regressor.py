@@ -87,6 +87,17 @@ class StableRegressor(RegressorMixin, StableEstimator):  # type: ignore[misc]
             return cv_plus(fitted_state(self), rows.inputs, level)
         return intervals(self._model, rows, level)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R², or for several targets its mean over them.
+
+        Args:
+            X: Rows with the columns given to `fit`.
+            y: Their targets, of which several may have missing cells.
+            sample_weight: (n,).
+        """
+        score = self._mean_score if hasattr(self, "estimators_") else super().score
+        return float(score(X, y, sample_weight))
+
     def _encode_target(self, y: NDArray[Any], weights: Floats) -> Target:
         if y.dtype.kind in "mM":
             raise InputError("y holds dates or durations. Convert them to numbers, such as days.")

@@ -22,8 +22,9 @@ _TEXT = {"categories": "categories", "shares": "shares", "kind": "kind", "hashed
 _NUMBER = {"kind": "kind", "low": "low", "median": "median", "high": "high", "scale": "scale"}
 _NUMBER |= {"missing": "missing", "flagged": "flagged", "wild_margin": "wild_margin"}
 _NUMBER |= {"taming": "taming", "order": "order", "levels": "levels", "is_time": "is_time"}
-_NUMBER |= {"part": "part", "source": "source"}
+_NUMBER |= {"part": "part", "source": "source", "zone": "zone"}
 _WORDS = {"weights": "weights", "components": "components", "centre": "centre"}
+_WORDS |= {"deviations": "deviations", "least": "least"}
 _TAMING = {"low": "low", "high": "high", "form": "form"}
 _NOTICES = {
     "cautions": DataWarning,
@@ -78,7 +79,7 @@ def _column(fields: Document, read: ReadArray) -> NumberEncoder | TextEncoder | 
     require_fit(fields["kind"] in get_args(Kind), "a column's kind")
     # Earlier formats lack some of these.
     known: Document = (
-        dict.fromkeys(("wild_margin", "taming", "order", "levels", "part", "source"))
+        dict.fromkeys(("wild_margin", "taming", "order", "levels", "part", "source", "zone"))
         | {"is_time": False}
         | fields
     )

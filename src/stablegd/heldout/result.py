@@ -20,7 +20,6 @@ from stablegd.heldout.calibration import LEVEL, coverage, reliability
 from stablegd.heldout.comparison import Comparison, compare
 from stablegd.heldout.conformal import Scores, as_level
 from stablegd.heldout.folds import Folds
-from stablegd.heldout.schemes import one_per_row
 from stablegd.heldout.score import Score, clustered_mean, root_range, share_range
 from stablegd.heldout.target import Target
 
@@ -279,13 +278,14 @@ class HeldOut:
         """Return each subgroup's `rows`, `error`, 95% range from `low` to `high`, and `metrics`.
 
         Args:
-            labels: One for each of the n rows, such as its site. A quantity is cut into quarters.
+            labels: One for each of the n rows, by position, such as its site. A quantity is cut
+                into quarters.
         """
         import pandas as pd
 
-        cells = pd.Series(one_per_row(np.asarray(labels), self.folds.n))
-        if cells.dtype.kind in "fiuM" and cells.nunique() > _MOST_CODES:
-            cells = pd.qcut(cells, 4, duplicates="drop")
+        if np.shape(labels) != (n := self.folds.n,):
+            raise InputError(f"labels has shape {np.shape(labels)}. Give one for each of {n} rows.")
+        cells = in_quarters(pd.Series(labels if hasattr(labels, "dtype") else np.asarray(labels)))
         lines, (codes, names) = {}, pd.factorize(cells, sort=True, use_na_sentinel=False)
         for code, name in enumerate(names):
             if (weights := self.weights * (codes[self.rows] == code)).any():
@@ -384,6 +384,14 @@ class StoredHeldOut(HeldOut):
 
     def __getattr__(self, name: str) -> NoReturn:
         raise MissingRowsError(name)
+
+
+def in_quarters(cells: pd.Series[Any]) -> pd.Series[Any]:
+    """Cut a quantity into quarters, and leave labels as they are."""
+    import pandas as pd
+
+    is_quantity = cells.dtype.kind in "fiuM" and cells.nunique() > _MOST_CODES
+    return pd.qcut(cells, 4, duplicates="drop") if is_quantity else cells
 
 
 def _flat(values: NDArray[Any]) -> NDArray[Any]:

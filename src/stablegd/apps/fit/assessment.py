@@ -36,7 +36,7 @@ from stablegd.estimators.predictor import Stage, StageProgress
 from stablegd.estimators.several import each_target
 from stablegd.heldout.calibration import margin
 from stablegd.heldout.indexing import require_aligned
-from stablegd.heldout.result import HeldOut
+from stablegd.heldout.result import HeldOut, in_quarters
 from stablegd.report.folder import MODEL_NAME
 from stablegd.report.results import write_report
 from stablegd.report.words import listed
@@ -196,7 +196,8 @@ def assess(
         [compare_without] if isinstance(compare_without, str) else [*map(str, compare_without)]
     )
     study.require_droppable(dropped, [] if frame is None else list(estimator.column_kinds_))
-    tested = None if test is None else study.on_test_rows(estimator, test)
+    test = None if test is None else study.with_targets(test)
+    tested = None if test is None else study.on_test_rows(estimator, test, encoded)
     subgroups = None if by is None else _subgroups(by, held, frame, tested, test and test[0])
     # Logistic regression's default penalty suits columns of variance 1.
     columns, target = inputs[:, :-1] * fitted.encoder.norm, fitted.target[fitted.distinct_of_row]
@@ -280,9 +281,14 @@ def _subgroups(
     name = by if isinstance(by, str) else getattr(by, "name", None) or "subgroup"
     if isinstance(by, str) and by not in getattr(frame, "columns", ()):
         raise InputError(f"by is {by!r}, and X has no such column. Give a label for each row.")
-    tables = {"held out": held.by(frame[by] if isinstance(by, str) else by)}
+    labels = frame[by] if isinstance(by, str) else by
+    tables = {"held out": held.by(labels)}
     if tested is not None and name in getattr(new, "columns", ()):
-        tables["test"] = tested.by(new[name])
+        # Both are cut at the same places.
+        both = in_quarters(pd.concat([pd.Series(labels), new[name]], ignore_index=True))
+        tables = {"held out": held.by(both[: len(labels)]), "test": tested.by(both[len(labels) :])}
+    elif tested is not None:
+        warn([DataWarning(f"The test rows have no column {name!r}, so they are not divided.")])
     return pd.concat(
         {key: one.rename(index=str) for key, one in tables.items()}, names=["source", name]
     )

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+import pandas as pd
+
 from stablegd.apps.fit.effects import main_sets
 from stablegd.apps.fit.measurements import (
     Measurements,
@@ -24,6 +27,8 @@ _SLIGHT = 0.01
 # A class is called missed below this recall, and intervals too narrow below this coverage.
 _POOR_RECALL, _POOR_COVERAGE = 0.8, 0.8
 _CLEAR_GAIN = 0.05
+# A range that reaches this many times as high as the held-out one's says little.
+_VAGUE = 2
 _NEARLY_PERFECT = 0.001
 _MOST_NAMED = 5
 
@@ -74,24 +79,36 @@ def has_skill(found: Measurements) -> bool:
 
 
 def _answers(found: Measurements) -> Iterator[str]:
-    """Yield a sentence on the test rows, on the columns that were left out, and on more rows."""
+    """Yield a sentence each on test rows, subgroups, columns left out, and more rows."""
     percent = found.by_class is not None
     ours = found.score.risk if percent else found.score.error
     if (test := found.test) is not None:
-        (low, high), relation = test.score.range, "much the same as"
-        if not low <= found.score.error <= high:
-            relation = "clearly worse than" if low > found.score.error else "better than"
+        low, high = test.score.range
+        relation = "much the same as on the held-out rows"
+        if percent and not np.ptp(test.target.class_numbers):
+            relation = "for one class alone, since they have no other"
+        elif not low <= found.score.error <= high:
+            relation = "clearly worse" if low > found.score.error else "better"
+            relation += " than on the held-out rows"
+        elif high > _VAGUE * found.score.range[1]:
+            relation = "too uncertain to compare with that on the held-out rows"
         yield (
-            f"On the {len(test.rows):,} test rows the measured error is "
-            f"{with_range(test.score.error, (low, high), percent=percent)}, which is {relation} "
-            "on the held-out rows."
+            f"On the {len(test.rows):,} test row(s) the measured error is "
+            f"{with_range(test.score.error, (low, high), percent=percent)}, which is {relation}."
         )
+    if found.subgroups is not None:
+        parts = pd.DataFrame(found.subgroups.loc["held out"]).sort_values("error")
+        ends = [
+            f"{with_range(one['error'], (one['low'], one['high']), percent=percent)} for {name!r}"
+            for name, one in parts.iloc[[0, -1]].iterrows()
+        ]
+        yield f"By {parts.index.name}, the held-out error runs from {ends[0]} to {ends[1]}."
     if found.without is not None:
         gain = found.comparisons["without"]
         yield (
-            f"With {listed(found.without[0])} the {gain.measure} is {number(ours)}, and without it "
-            f"is {number(ours - gain.difference)}: {_WITH_COLUMNS[gain.verdict]}. The difference "
-            f"is {with_range(gain.difference, gain.range)}."
+            f"With {listed(found.without[0])} the {gain.measure} is {number(ours)}, and without "
+            f"that it is {number(ours - gain.difference)}: {_WITH_COLUMNS[gain.verdict]}. The "
+            f"difference is {with_range(gain.difference, gain.range)}."
         )
     if (curve := found.learning_curve) is not None:
         gain, (_, half, whole) = found.comparisons["half the rows"], curve["rows"]

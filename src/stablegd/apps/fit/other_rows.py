@@ -27,9 +27,14 @@ def test_rows(table: Table, data: Prepared, by: str | None) -> tuple[pd.DataFram
     table = replace(table, schema=replace(table.schema, categories=categories))
     y = Column(table, table.find(name), name).read("text" if labels else "number")
     if labels and (unknown := listed(sorted(set(y) - {None, *labels}))):
-        raise table.error(f"has {unknown} as {name!r}, which is no class of training. Correct it.")
+        raise table.error(
+            f"has {unknown} as {name!r}, and training has only {listed(labels)}. Correct or empty "
+            "those cells."
+        )
     if not (known := ~pd.isna(y)).any():
         raise table.error(f"has no row with a {name!r}. Fill it in, or use stablegd predict.")
+    if not known.all():
+        table.notices.append(f"Skipped {(~known).sum():,} row(s) with no {name!r}.")
     frame = new_rows(table, {str(column): kind_of(cells) for column, cells in data.frame.items()})
     if by is not None and by not in frame and table.matches(by):
         frame[by] = subgroups_of(table, table.find(by)).to_numpy()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from stablegd.base.arrays import Floats, as_floats
-from stablegd.base.errors import InputError, Notice, silenced
+from stablegd.base.errors import DataWarning, InputError, Notice, silenced, warn
 from stablegd.estimators.base import fitted_state, inference_model
 from stablegd.estimators.encoding.encoder import Encoded
 from stablegd.estimators.encoding.frames import as_target
@@ -16,8 +16,9 @@ from stablegd.estimators.fitting import refit, with_main_members
 from stablegd.estimators.members.user import user_members
 from stablegd.estimators.predictor import Stage
 from stablegd.heldout.comparison import Comparison, paired
+from stablegd.heldout.copies import row_ids
 from stablegd.heldout.folds import Folds
-from stablegd.heldout.indexing import require_aligned
+from stablegd.heldout.indexing import as_indexable, count_rows, require_aligned, take_rows
 from stablegd.heldout.result import HeldOut
 from stablegd.report.words import argument, listed
 
@@ -70,18 +71,37 @@ def without_columns(estimator: Any, frame: pd.DataFrame, y: Any, names: Sequence
 
 def require_droppable(names: Sequence[str], inputs: Sequence[str]) -> None:
     if names and not set(names) < set(inputs):
+        others = [name for name in names if name not in inputs]
+        fault = f"{listed(others)}, which is no input" if others else "every input"
         raise InputError(
-            f"{argument('compare_without')} names {listed(names)}. Name some, but not all, of the "
-            f"inputs: {listed(inputs, 20)}."
+            f"{argument('compare_without')} names {fault}. Name some, but not all, of the inputs: "
+            f"{listed(inputs, 20)}."
         )
 
 
-def on_test_rows(estimator: Any, test: Any) -> HeldOut:
-    """Return the result of the model of all rows on other rows, given as (X, y)."""
+def with_targets(test: Any) -> tuple[Any, Any]:
+    """Check `test`, and skip its rows that have no target."""
     if not isinstance(test, tuple | list) or len(test) != 2:
         raise InputError("test must hold inputs and targets. Pass test=(X_new, y_new).")
     require_aligned(test[0], y=test[1])
+    X, y = as_indexable(test[0], "The test X"), np.asarray(test[1])
+    if y.shape != (count_rows(X),) or not (missing := pd.isna(y)).any():
+        return X, test[1]
+    warn([DataWarning(f"Skipped {missing.sum():,} test row(s) with no target.")])
+    return take_rows(X, np.flatnonzero(~missing)), y[~missing]
+
+
+def on_test_rows(estimator: Any, test: tuple[Any, Any], trained: Encoded) -> HeldOut:
+    """Return the result of the model of all rows on other rows, given as (X, y)."""
     model, rows = inference_model(estimator), estimator.encode(test[0])
+    ids, new = np.split(row_ids(np.vstack([trained.inputs, rows.inputs])), [len(trained.inputs)])
+    # Where the training rows seldom repeat one another, new rows would seldom repeat them.
+    if (seen := np.isin(new, ids).sum()) > len(new) * (0.1 + np.mean(np.bincount(ids)[ids] > 1)):
+        text = (
+            f"{seen:,} of the {len(new):,} test rows have the inputs of a training row, which "
+            "flatters the test error. Give rows that were not trained on."
+        )
+        warn([DataWarning(text)])
     given, target, known = as_target(test[1], n := len(rows.inputs)), model.target, dict[str, Any]()
     if target.scale is not None:
         values = target.scale.apply(given := as_floats(given, "The test y"))[:, None]

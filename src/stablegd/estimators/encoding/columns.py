@@ -23,7 +23,7 @@ BLANK, UNSEEN = -1.0, -2.0
 ENOUGH_ROWS = 5
 _MOST_INDICATORS = 100
 # Training was seldom blank if it was in under this share of its rows.
-_SELDOM = 0.02
+SELDOM = 0.02
 # A value is far if it lies outside the training range by this share of the range.
 _FAR = 0.5
 # In standard deviations. Scaled values stop here, so that nothing after them overflows.
@@ -49,6 +49,7 @@ class NumberEncoder:
         levels: Its values, if they stand for sites, so that any other is unseen.
         is_time: Whether any value above `high` is in the future, as a date's is.
         part: One of `CYCLES`, if that is what it reads of the dates in the column `source`.
+        zone: The time zone in which it reads that, if not UTC.
         wild_margin: Only from a file of format 2, whose model takes a value further than this
             outside [low, high] as the median.
     """
@@ -66,6 +67,7 @@ class NumberEncoder:
     is_time: bool = False
     part: str | None = None
     source: str | None = None
+    zone: str | None = None
     wild_margin: float | None = None
 
     @classmethod
@@ -118,7 +120,11 @@ class NumberEncoder:
         if self.part is not None:
             # 1970 began on a Thursday, and the weekdays count from Monday.
             (period, unit), shift = CYCLES[self.part], 3 * _DAY * (self.part == "weekday")
-            within = (seconds_of(column, self.order) + shift) % period / unit
+            seconds = seconds_of(column, self.order)
+            if self.zone is not None:
+                local = pd.to_datetime(seconds, unit="s", utc=True).tz_convert(self.zone)
+                seconds = seconds_of(pd.Series(local.tz_localize(None)))
+            within = (seconds + shift) % period / unit
             return np.floor(within) if self.part == "weekday" else within
         return seconds_of(column, self.order) if self.kind == "date" else numbers_of(column)
 
@@ -142,7 +148,7 @@ class NumberEncoder:
             parts.append(missing - self.missing)
         if self.levels is not None:
             novelty[~missing & ~np.isin(values, self.levels)] = UNSEEN
-        if not self.flagged or self.missing < _SELDOM:
+        if not self.flagged or self.missing < SELDOM:
             novelty[missing] = BLANK
         return np.column_stack(parts), novelty
 
@@ -212,7 +218,7 @@ class TextEncoder:
         known = each(pseudonym, texts, object) if self.hashed else texts
         place = np.array([numbers.get(text, size) for text in known], np.intp)
         table = np.vstack([np.eye(self.width) - self.shares, np.zeros(self.width)])
-        seldom = np.append(self.shares, 0)[place] < _SELDOM
+        seldom = np.append(self.shares, 0)[place] < SELDOM
         return table[place], np.where(texts == "", BLANK * seldom, UNSEEN * (place == self.width))
 
     def without_texts(self) -> Self:

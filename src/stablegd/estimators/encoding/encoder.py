@@ -14,7 +14,7 @@ import pandas as pd
 from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.base.errors import DataWarning, ExtrapolationWarning, InputError, Notice
 from stablegd.base.memory import require_memory
-from stablegd.estimators.encoding.columns import BLANK, UNSEEN, NumberEncoder, TextEncoder
+from stablegd.estimators.encoding.columns import BLANK, CYCLES, UNSEEN, NumberEncoder, TextEncoder
 from stablegd.estimators.encoding.taming import Taming, choose_taming, find_extremes
 from stablegd.estimators.encoding.values import date_order, numbers_of, seconds_of
 from stablegd.estimators.encoding.words import WordsEncoder
@@ -251,6 +251,14 @@ class Encoder:
                     "will not be known for new rows, fit without it."
                 )
                 notices.append(DataWarning(text))
+            if getattr(coder, "part", None) == "hour" and n > 1:
+                assert isinstance(coder, NumberEncoder)
+                if not (seconds_of(cells, coder.order) % CYCLES["hour"][0]).any():
+                    text = (
+                        f"{self.source_of(name)!r} has no time of day, so every row counts as "
+                        "midnight, and the model uses the hour. Give the times."
+                    )
+                    notices.append(DataWarning(text))
         if far_columns:
             text = (
                 f"{far_rows.sum():,} row(s) lie far outside the training range of "

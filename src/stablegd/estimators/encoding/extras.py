@@ -61,8 +61,11 @@ def _add_cycles(
 ) -> None:
     seconds, used = np.nan_to_num(date.read(frame[name]), nan=date.median), np.ones((len(y), 1))
     trend = np.vander((seconds - seconds.mean()) / (seconds.std() or 1), 3)
+    zone = getattr(frame[name].dtype, "tz", None)
+    # dateutil's zones have no name that can be stored.
+    zone = None if zone is None or "dateutil" in type(zone).__module__ else str(zone)
     for part, (period, unit) in CYCLES.items():
-        values = replace(date, part=part).read(frame[name])
+        values = replace(date, part=part, zone=zone).read(frame[name])
         if np.ptp(seconds) < 1.3 * period or len(set(np.floor(values[values >= 0]))) < 2:
             continue
         angles = np.nan_to_num(values)[:, None] * (2 * np.pi * unit / period) * _HARMONICS
@@ -71,7 +74,8 @@ def _add_cycles(
         features = np.hstack([waves, (waves[:, :, None] * used[:, None, 1:7]).reshape(len(y), -1)])
         if _helps(encoder, name, frame, y, features, trend):
             coder = NumberEncoder.fit("number", values, weights, weights, None, date.order)
-            derived = replace(coder, part=part, source=name, low=0.0, high=period / unit)
+            derived = replace(coder, part=part, source=name, zone=zone)
+            derived = replace(derived, low=0.0, high=period / unit)
             encoder.use(f"{name} ({part})", derived, f"Used the {part} of {name!r} too.")
             used = np.hstack([used, waves])
 

@@ -10,6 +10,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 from stablegd.base.arrays import Floats
+from stablegd.estimators.encoding.columns import BLANK, SELDOM, UNSEEN
 from stablegd.tables.dtypes import Kind, texts_of
 
 # Many words share each bucket, so no text can be read from the model.
@@ -17,6 +18,9 @@ BUCKETS = 4096
 _MOST_COMPONENTS, _TEXTS_FOR_EACH, _MOST_TEXTS, _MOST_CHARACTERS = 48, 5, 5000, 5000
 # The block counts as much as this many numeric columns.
 _VARIANCE = 4.0
+# New texts have shorter components than those that they were learnt from, but not by this factor.
+_FAMILIAR = 0.25
+_TYPICAL = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +30,17 @@ class WordsEncoder:
     Attributes:
         weights: (buckets,), the inverse document frequencies.
         components: (buckets, width).
-        centre: (width,).
+        centre: (width,), like `deviations`.
+        least: A text whose components are shorter than this is unfamiliar.
     """
 
     weights: NDArray[np.float32]
     components: NDArray[np.float32]
     centre: Floats
+    deviations: Floats
+    least: float
     kind: Kind = "text"
-    variance = _VARIANCE
+    variance, levels = _VARIANCE, None
 
     @classmethod
     def fit(cls, texts: NDArray[Any]) -> Self:
@@ -45,7 +52,10 @@ class WordsEncoder:
         width = int(np.clip(n // _TEXTS_FOR_EACH, 1, _MOST_COMPONENTS))
         axes = randomized_svd(rows, width, n_iter=4, random_state=0)[2].T
         axes *= np.sqrt(_VARIANCE / ((rows @ axes).var(axis=0).sum() or 1))
-        return cls(weights, axes.astype(np.float32), (rows @ axes).mean(axis=0))
+        found, blanks = rows @ axes, np.mean(texts == "")
+        least = _FAMILIAR * float(np.quantile(np.linalg.norm(found, axis=1), 0.1))
+        least = least if blanks < SELDOM else 0.0
+        return cls(weights, axes.astype(np.float32), found.mean(axis=0), found.std(axis=0), least)
 
     @property
     def width(self) -> int:
@@ -55,10 +65,17 @@ class WordsEncoder:
         return isinstance(other, WordsEncoder) and np.array_equal(self.centre, other.centre)
 
     def apply(self, column: pd.Series) -> tuple[Floats, Floats]:
-        """Return the inputs (n, width), and each cell's novelty (n,), of which there is none."""
+        """Return the inputs (n, width), and each cell's novelty (n,)."""
         places, distinct = pd.factorize(texts_of(column))
         rows = normalize(_counts(distinct).multiply(self.weights).tocsr())
-        return (rows @ self.components - self.centre)[places], np.zeros(len(places))
+        strange = np.linalg.norm(found := rows @ self.components, axis=1) < self.least
+        novelty = strange * np.where(distinct == "", BLANK, UNSEEN)
+        return np.where(strange[:, None], 0.0, found - self.centre)[places], novelty[places]
+
+    def typical(self) -> tuple[Floats, Floats]:
+        """Return a few blocks (s, width) that stand for the training texts, and their shares."""
+        signs = np.random.default_rng(0).choice([-1, 1], (_TYPICAL, self.width))
+        return np.vstack([signs, -signs]) * self.deviations, np.full(2 * _TYPICAL, 0.5 / _TYPICAL)
 
 
 def _counts(texts: NDArray[Any]) -> Any:

@@ -1,7 +1,8 @@
 """A user's own scikit-learn estimator as a member of the blend. It gets X as it was given."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,17 @@ from stablegd.heldout.target import NumericScale, Target
 _LEAST_CHANCE = 1e-3
 
 
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"The member {name} fails on X ({type(error).__name__}: {error}). It gets X as it was "
+            "given, so put any encoding or filling that it needs in a Pipeline."
+        ) from error
+
+
 @dataclass(frozen=True, eq=False)
 class UserModel(Function):
     """A fitted estimator, whose predictions are put on the scale of the loss."""
@@ -35,12 +47,14 @@ class UserModel(Function):
 
     def predict_given(self, inputs: Floats, given: Any) -> Floats:
         classes, scale, model = self.target.classes, self.target.scale, self.estimator
+        with _explained(type(model).__name__):
+            found = model.predict(given) if classes is None else model.predict_proba(given)
         if classes is not None:
             chances = np.zeros((count_rows(given), len(classes)))
-            chances[:, classes.searchsorted(model.classes_)] = model.predict_proba(given)
+            chances[:, classes.searchsorted(model.classes_)] = found
             return as_logits(chances + _LEAST_CHANCE)
         assert scale is not None
-        if not np.isfinite(found := np.asarray(model.predict(given), float).reshape(-1, 1)).all():
+        if not np.isfinite(found := np.asarray(found, float).reshape(-1, 1)).all():
             raise InputError(f"The member {model!r} predicts NaN or infinity. Mend or remove it.")
         return scale.apply(found)
 
@@ -53,13 +67,8 @@ class UserMember:
     def fit(self, data: TrainingSet, context: Context) -> Fit:
         models = []
         for fold in [*range(len(data.folds)), *[None] * data.wants_full]:
-            try:
+            with _explained(self.name):
                 models.append(self._fit(data, data.folds.trained(fold), context.seed))
-            except Exception as error:
-                raise InputError(
-                    f"The member {self.name} fails on X ({type(error).__name__}: {error}). It gets "
-                    "X as it was given, so put any encoding that it needs in a Pipeline."
-                ) from error
             context.progress(len(models), len(data.folds) + 1)
         return Fit(CrossFitted(models[-1], tuple(models[: len(data.folds)])))
 
@@ -87,8 +96,10 @@ class UserMember:
 
 
 def for_members(X: Any, identifiers: Mapping[str, Any]) -> Any:
-    """Return X as it was given, but with identifiers made constant, since they can leak y."""
-    X = as_indexable(X if hasattr(X, "shape") else np.asarray(X), "X")
+    """Return X as it was given, but with numeric identifiers constant, since they can leak y."""
+    if not hasattr(X, "shape"):
+        X = np.asarray(X, object if np.asarray(X).dtype.kind in "US" else None)
+    X = as_indexable(X, "X")
     if not identifiers:
         return X
     X = X.to_pandas() if hasattr(X, "to_pandas") else X.copy()

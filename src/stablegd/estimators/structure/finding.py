@@ -11,8 +11,14 @@ import pandas as pd
 from stablegd.base.arrays import Floats, Indices, Mask
 from stablegd.estimators.encoding.columns import NumberEncoder
 from stablegd.estimators.encoding.encoder import Encoded
+from stablegd.estimators.encoding.words import WordsEncoder
 from stablegd.estimators.quick_model import QuickModel, standardised
-from stablegd.estimators.structure.candidates import Candidate, blanks_apart, candidates
+from stablegd.estimators.structure.candidates import (
+    Candidate,
+    blanks_apart,
+    candidates,
+    similar_texts,
+)
 from stablegd.estimators.structure.evidence import (
     Evidence,
     agreement,
@@ -140,6 +146,10 @@ class Search:
         blocks, least = self.encoder.blocks, max(_LARGE, len(self.rows) / 10)
         measured = [blocks[name].start for name in self.numbers if codes[name].max() >= least]
         listed = candidates(codes, list(self.encoder.kinds), self.inputs[:, measured])
+        for name, coder in self.encoder.columns.items():
+            if isinstance(coder, WordsEncoder):
+                alike = similar_texts(self.inputs[:, blocks[name]])
+                listed += [one for one in alike if not self._is_large(one)]
         if (distinct := row_ids(self.inputs, self.y).max() + 1) < len(self.rows):
             # Equal rows were judged to repeat by chance, so they are no group.
             listed = [one for one in listed if len(one.sizes) != distinct]
@@ -210,15 +220,8 @@ class Search:
             return QuickModel(self._without(*dropped)[rows], self.y[rows]).without_parts(parts)
 
         found = agreement(residuals() if numeric else residuals(name), parts)
-        kind = (
-            "large"
-            if self._is_large(candidate)
-            else "number"
-            if numeric
-            else "text"
-            if name
-            else "set"
-        )
+        kind = "number" if numeric else "text" if name else "set"
+        kind = "large" if self._is_large(candidate) else kind
         if found.chance > _NEEDED[kind][0] or found.rise < _NEEDED[kind][1]:
             return None
         # A quantity's unseen values can be interpolated, and a label's cannot.

@@ -41,7 +41,7 @@ class Layout:
         with_labels: The same rows with the groups' labels among the inputs, if those were found.
         time_name: The input that is the time, or else a word for it.
         found: The part of this that the user did not say.
-        identifiers: The columns that were set aside as such, each with one of its cells.
+        identifiers: The numeric columns that were set aside as such, each with one of its cells.
     """
 
     rows: Encoded
@@ -160,7 +160,7 @@ def lay_out(
             "of windows."
         )
     aside, labels = _set_aside(X, frame, keep, by_name_only=not ours or not _is_absent(times))
-    identifiers = {name: frame[name].iloc[0] for name in aside}
+    identifiers = {name: frame[name].iloc[0] for name in aside if kind_of(frame[name]) == "number"}
     if isinstance(groups, str):
         aside[groups], groups = "it gives the groups", _column(frame, groups, "groups")
     moments, name = (None, "") if _is_absent(times) else _read_times(times, frame)
