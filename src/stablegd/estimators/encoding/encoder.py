@@ -242,6 +242,8 @@ class Encoder:
                     f"{name!r} has {unseen.sum():,} cell(s) with a category unseen in training, "
                     f"such as {str(cells.iloc[int(unseen.argmax())])!r}."
                 ) + " They count as the average category." * (coder.kind == "text")
+                if isinstance(coder, WordsEncoder):
+                    text = f"{name!r} has {unseen.sum():,} text(s) with hardly a familiar word."
                 notices.append(ExtrapolationWarning(text))
             never = "" not in getattr(coder, "categories", ()) and not getattr(coder, "missing", 0)
             if never and (blank := np.count_nonzero(novelty[:, place] == BLANK)):

@@ -20,7 +20,7 @@ _MOST_COMPONENTS, _TEXTS_FOR_EACH, _MOST_TEXTS, _MOST_CHARACTERS = 48, 5, 5000, 
 _VARIANCE = 4.0
 # New texts have shorter components than those that they were learnt from, but not by this factor.
 _FAMILIAR = 0.25
-_TYPICAL = 12
+_TYPICAL, _SKETCHED = 12, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +67,18 @@ class WordsEncoder:
     def apply(self, column: pd.Series) -> tuple[Floats, Floats]:
         """Return the inputs (n, width), and each cell's novelty (n,)."""
         places, distinct = pd.factorize(texts_of(column))
-        rows = normalize(_counts(distinct).multiply(self.weights).tocsr())
+        rows = self._tf_idf(distinct)
         strange = np.linalg.norm(found := rows @ self.components, axis=1) < self.least
         novelty = strange * np.where(distinct == "", BLANK, UNSEEN)
         return np.where(strange[:, None], 0.0, found - self.centre)[places], novelty[places]
+
+    def sketch(self, texts: NDArray[Any]) -> Floats:
+        """Return a random projection (n, 128), which keeps the distances between all texts."""
+        directions = np.random.default_rng(0).normal(size=(BUCKETS, _SKETCHED))
+        return np.asarray(self._tf_idf(texts) @ directions)
+
+    def _tf_idf(self, texts: NDArray[Any]) -> Any:
+        return normalize(_counts(texts).multiply(self.weights).tocsr())
 
     def typical(self) -> tuple[Floats, Floats]:
         """Return a few blocks (s, width) that stand for the training texts, and their shares."""

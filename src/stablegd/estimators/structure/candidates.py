@@ -1,12 +1,11 @@
 """Ways in which rows might belong together, from the inputs alone."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.preprocessing import normalize
 
-from stablegd.base.arrays import Floats, Indices, Mask, chunks
+from stablegd.base.arrays import Floats, Indices, chunks
 from stablegd.estimators.quick_model import standardised
 from stablegd.heldout.copies import coincidence, components, joint, ranks
 
@@ -19,7 +18,6 @@ _BEYOND_CHANCE = 3
 _SEEDS = 3
 # Near copies have few neighbours at distances up to this many times their own.
 _GAP, _QUERIES, _NEAREST = 1.5, 300, 30
-_COSINES = (0.55, 0.8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +47,13 @@ class Candidate:
         return bool(many and even and _shared(self.parts) >= _SHARED[self.kind])
 
 
-def candidates(codes: Mapping[str, Indices], used: list[str], measured: Floats) -> list[Candidate]:
+def candidates(codes: Mapping[str, Indices], used: list[str], *measured: Floats) -> list[Candidate]:
     """Return the plausible partitions. One that several columns give is listed for each.
 
     Args:
         codes: Each column's values as numbers, with 0 for a missing cell. Not all need be inputs.
         used: The inputs' names.
-        measured: (n, d), the inputs that are continuous.
+        measured: Each (n, d): the inputs that are continuous, and views of each free text.
     """
     found = [Candidate("column", (name,), blanks_apart(c)) for name, c in codes.items()]
     inputs = {name: codes[name] for name in used}
@@ -68,8 +66,7 @@ def candidates(codes: Mapping[str, Indices], used: list[str], measured: Floats) 
             found.append(
                 Candidate("equal" if len(names) == len(used) else "together", names, parts)
             )
-    if (near := _near_copies(measured)) is not None:
-        found.append(Candidate("near", (), near))
+    found += [Candidate("near", (), p) for p in map(_near_copies, measured) if p is not None]
     return [candidate for candidate in found if candidate.plausible]
 
 
@@ -145,21 +142,8 @@ def _near_copies(inputs: Floats) -> Indices | None:
     # Of the gaps that give most rows company, the emptiest
     gaps &= company >= 0.9 * company[gaps].max()
     radius = radii[gaps][np.argmin((beyond / within)[gaps])] * np.sqrt(_GAP)
-    return _linked(len(z), lambda rows: distances(rows) <= radius)
-
-
-def similar_texts(block: Floats) -> list[Candidate]:
-    """Return partitions by texts that share most words, as notes that are copied forward do."""
-    z = normalize(standardised(block))
-
-    def partition(least: float) -> Candidate:
-        return Candidate("near", (), _linked(len(z), lambda rows: z[rows] @ z.T >= least))
-
-    return [one for one in map(partition, _COSINES) if one.plausible]
-
-
-def _linked(n: int, close: Callable[[slice], Mask]) -> Indices:
-    """Number the connected sets of rows, given which of all n each of some rows is close to."""
-    links = [np.argwhere(close(rows)) + np.array([rows.start, 0]) for rows in chunks(n, n)]
+    links = [
+        np.argwhere(distances(r) <= radius) + np.array([r.start, 0]) for r in chunks(len(z), len(z))
+    ]
     starts, ends = np.concatenate(links).T
-    return components(starts, ends, n)
+    return components(starts, ends, len(z))

@@ -17,7 +17,6 @@ from stablegd.estimators.structure.candidates import (
     Candidate,
     blanks_apart,
     candidates,
-    similar_texts,
 )
 from stablegd.estimators.structure.evidence import (
     Evidence,
@@ -145,11 +144,13 @@ class Search:
         codes = {name: numbers[self.rows] for name, numbers in self.codes.items()}
         blocks, least = self.encoder.blocks, max(_LARGE, len(self.rows) / 10)
         measured = [blocks[name].start for name in self.numbers if codes[name].max() >= least]
-        listed = candidates(codes, list(self.encoder.kinds), self.inputs[:, measured])
+        # Notes that are copied forward from visit to visit are near copies too.
+        views = [self.inputs[:, measured]]
         for name, coder in self.encoder.columns.items():
             if isinstance(coder, WordsEncoder):
-                alike = similar_texts(self.inputs[:, blocks[name]])
-                listed += [one for one in alike if not self._is_large(one)]
+                texts = texts_of(self.frame[name])[self.rows]
+                views += [self.inputs[:, blocks[name]], coder.sketch(texts)]
+        listed = candidates(codes, list(self.encoder.kinds), *views)
         if (distinct := row_ids(self.inputs, self.y).max() + 1) < len(self.rows):
             # Equal rows were judged to repeat by chance, so they are no group.
             listed = [one for one in listed if len(one.sizes) != distinct]
