@@ -37,6 +37,7 @@ SCHEDULER = f"tcp://{ADDRESSES['scheduler']}:8786"
 FAULTS = ("kill", "cut")
 TARGET = 1.15
 # A job that a fault delays by more than this counts as hung.
+ATTEMPTS = 5
 MOST_DELAY = 120
 CLONE_NEWNET = 0x40000000
 # A host mounts empty folders over the caller's, and then runs its command.
@@ -196,7 +197,7 @@ def strike(
     """Once `after` tasks are done, hit a worker that holds one, and return its address."""
     victim = WORKERS[-1]
     (address,) = (worker for worker in client.nthreads() if f"/{ADDRESSES[victim]}:" in worker)
-    while not over.wait(0.05):
+    while not over.wait(0.01):
         if tasks_done(client) >= after and client.processing()[address]:
             # Paused, it cannot finish the task between our look and the fault.
             hosts.signal(victim, signal.SIGSTOP)
@@ -289,18 +290,24 @@ def check(hosts: Hosts, stack: ExitStack, options: argparse.Namespace) -> bool:
         failure, took[name], tasks = on_cluster(client, job, result, 10 * seconds + MOST_DELAY)
         report(name, "none", failure, took[name])
         for fault in () if name == "timed" else options.faults:
-            over, after = threading.Event(), tasks_done(client) + math.ceil(tasks / 3)
-            with ThreadPoolExecutor(1) as pool:
-                struck = pool.submit(strike, client, hosts, fault, after, over)
-                try:
-                    # The one worker that is left needs twice the time.
-                    limit = 2 * took[name] + MOST_DELAY
-                    failure, seconds, _ = on_cluster(client, job, result, limit)
-                finally:
-                    over.set()
+            # A job's tasks can be so short that it ends before a worker is caught holding one.
+            for _ in range(ATTEMPTS):
+                over, after = threading.Event(), tasks_done(client) + math.ceil(tasks / 5)
+                with ThreadPoolExecutor(1) as pool:
+                    struck = pool.submit(strike, client, hosts, fault, after, over)
+                    try:
+                        # The one worker that is left needs twice the time.
+                        limit = 2 * took[name] + MOST_DELAY
+                        failure, seconds, _ = on_cluster(client, job, result, limit)
+                    finally:
+                        over.set()
+                if failure or struck.result():
+                    break
             if not (lost := tasks_lost(client, struck.result())):
                 failure = failure or "the fault did not come in mid-run"
             report(name, fault, failure, seconds, lost)
+            if struck.result() is None:
+                continue
             hosts.replace(WORKERS[-1])
             with deadline(MOST_DELAY):
                 while struck.result() in client.nthreads():

@@ -12,6 +12,8 @@ from stablegd.heldout.copies import ranks
 # The standard error ignores that folds share their training rows and their choices, and a sample
 # seldom holds its share of the largest errors. These widen Student's range to make up for that.
 _BELOW, _ABOVE, _OF_A_SHARE = 1.25, 1.65, 1.3
+# A few dozen rows of a skewed target may hold none of its large errors at all.
+_FEW, _MOST_FOR_FEW = 18, 0.35
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def root_range(error: float, se: float, count: int) -> tuple[float, float]:
     if count < 2:
         return 0.0, math.inf
     reach = special.stdtrit(count - 1, 0.975) * max(se / error if error else 0, (2 * count) ** -0.5)
-    return error * math.exp(-_BELOW * reach), error * math.exp(_ABOVE * reach)
+    above = _ABOVE * (1 + min(_MOST_FOR_FEW, (_FEW / count) ** 2))
+    return error * math.exp(-_BELOW * reach), error * math.exp(above * reach)
 
 
 def share_range(share: float, se: float, count: int) -> tuple[float, float]:
