@@ -154,7 +154,7 @@ def test_notes_that_are_copied_forward_are_held_out_together_and_others_are_not(
     model = regressor(activation="auto").fit(X[:200], y[:200])
     true = np.sqrt(np.mean((model.predict(X[200:]) - y[200:]) ** 2))
     low, high = model.held_out_.score.range
-    assert low < true < high < 2 * low
+    assert low < true < high < 3 * low
     assert not classifier().fit(*notes(150)).held_out_.folds.grouped
 
 

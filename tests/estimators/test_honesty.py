@@ -217,3 +217,13 @@ def test_fits_in_threads_leave_the_warning_filters_alone(rng):
         thread.join()
     assert len(seen) > 2
     assert all(filters == before for filters in [*seen, warnings.filters])
+
+
+def test_the_error_for_a_known_group_is_near_that_of_a_whole_fit(rng):
+    """For new specimens a line is best, so the main members alone would not do."""
+    X = rng.normal(size=(40, 3)).repeat(3, axis=0)
+    y = 4 * X.sum(axis=1) + rng.normal(size=40).repeat(3) + 0.05 * rng.normal(size=120)
+    model = sg.StableRegressor(width=16, max_steps=100, neighbours=4, random_state=0).fit(X, y)
+    known = float(re.findall(r"(\d\.\d+) for", str(model.notices_[0]))[1])
+    whole = model.set_params(neighbours=5).fit(X, y, groups=False).held_out_rmse_
+    assert known == pytest.approx(whole, rel=0.2)

@@ -17,6 +17,7 @@ from stablegd.estimators.encoding.frames import weight_warnings
 from stablegd.estimators.fitted import MIN_CLASS_ROWS, Fitted, unlearnt_classes
 from stablegd.estimators.inference import InferenceModel
 from stablegd.estimators.intervals import fit_spread, held_out_intervals
+from stablegd.estimators.members.kernels import kernel_members
 from stablegd.estimators.members.member import Context
 from stablegd.estimators.members.networks import Hyperparameters
 from stablegd.estimators.predictor import SearchResult, Stage, StageProgress
@@ -80,7 +81,9 @@ def with_main_members(settings: Hyperparameters, search: SearchResult) -> Hyperp
     if settings.activation != "auto":
         return settings
     main = {member.name for member in search.members if member.weight >= _LEAST_WEIGHT}
-    return replace(settings, only=main | {"linear network"})
+    # On other folds a flexible member may earn the weight that a line has here.
+    kernel = kernel_members()[0].name + ", log scale" * search.log_scale
+    return replace(settings, only=main | {"linear network", kernel})
 
 
 def refit(rows: Encoded, target: Target, weights: Floats, folds: Folds, *how: Any) -> HeldOut:
