@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -21,3 +22,11 @@ def seeded(seed: int) -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng(devices))
             torch.manual_seed(seed)
         yield
+
+
+def with_random_state(estimator: Any, seed: int) -> Any:
+    """Set each `random_state` of a scikit-learn estimator that is None, in place."""
+    parameters = estimator.get_params().items()
+    unseeded = [k for k, v in parameters if k.endswith("random_state") and v is None]
+    estimator.set_params(**dict.fromkeys(unseeded, seed))
+    return estimator

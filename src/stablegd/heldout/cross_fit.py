@@ -23,6 +23,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from stablegd.base.arrays import Floats, Indices, as_count, without_tensor
 from stablegd.base.errors import InputError, warn
+from stablegd.base.seeding import with_random_state
 from stablegd.base.workers import Workers, dask_is_active, off_the_cluster
 from stablegd.heldout.copies import row_ids
 from stablegd.heldout.curve import (
@@ -141,8 +142,7 @@ def cross_fit(
         )
     if target.classes is not None and not hasattr(fit, "predict_proba"):
         target = replace(target, link="margins")
-    unseeded = [k for k, v in fit.get_params().items() if k.endswith("random_state") and v is None]
-    estimator = clone(fit).set_params(**dict.fromkeys(unseeded, seed))
+    estimator = with_random_state(clone(fit), seed)
     labels = np.asarray(groups) if groups is not None and has_fit_parameter(fit, "groups") else None
     job = _Estimator(estimator, X, y, labels, target)
     models, parts = zip(*map(tell, _each_fold(job.fold, folds, n_jobs)), strict=True)

@@ -12,6 +12,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from stablegd.base.arrays import Floats
 from stablegd.base.errors import InputError
+from stablegd.base.seeding import with_random_state
 from stablegd.estimators.members.member import Context, Fit
 from stablegd.estimators.predictor import CrossFitted, Function
 from stablegd.estimators.training_set import TrainingSet
@@ -77,10 +78,7 @@ class UserMember:
             model = clone(self.estimator)
         except RuntimeError:  # CatBoost's constructor changes its arguments.
             model = copy.deepcopy(self.estimator)
-        unseeded = [
-            k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
-        ]
-        model.set_params(**dict.fromkeys(unseeded, seed))
+        with_random_state(model, seed)
         rows, weights, options = np.flatnonzero(trained), data.weights[trained], {}
         if np.ptp(weights) and has_fit_parameter(model, "sample_weight"):
             options["sample_weight"] = weights
