@@ -197,3 +197,15 @@ def test_a_member_reads_unique_strings_from_a_list_of_rows():
     )
     model = regressor(members=[make_pipeline(letters, LinearRegression())]).fit(rows[:70], y[:70])
     assert_allclose(model.predict(rows[70:]), y[70:], atol=0.1)
+
+
+def test_a_member_keeps_its_text_when_another_column_is_left_out():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(60, 2)), columns=["heat", "junk"])
+    X["formula"] = ["".join(rng.choice(list("CNO"), 20)) for _ in range(60)]
+    y = X["formula"].str.count("N") + X["heat"]
+    letters = make_column_transformer(
+        (CountVectorizer(analyzer="char"), "formula"), remainder="passthrough"
+    )
+    model = regressor(members=[make_pipeline(letters, LinearRegression())]).fit(X, y)
+    assert sg.assess(model, X, y, compare_without=["junk"]).without[1].score.error < 0.1

@@ -21,6 +21,7 @@ from stablegd.heldout.folds import Folds
 from stablegd.heldout.indexing import as_indexable, count_rows, require_aligned, take_rows
 from stablegd.heldout.result import HeldOut
 from stablegd.report.words import argument, listed
+from stablegd.tables.dtypes import kind_of
 
 _FEWEST_UNITS = 24
 _MOST_NEIGHBOURS = 10
@@ -57,6 +58,9 @@ def learning_curve(estimator: Any, encoded: Encoded) -> tuple[pd.DataFrame, Comp
 def without_columns(estimator: Any, frame: pd.DataFrame, y: Any, names: Sequence[str]) -> HeldOut:
     """Fit again on the same folds. The columns are made constant, so a member still finds them."""
     unused = [name for name in frame if name not in estimator.column_kinds_]
+    if estimator.members:
+        # A member may read a text that ours set aside.
+        unused = [name for name in unused if kind_of(frame[name]) != "text"]
     blanked = frame.copy()
     for name in (*names, *unused):
         blanked[name] = frame[name].iloc[[0] * len(frame)].array
